@@ -1,0 +1,1 @@
+"""Plain torch pieces that the networks share."""
