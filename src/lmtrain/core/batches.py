@@ -1,0 +1,56 @@
+"""Which examples make each batch."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from lmtrain.core.errors import UserError
+
+
+@dataclass
+class TrainingBatches:
+    """One rank's micro-batches for a whole run, as a pure function of the seed and the step.
+
+    The run reads one shuffle of the examples after another. Each optimiser step takes the next stretch, and deals
+    it out, so how ranks and accumulation divide a step does not change what it sees.
+    """
+
+    examples: int
+    batch_size: int
+    steps: int
+    seed: int
+    first_step: int = 0
+    accumulation: int = 1
+    rank: int = 0
+    ranks: int = 1
+
+    def __post_init__(self) -> None:
+        self._epoch, self._shuffle = -1, np.empty(0, dtype=np.int64)
+
+    def __len__(self) -> int:
+        # The full length even after a resume: Lightning adds the batches that it has already counted.
+        return self.steps * self.accumulation
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        for micro_batch in range(self.first_step * self.accumulation, len(self)):
+            start = (micro_batch * self.ranks + self.rank) * self.batch_size
+            epochs, places = np.divmod(np.arange(start, start + self.batch_size), self.examples)
+            yield np.concatenate([self._order(epoch)[places[epochs == epoch]] for epoch in np.unique(epochs)])
+
+    def _order(self, epoch: int) -> np.ndarray:
+        if epoch != self._epoch:
+            self._epoch, self._shuffle = epoch, np.random.default_rng([self.seed, epoch]).permutation(self.examples)
+        return self._shuffle
+
+
+def scoring_batches(
+    examples: int, batch_size: int, limit: int | None = None, rank: int = 0, ranks: int = 1
+) -> list[np.ndarray]:
+    """Every example, or `limit` evenly spaced ones, each on exactly one rank. All ranks get as many batches."""
+    count = min(examples, limit or examples)
+    if count < ranks:
+        raise UserError(f"{count} examples are too few to score on {ranks} devices. Use fewer devices or more data.")
+    rounds = min(math.ceil(count / (batch_size * ranks)), count // ranks)
+    return np.array_split(np.arange(count) * examples // count, rounds * ranks)[rank::ranks]

@@ -1,0 +1,60 @@
+"""Where messages go: ours to the terminal and the log, the libraries' to the log alone."""
+
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from logging.handlers import MemoryHandler, RotatingFileHandler
+from pathlib import Path
+
+LOG_ONLY = {"log_only": True}  # the `extra` of a message that the terminal shows in some other way
+MAX_LOG_BYTES = 5 << 20
+
+_LOGGERS = ("lmtrain", "lightning", "lightning.pytorch", "lightning.fabric", "py.warnings")
+
+
+class _Terminal(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.name.startswith("lmtrain") and not hasattr(record, "log_only"):
+            label = "Warning: " if record.levelno >= logging.WARNING else ""
+            print(label + record.getMessage(), file=sys.stderr)  # looked up now, as a live bar replaces it
+
+
+class RunLog(MemoryHandler):
+    """Holds messages until the run has a folder. Its name depends on the data, which has things to report."""
+
+    def __init__(self) -> None:
+        super().__init__(capacity=1)
+
+    def open(self, folder: Path, rank: int) -> None:
+        path = folder / (f"train.rank{rank}.log" if rank else "train.log")
+        file = RotatingFileHandler(path, maxBytes=MAX_LOG_BYTES, backupCount=3, encoding="utf-8")
+        file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+        self.setTarget(file)
+        self.flush()
+
+    def close(self) -> None:
+        file = self.target
+        super().close()
+        if file:
+            file.close()
+
+
+@contextmanager
+def routed(terminal: bool = True) -> Iterator[RunLog]:
+    """Take over our loggers and Lightning's, and give them back afterwards."""
+    run_log = RunLog()
+    loggers = [logging.getLogger(name) for name in _LOGGERS]
+    saved = [(logger.handlers, logger.level, logger.propagate) for logger in loggers]
+    for logger in loggers:
+        logger.handlers, logger.propagate = [run_log, _Terminal()] if terminal else [run_log], False
+        logger.setLevel(logging.INFO if logger.name == "lmtrain" else logging.WARNING)
+    logging.captureWarnings(True)
+    try:
+        yield run_log
+    finally:
+        logging.captureWarnings(False)
+        for logger, (handlers, level, propagate) in zip(loggers, saved, strict=True):
+            logger.handlers, logger.propagate = handlers, propagate
+            logger.setLevel(level)
+        run_log.close()

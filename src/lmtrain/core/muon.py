@@ -1,0 +1,56 @@
+"""Muon (Jordan et al., 2024): momentum, made orthogonal, for the hidden matrices; AdamW for the rest."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lmtrain.core.hardware import has_fast_bf16
+
+
+def orthogonalise(matrices: Tensor) -> Tensor:
+    """Push the singular values of each matrix in a batch towards 1, by a quintic Newton-Schulz iteration."""
+    tall = matrices.size(-2) > matrices.size(-1)
+    x = matrices.mT if tall else matrices
+    x = x / x.norm(dim=(-2, -1), keepdim=True).clamp(min=1e-7)
+    if has_fast_bf16(x.device.type):  # torch.optim.Muon takes bf16 even where it is emulated
+        x = x.bfloat16()
+    for _ in range(5):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+    return (x.mT if tall else x).type_as(matrices)
+
+
+class Muon(torch.optim.AdamW):
+    """AdamW, except for the groups that have a `muon_momentum`. One optimiser keeps Lightning's loop automatic."""
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = closure() if closure else None
+        for group in self.param_groups:
+            if "muon_momentum" in group:
+                self._update_matrices(group)
+        super().step()
+        return loss
+
+    @torch.no_grad()
+    def _update_matrices(self, group: dict[str, Any]) -> None:
+        by_shape = defaultdict(list)
+        for matrix in group["params"]:
+            if matrix.grad is not None:
+                by_shape[matrix.shape].append(matrix)
+        for (rows, columns), matrices in by_shape.items():
+            directions = torch.stack([self._take_gradient(matrix, group["muon_momentum"]) for matrix in matrices])
+            for matrix, update in zip(matrices, orthogonalise(directions), strict=True):
+                matrix.mul_(1 - group["lr"] * group["weight_decay"])
+                matrix.sub_(update, alpha=group["lr"] * max(1, rows / columns) ** 0.5)
+
+    def _take_gradient(self, matrix: Tensor, momentum: float) -> Tensor:
+        """The Nesterov direction. The gradient is used up, so AdamW passes this matrix by."""
+        gradient, matrix.grad = matrix.grad, None
+        assert gradient is not None
+        state = self.state[matrix]
+        if not state:
+            state.update(momentum=torch.zeros_like(matrix), step=torch.zeros(()))  # AdamW's loader wants a step
+        return gradient.lerp(state["momentum"].lerp_(gradient, 1 - momentum), momentum)

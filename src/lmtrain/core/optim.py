@@ -1,0 +1,49 @@
+"""The optimisers that `optim=` chooses. Each function takes its settings and returns a factory."""
+
+from collections.abc import Callable
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from lmtrain.core.muon import Muon
+from lmtrain.core.settings import NonNegative, Positive, ShareBelowOne
+from lmtrain.nn.block import Block
+
+OptimizerFactory = Callable[[nn.Module, bool], Optimizer]  # (network, whether to fuse the update)
+Betas = tuple[ShareBelowOne, ShareBelowOne]
+
+
+def adamw(
+    lr: Positive = 1e-3, betas: Betas = (0.9, 0.999), eps: Positive = 1e-8, weight_decay: NonNegative = 0.01
+) -> OptimizerFactory:
+    return lambda network, fused: torch.optim.AdamW(network.parameters(), lr, betas, eps, weight_decay, fused=fused)
+
+
+def adam(
+    lr: Positive = 1e-3, betas: Betas = (0.9, 0.999), eps: Positive = 1e-8, weight_decay: NonNegative = 0.0
+) -> OptimizerFactory:
+    return lambda network, fused: torch.optim.Adam(network.parameters(), lr, betas, eps, weight_decay, fused=fused)
+
+
+def muon(
+    lr: Positive = 4e-3,
+    momentum: ShareBelowOne = 0.95,
+    weight_decay: NonNegative = 0.0,
+    adamw_lr_ratio: Positive = 1.0,
+    betas: Betas = (0.9, 0.99),
+    eps: Positive = 1e-8,
+) -> OptimizerFactory:
+    """Muon for the matrices inside blocks. The other weights get AdamW at `adamw_lr_ratio * lr`, without decay."""
+
+    def build(network: nn.Module, fused: bool) -> Optimizer:
+        blocks = nn.ModuleList(module for module in network.modules() if isinstance(module, Block))
+        matrices = dict.fromkeys(weight for weight in blocks.parameters() if weight.ndim == 2)
+        others = [weight for weight in network.parameters() if weight not in matrices]
+        groups = [
+            {"params": list(matrices), "muon_momentum": momentum, "weight_decay": weight_decay},
+            {"params": others, "lr": lr * adamw_lr_ratio, "weight_decay": 0.0},
+        ]
+        return Muon(groups, lr, betas, eps, fused=fused)
+
+    return build

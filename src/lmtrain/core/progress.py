@@ -1,0 +1,88 @@
+"""What a run shows while it trains: the terminal's bar or lines, and TensorBoard's charts."""
+
+import logging
+import sys
+import time
+from datetime import timedelta
+from typing import Any
+
+from lightning import Callback, Trainer
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn
+
+from lmtrain.core.checkpoints import ends_step
+from lmtrain.core.history import History
+from lmtrain.core.logs import LOG_ONLY
+
+log = logging.getLogger(__name__)
+
+SECONDS_BETWEEN_LINES = 10
+
+
+def chart(trainer: Trainer, values: dict[str, float], step: int) -> None:
+    for logger in trainer.loggers:
+        logger.log_metrics(values, step)
+
+
+class Reporter(Callback):
+    """Averages the loss terms over `every` steps, so that the device is seldom waited for."""
+
+    def __init__(self, history: History, examples_per_step: int, unit: str, every: int) -> None:
+        self.history = history
+        self.examples_per_step = examples_per_step
+        self.unit = unit
+        self.every = every
+        self._bar: Progress | None = None
+        self._sums: dict[str, Any] = {}
+
+    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        self._start = self._last_report = self._last_line = (trainer.global_step, time.monotonic())
+        if trainer.is_global_zero and sys.stderr.isatty():
+            columns = (BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"))
+            self._bar = Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=4)
+            self._bar.add_task("", total=trainer.max_steps, completed=trainer.global_step)
+            self._bar.start()
+
+    def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        for name, value in outputs.items():
+            # Lightning has divided `loss`, and no other term, by the accumulation.
+            share = value.detach() if name == "loss" else value.detach() / trainer.accumulate_grad_batches
+            self._sums[name] = self._sums.get(name, 0.0) + share
+        step = trainer.global_step
+        if ends_step(trainer, batch_idx) and (step % self.every == 0 or step in (1, trainer.max_steps)):
+            self._report(trainer, module)
+
+    def on_before_optimizer_step(self, trainer: Trainer, module: Any, optimizer: Any) -> None:
+        self._rate = optimizer.param_groups[0]["lr"]  # by the batch's end the schedule has moved on
+
+    def on_validation_end(self, trainer: Trainer, module: Any) -> None:
+        if trainer.state.fn != "fit":
+            return
+        chart(trainer, module.scores, trainer.global_step)
+        score = module.scores[self.history.monitor]
+        best = all(score < row[self.history.monitor] for row in self.history.rows)
+        log.info(f"step {trainer.global_step:,}  {self.history.monitor} {score:.4g}{'  (best so far)' if best else ''}")
+
+    def on_train_end(self, trainer: Trainer, module: Any) -> None:
+        if self._bar:
+            self._bar.stop()
+
+    def on_exception(self, trainer: Trainer, module: Any, exception: BaseException) -> None:
+        self.on_train_end(trainer, module)
+
+    def _report(self, trainer: Trainer, module: Any) -> None:
+        step, steps = trainer.global_step, trainer.global_step - self._last_report[0]
+        values = {f"train/{name}": float(total) / steps for name, total in self._sums.items()}
+        now = time.monotonic()
+        speed = steps * self.examples_per_step / (now - self._last_report[1])
+        values |= {"optim/lr": self._rate, "optim/grad_norm": float(module.gradient_norm)}
+        chart(trainer, values | {f"throughput/{self.unit}_per_second": speed}, step)
+        self._sums, self._last_report = {}, (step, now)
+
+        left = timedelta(seconds=round((trainer.max_steps - step) * (now - self._start[1]) / (step - self._start[0])))
+        status = f"loss {values['train/loss']:.4f}  {speed:,.0f} {self.unit}/s  {left} left"
+        if self._bar:
+            self._bar.update(TaskID(0), completed=step, description=status)
+        if now - self._last_line[1] > SECONDS_BETWEEN_LINES or step == trainer.max_steps:
+            log.info(f"step {step:,}/{trainer.max_steps:,}  {status}", extra=LOG_ONLY if self._bar else None)
+            self._last_line = (step, now)

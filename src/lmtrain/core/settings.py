@@ -1,0 +1,67 @@
+"""Checks settings against the signature that receives them, so that a name and its range are written once."""
+
+import difflib
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
+
+from lmtrain.core.errors import UserError
+
+
+def _no_boolean(value: Any) -> Any:
+    if isinstance(value, bool):  # pydantic would take it for 0 or 1
+        raise ValueError("input should be a number")
+    return value
+
+
+_NUMBER = BeforeValidator(_no_boolean)
+Count = Annotated[int, Field(ge=1), _NUMBER]
+Natural = Annotated[int, Field(ge=0, lt=2**32), _NUMBER]
+Positive = Annotated[float, Field(gt=0), _NUMBER]
+NonNegative = Annotated[float, Field(ge=0), _NUMBER]
+Share = Annotated[float, Field(ge=0, le=1), _NUMBER]
+ShareBelowOne = Annotated[float, Field(ge=0, lt=1), _NUMBER]
+
+_RULES = ConfigDict(allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+def parameters(target: Callable[..., Any]) -> dict[str, Any]:
+    """The annotation of each argument that the target takes by name."""
+    return {
+        name: Any if parameter.annotation is parameter.empty else parameter.annotation
+        for name, parameter in inspect.signature(target, eval_str=True).parameters.items()
+        if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+    }
+
+
+def checked(target: Callable[..., Any], values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """The values, each converted to its argument's type. Those that the target does not name pass unchanged."""
+    annotations, result = parameters(target), {}
+    for name, value in values.items():
+        try:
+            result[name] = TypeAdapter(annotations.get(name, Any), config=_RULES).validate_python(value)
+        except ValidationError as error:
+            reasons = dict.fromkeys(problem["msg"].removeprefix("Value error, ").lower() for problem in error.errors())
+            raise UserError(f"{prefix}{name}={value} is not allowed: {'; or '.join(reasons)}.") from None
+    return result
+
+
+def nearest(name: str, known: Iterable[str]) -> str:
+    """The known dotted name most like this one. A right last part counts most: `lr` finds `optim.lr`."""
+
+    def likeness(candidate: str) -> float:
+        whole = difflib.SequenceMatcher(None, name, candidate).ratio()
+        last = difflib.SequenceMatcher(None, name.rpartition(".")[2], candidate.rpartition(".")[2]).ratio()
+        return whole + 2 * last**2
+
+    return max(sorted(known), key=likeness)
+
+
+def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested settings under their dotted names."""
+    flat: dict[str, Any] = {}
+    for name, value in settings.items():
+        flat |= flatten(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {f"{prefix}{name}": value}
+    return flat

@@ -1,0 +1,131 @@
+"""What a stored model is, and how to find and open one without running code from its files."""
+
+import hashlib
+import re
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor, nn
+
+from lmtrain.core.errors import UserError, first_line
+from lmtrain.core.files import StrPath, user_path, write_json
+
+FORMAT_VERSION = 1
+RECORD_FILE = "lmtrain.json"  # in an exported folder: what the other files have no place for
+BEST_CHECKPOINT = Path("checkpoints/best.ckpt")
+LAST_CHECKPOINT = Path("checkpoints/last.ckpt")
+_WHAT_TO_NAME = "Name a run folder, a checkpoint, a model folder or a hub name."
+
+
+class TrainedModel(ABC):
+    """What each task gives to `lmtrain.load`: a network, a record of its data, and the verbs that use them."""
+
+    kind: ClassVar[str]
+
+    def __init__(self, network: nn.Module, data: dict[str, Any]) -> None:
+        self.network = network
+        self.data = data
+
+    @classmethod
+    @abstractmethod
+    def from_checkpoint(cls, checkpoint: dict[str, Any], path: Path) -> Self: ...
+
+    @classmethod
+    @abstractmethod
+    def from_folder(cls, folder: Path, data: dict[str, Any]) -> Self: ...
+
+    @abstractmethod
+    def save_network(self, folder: Path) -> None: ...
+
+    @abstractmethod
+    def settings(self) -> dict[str, dict[str, Any]]:
+        """The `model` and `data` settings that a fine-tune inherits."""
+
+    @abstractmethod
+    def evaluate(self, source: Any = None) -> dict[str, Any]:
+        """The metrics on the source, or on the held-out part of the training data."""
+
+    @abstractmethod
+    def describe(self, metrics: dict[str, Any]) -> str:
+        """What `evaluate` found, in a sentence."""
+
+    def export(self, folder: StrPath, overwrite: bool = False) -> Path:
+        folder = user_path(folder)
+        if not overwrite and folder.is_dir() and any(folder.iterdir()):
+            raise UserError(
+                f"{folder} is not empty. Name a new folder, or pass --overwrite (overwrite=True in Python)."
+            )
+        self.save_network(folder)
+        write_json(folder / RECORD_FILE, self.record())
+        return folder
+
+    def record(self) -> dict[str, Any]:
+        return {"kind": self.kind, "format_version": FORMAT_VERSION, "data": self.data}
+
+
+def weights_fingerprint(network: nn.Module) -> str:
+    """A digest that is the same from a checkpoint as from its export."""
+    digest = hashlib.sha256()
+    for weight in network.state_dict().values():
+        digest.update(weight.cpu().numpy().tobytes())
+    return digest.hexdigest()[:12]
+
+
+def locate(model: StrPath) -> Path:
+    """The checkpoint file or model folder for a run folder, a checkpoint, an exported folder or a hub name."""
+    path = user_path(model)
+    if (path / BEST_CHECKPOINT).is_file():
+        return path / BEST_CHECKPOINT
+    if path.is_file() or (path / "config.json").is_file():
+        return path
+    if path.is_dir():
+        raise UserError(f"{path} holds neither {BEST_CHECKPOINT} nor config.json. {_WHAT_TO_NAME}")
+    if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", str(model), re.ASCII) and not path.parent.exists():
+        return _download(str(model))
+    raise UserError(f"There is no model at {path}. {_WHAT_TO_NAME}")
+
+
+def _download(name: str) -> Path:
+    from huggingface_hub import snapshot_download  # slow to import, and seldom needed
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=["*.json", "*.safetensors"]))
+    except Exception as error:  # its own, the system's and its HTTP client's errors share no base
+        raise UserError(
+            f"{name} is not a folder here, and the Hugging Face hub did not give it: {first_line(error)}\n"
+            "Check the name and the connection, or download the model and name its folder."
+        ) from error
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    try:
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # a damaged pickle can raise nearly anything
+        raise UserError(f"{path} is damaged, or is not an lmtrain checkpoint. {_WHAT_TO_NAME}") from error
+    check_version(checkpoint, path)
+    return checkpoint
+
+
+def check_version(stored: Any, path: StrPath) -> None:
+    version = stored.get("format_version") if isinstance(stored, dict) else None
+    if not isinstance(version, int):
+        raise UserError(f"{path} has no format_version, so lmtrain did not write it. Name a file that lmtrain wrote.")
+    if version > FORMAT_VERSION:
+        raise UserError(f"{path} has format {version}, and this lmtrain reads up to {FORMAT_VERSION}. Upgrade lmtrain.")
+
+
+def check_weights(found: dict[str, Tensor], expected: dict[str, Tensor], source: StrPath) -> None:
+    """Refuse weights that are missing, stray, of another shape or not finite."""
+    problems = [f"lacks {name}" for name in expected if name not in found]
+    for name, weight in found.items():
+        if name not in expected:
+            problems.append(f"has {name}, which the config has no place for")
+        elif weight.shape != expected[name].shape:
+            problems.append(f"has {name} of shape {tuple(weight.shape)}, not {tuple(expected[name].shape)}")
+        elif not weight.isfinite().all():
+            problems.append(f"has values in {name} that are not finite")
+    if problems:
+        more = f"; and {len(problems) - 3} more" if len(problems) > 3 else ""
+        raise UserError(f"{source} {'; '.join(problems[:3])}{more}. Use weights and a config that were saved together.")
