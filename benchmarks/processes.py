@@ -1,0 +1,24 @@
+"""Training runs as whole processes, timed from outside."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+
+def start(run_dir: Path, *overrides: str) -> subprocess.Popen:
+    line = [sys.executable, "-m", "lmtrain.run", f"run_dir={run_dir}", *overrides]
+    with run_dir.with_name(f"{run_dir.name}.txt").open("a") as output:
+        return subprocess.Popen(line, stdout=output, stderr=output)
+
+
+def train(run_dir: Path, *overrides: str) -> dict:
+    """The run's results, with the seconds and the peak memory of its process."""
+    began = time.perf_counter()
+    _, status, usage = os.wait4(start(run_dir, *overrides).pid, 0)
+    if status:
+        sys.exit(run_dir.with_name(f"{run_dir.name}.txt").read_text())
+    measured = {"seconds": time.perf_counter() - began, "gigabytes": usage.ru_maxrss * 1024 / 1e9}  # Linux counts KiB
+    return json.loads((run_dir / "results.json").read_text()) | measured

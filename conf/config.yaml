@@ -1,0 +1,32 @@
+defaults:
+  - _self_
+  - model: null
+  - data: null
+  - optim: adamw
+  - schedule: cosine
+  - trainer: default
+  - experiment: null
+  - debug: null
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+run_dir: null # null: runs/EXPERIMENT/ID, where ID is a digest of the settings and the data
+init_from: null # a run, checkpoint, model folder or hub name to fine-tune
+seed: 0
+epochs: null # the budget, where trainer.max_steps is not given
+eval_every: 500 # optimiser steps, or `epoch`
+checkpoint_every: 500
+compile: auto
+
+early_stopping:
+  patience: null # validations in a row without a new best
+  target: null # a value of the monitored metric
+
+# A run keeps everything in its own folder, so Hydra needs none.
+hydra:
+  output_subdir: null
+  run:
+    dir: .
+  sweep:
+    dir: runs
+    subdir: .

@@ -1,0 +1,14 @@
+_target_: lmtrain.kline.data.KlineData
+path: null # null: the sample of five US stocks
+val_path: null
+test_path: null
+val_ratio: 0.15
+test_ratio: 0.15
+val_start: null # a cut date, in place of the ratio
+test_start: null
+lookback: 90
+horizon: 10
+clip: 5.0
+batch_size: 8
+val_limit: 512 # windows in each validation during training
+workers: 0

@@ -1,0 +1,3 @@
+_target_: lmtrain.core.schedules.cosine
+warmup: 0.05
+floor: 0.0

@@ -1,0 +1,3 @@
+_target_: lmtrain.core.schedules.one_cycle
+warmup: 0.03
+div_factor: 10

@@ -1,0 +1,163 @@
+"""From an experiment's settings, as plain data, to a finished run."""
+
+import logging
+import pkgutil
+from contextlib import nullcontext
+from typing import Any, Literal
+
+import torch
+from lightning.pytorch.utilities import rank_zero_only
+from omegaconf import OmegaConf
+
+from lmtrain.core import hardware, logs
+from lmtrain.core.errors import UserError
+from lmtrain.core.files import user_path, write_text
+from lmtrain.core.history import EarlyStopping
+from lmtrain.core.run_folder import Run, default_run_dir
+from lmtrain.core.settings import Count, Natural, Positive, checked, flatten, nearest, parameters
+from lmtrain.core.stored import TrainedModel, weights_fingerprint
+from lmtrain.core.trainer import examples_per_step, resolve_hardware, steps_for, trainer_setting_names
+from lmtrain.core.training import Training
+from lmtrain.loading import load_model
+from lmtrain.overrides import groups, is_path
+
+log = logging.getLogger(__name__)
+
+Settings = dict[str, Any]
+
+SECTIONS = ("model", "data", "optim", "schedule")  # each names what receives its settings in `_target_`
+COMPILE_FROM_STEPS = 10_000
+# Changing these does not make it another run. Paths count through the fingerprints of what they hold.
+_INCIDENTAL = ("checkpoint_every", "data.workers", "trainer.log_every_n_steps")
+_FOR_OTHER_NAMES = {
+    "trainer.max_epochs": "epochs",
+    "trainer.val_check_interval": "eval_every",
+    "optim.learning_rate": "optim.lr",
+}
+
+
+def _top_level(
+    module: str,
+    run_dir: str | None,
+    init_from: str | None,
+    seed: Natural,
+    epochs: Positive | None,
+    eval_every: Count | Literal["epoch"],
+    checkpoint_every: Count,
+    compile: Literal["auto"] | bool,
+) -> None:
+    """The names and ranges of the settings outside any section."""
+
+
+def run_experiment(experiment: str, settings: Settings, typed: set[str]) -> Run:
+    """`typed` names the settings that the user gave on the command line."""
+    with logs.routed(terminal=getattr(rank_zero_only, "rank", 0) == 0) as run_log:
+        _choose_rate(settings)
+        _check(settings)
+        source = load_model(settings["init_from"]) if settings["init_from"] else None
+        if source:
+            _inherit(settings, source, typed)
+        if "epochs" in typed and "trainer.max_steps" not in typed:
+            settings["trainer"]["max_steps"] = None  # the experiment's own budget gives way
+
+        torch.manual_seed(settings["seed"])
+        model, optimizer, schedule = (_build(settings[name]) for name in ("model", "optim", "schedule"))
+        module = pkgutil.resolve_name(settings["module"])(model, optimizer, schedule, seed=settings["seed"])
+        if source:
+            module.start_from(source)
+        data = _build(settings["data"], seed=settings["seed"])
+
+        identity = _identity(experiment, settings, data.record()["fingerprint"], source)
+        run = Run(user_path(settings["run_dir"] or default_run_dir(experiment, identity)))
+        _resolve_autos(settings, len(data.splits["train"]), data.batch_size)
+        training = Training(
+            experiment=experiment,
+            run=run,
+            module=module,
+            data=data,
+            trainer_settings=settings["trainer"],
+            eval_every=settings["eval_every"],
+            checkpoint_every=settings["checkpoint_every"],
+            early_stopping=EarlyStopping(**settings["early_stopping"]),
+            compile=settings["compile"],
+            fine_tune=source is not None,
+        )
+
+        rank = training.trainer.global_rank
+        with run.claim(identity) if rank == 0 else nullcontext():
+            if run.is_complete:
+                log.info("This run is already complete. To train again, change a setting or set another run_dir.")
+            else:
+                run.path.mkdir(parents=True, exist_ok=True)
+                run_log.open(run.path, rank)
+                if rank == 0:
+                    write_text(run.path / "config.yaml", OmegaConf.to_yaml(settings | {"run_dir": str(run)}))
+                if source:
+                    log.info(
+                        f"Fine-tuning {settings['init_from']}, with its sizes, at a rate of {settings['optim']['lr']:g}"
+                    )
+                training.train()
+            if rank == 0:
+                training.print_summary()
+    return run
+
+
+def _choose_rate(settings: Settings) -> None:
+    rates = settings["optim"].pop("auto_lr", {})
+    if settings["optim"].get("lr") == "auto":
+        settings["optim"]["lr"] = rates.get("fine_tune" if settings["init_from"] else "scratch")
+
+
+def _check(settings: Settings) -> None:
+    """Refuse an unknown name or a value out of range, and give every value its argument's type."""
+    targets = {name: pkgutil.resolve_name(settings[name]["_target_"]) for name in SECTIONS}
+    targets |= {"trainer": resolve_hardware, "early_stopping": EarlyStopping}
+    known = {f"{section}.{name}" for section, target in targets.items() for name in parameters(target)} - {"data.seed"}
+    known |= {*parameters(_top_level), *(f"trainer.{name}" for name in trainer_setting_names())}
+    for name in flatten(settings):
+        if name not in known and not name.endswith("._target_"):
+            right = _FOR_OTHER_NAMES.get(name) or nearest(name, [*known, *groups()])
+            raise UserError(f"There is no setting {name}. Did you mean {right}?")
+    settings.update(checked(_top_level, settings))
+    for section, target in targets.items():
+        settings[section] = checked(target, settings[section], f"{section}.")
+
+
+def _inherit(settings: Settings, source: TrainedModel, typed: set[str]) -> None:
+    for section, values in source.settings().items():
+        settings[section] |= {name: value for name, value in values.items() if f"{section}.{name}" not in typed}
+
+
+def _build(section: Settings, **extra: Any) -> Any:
+    arguments = dict(section)
+    return pkgutil.resolve_name(arguments.pop("_target_"))(**arguments, **extra)
+
+
+def _identity(experiment: str, settings: Settings, data_fingerprint: str, source: TrainedModel | None) -> Settings:
+    """All that decides the result, as JSON would give it back. An `auto` stays, so a run can change machines."""
+    identity = {
+        name: list(value) if isinstance(value, tuple) else value
+        for name, value in flatten(settings).items()
+        if name not in _INCIDENTAL and not is_path(name)
+    }
+    return identity | {
+        "experiment": experiment,
+        "the data's fingerprint": data_fingerprint,
+        "init_from's fingerprint": weights_fingerprint(source.network) if source else None,
+    }
+
+
+def _resolve_autos(settings: Settings, examples: int, batch_size: int) -> None:
+    trainer = settings["trainer"]
+    trainer |= resolve_hardware(**trainer)
+    per_step = examples_per_step(trainer, batch_size)
+    if trainer["max_steps"] is None:
+        if settings["epochs"] is None:
+            raise UserError("The run has no budget. Set trainer.max_steps or epochs.")
+        trainer["max_steps"] = steps_for(settings["epochs"], examples, per_step)
+    if settings["eval_every"] == "epoch":
+        settings["eval_every"] = steps_for(1, examples, per_step)
+    if settings["compile"] == "auto":
+        settings["compile"] = trainer["max_steps"] >= COMPILE_FROM_STEPS and hardware.has_compiler()
+    elif settings["compile"] and trainer["accelerator"] == "cpu" and not hardware.has_compiler():
+        raise UserError("compile=true needs a C++ compiler. Install g++, or set compile=false.")

@@ -1,0 +1,39 @@
+"""Binary spherical quantisation (Zhao et al., 2024): a point on the unit sphere becomes the nearest cube corner.
+
+Shapes: B batch, T time, L bits.
+"""
+
+import torch
+from torch import Tensor
+
+
+def quantise(z_BTL: Tensor) -> Tensor:
+    """The nearest corner. The gradient passes straight through the sign."""
+    return corners(z_BTL > 0) + (z_BTL - z_BTL.detach()) * z_BTL.size(-1) ** -0.5
+
+
+def corners(bits_BTL: Tensor) -> Tensor:
+    return (2.0 * bits_BTL - 1) * bits_BTL.size(-1) ** -0.5
+
+
+def pack(bits_BTL: Tensor) -> Tensor:
+    """Token ids, least significant bit first."""
+    return (bits_BTL.long() << torch.arange(bits_BTL.size(-1), device=bits_BTL.device)).sum(-1)
+
+
+def unpack(ids_BT: Tensor, bits: int) -> Tensor:
+    return (ids_BT[..., None] >> torch.arange(bits, device=ids_BT.device)) & 1
+
+
+def commitment(z_BTL: Tensor) -> Tensor:
+    return (corners(z_BTL > 0) - z_BTL).square().sum(-1).mean()
+
+
+def entropies(z_BTL: Tensor) -> tuple[Tensor, Tensor]:
+    """How unsure each position is of its bits, and how evenly the whole batch uses them."""
+    p_BTL = torch.sigmoid(-4 * z_BTL * z_BTL.size(-1) ** -0.5)
+    return _entropy(p_BTL).sum(-1).mean(), _entropy(p_BTL.mean((0, 1))).sum()
+
+
+def _entropy(p: Tensor) -> Tensor:
+    return -(p * (p + 1e-8).log() + (1 - p) * (1 - p + 1e-8).log())

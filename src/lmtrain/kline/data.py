@@ -1,0 +1,79 @@
+"""The LightningDataModule for candles."""
+
+from dataclasses import asdict
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import Field
+
+from lmtrain.core.batches import scoring_batches
+from lmtrain.core.data import TaskData
+from lmtrain.core.files import user_path
+from lmtrain.core.settings import Count, Natural, Positive, ShareBelowOne
+from lmtrain.kline.splits import SAMPLE_CREDIT, read_splits, sample_path, spans
+from lmtrain.kline.windows import EPSILON, Windows, WindowSpec
+
+
+class KlineData(TaskData):
+    """Reads its files when it is built, so that a bad one is refused before anything else happens."""
+
+    unit = "windows"
+
+    def __init__(
+        self,
+        path: str | None = None,
+        val_path: str | None = None,
+        test_path: str | None = None,
+        lookback: Annotated[int, Field(ge=2)] = 90,
+        horizon: Natural = 10,
+        clip: Positive = 5.0,
+        val_ratio: ShareBelowOne = 0.15,
+        test_ratio: ShareBelowOne = 0.15,
+        val_start: str | None = None,
+        test_start: str | None = None,
+        batch_size: Count = 8,
+        val_limit: Count = 512,
+        workers: Natural = 0,
+        seed: int = 0,
+    ) -> None:
+        self.source = sample_path() if path is None else path
+        self.spec = WindowSpec(lookback, horizon, clip)
+        super().__init__(batch_size, self.spec.inference_batch_size, val_limit, workers, seed)
+        splits = read_splits(path, val_path, test_path, val_ratio, test_ratio, val_start, test_start)
+        self._windows = {name: splits.windows(name, self.spec) for name in splits.candles}
+        paths = {"path": path, "val_path": val_path, "test_path": test_path}
+        self._record = {
+            **asdict(self.spec),
+            **splits.cuts,
+            **{name: path and str(user_path(path).absolute()) for name, path in paths.items()},
+            "trained_on": spans(splits.candles["train"]),
+            "fingerprint": splits.fingerprint(),
+        }
+        self._description = [f"Data: {SAMPLE_CREDIT if path is None else path}"]
+        for name, candles in splits.candles.items():
+            times, counts = candles["timestamps"], candles["symbol"].value_counts(sort=False)
+            self._description.append(
+                f"  {name:5} {len(candles):9,} candles, {len(self._windows[name]):9,} windows of {self.spec.length}, "
+                f"{times.min()} to {times.max()}"
+            )
+            if short := [f"{symbol} ({count})" for symbol, count in counts.items() if count < self.spec.length]:
+                more = f" and {len(short) - 8:,} more" if len(short) > 8 else ""
+                self._description.append(f"        too short for a window, so left out: {', '.join(short[:8])}{more}")
+
+    @property
+    def splits(self) -> dict[str, Windows]:
+        return self._windows
+
+    def record(self) -> dict[str, Any]:
+        return self._record
+
+    def describe(self) -> list[str]:
+        train = self._windows["train"]
+        (sample,) = scoring_batches(len(train), batch_size=1000, limit=1000)
+        clipped = (train[sample].abs() >= self.spec.clip).float().mean()
+        lines = [*self._description, f"  {clipped:.2%} of scaled training values are clipped at ±{self.spec.clip:g}"]
+        if 0 < np.median(self.spec.statistics(train.raw(sample))[1][..., 3]) < EPSILON:
+            lines.append(
+                f"  Prices move by less than {EPSILON:g}, which scaling flattens. Multiply them by a power of 10."
+            )
+        return lines

@@ -1,0 +1,121 @@
+"""Training, validation and test candles, cut by time."""
+
+import hashlib
+import logging
+from dataclasses import dataclass
+from importlib.resources import files
+
+import numpy as np
+import pandas as pd
+
+from lmtrain.core.errors import UserError
+from lmtrain.kline.reader import read_candles
+from lmtrain.kline.windows import Windows, WindowSpec
+
+log = logging.getLogger(__name__)
+
+SAMPLE_CREDIT = "daily candles of five US stocks (Quandl WIKI Prices, public domain, from bokeh-sampledata)"
+MAX_SCORED_WINDOWS = 20_000  # neighbours share all but one candle, so more would cost time and change nothing
+_TITLES = {"train": "training", "val": "validation", "test": "test"}
+
+
+@dataclass(frozen=True)
+class Splits:
+    candles: dict[str, pd.DataFrame]
+    cuts: dict[str, str | None]  # `val_start` and `test_start`, where the first source was cut
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256()
+        for name, candles in self.candles.items():
+            digest.update(name.encode() + pd.util.hash_pandas_object(candles, index=False).to_numpy().tobytes())
+        return digest.hexdigest()[:12]
+
+    def windows(self, name: str, spec: WindowSpec) -> Windows:
+        candles = self.candles[name]
+        windows = Windows.over(candles, spec)
+        if not len(windows):
+            remedy = {
+                "train": "lower data.val_ratio and data.test_ratio, or move data.val_start later",
+                "val": "raise data.val_ratio, move data.val_start earlier, or give a longer data.val_path",
+                "test": "raise data.test_ratio or move data.test_start earlier (data.test_ratio=0 goes without a test)",
+            }[name]
+            raise UserError(
+                f"The {_TITLES[name]} split has too few candles: {longest_symbol(candles):,} of one symbol, "
+                f"and a window needs {spec}.\nUse more data, lower data.lookback, {remedy}."
+            )
+        return windows if name == "train" else windows.thinned(MAX_SCORED_WINDOWS)
+
+
+def sample_path() -> str:
+    return str(files("bokeh_sampledata") / "_data/stocks.csv.gz")
+
+
+def longest_symbol(candles: pd.DataFrame) -> int:
+    return max(candles["symbol"].value_counts(), default=0)
+
+
+def read_splits(
+    path: str | None,
+    val_path: str | None = None,
+    test_path: str | None = None,
+    val_ratio: float = 0.0,
+    test_ratio: float = 0.0,
+    val_start: str | None = None,
+    test_start: str | None = None,
+) -> Splits:
+    """A split with no file of its own is cut from the end of `path`, at its date if given, else by its ratio."""
+    rest = read_candles(sample_path() if path is None else path)
+    total, held_out, cuts = len(rest), {}, dict[str, str | None](val_start=None, test_start=None)
+    if (0 if val_path or val_start else val_ratio) + (0 if test_path or test_start else test_ratio) >= 1:
+        raise UserError("data.val_ratio and data.test_ratio leave nothing to train on. Together they must be under 1.")
+    for name, file, ratio, start in (
+        ("test", test_path, test_ratio, test_start),
+        ("val", val_path, val_ratio, val_start),
+    ):
+        if file and start:
+            raise UserError(f"data.{name}_path and data.{name}_start both say what the split is. Give one of them.")
+        if file:
+            held_out[name] = read_candles(file)
+        elif start or ratio:
+            cut = _parse_cut(f"data.{name}_start", start) if start else _cut_for(rest, round(ratio * total))
+            held_out[name], rest = rest[rest["timestamps"] >= cut], rest[rest["timestamps"] < cut]
+            cuts[f"{name}_start"] = str(cut)
+    if "val" not in held_out:
+        raise UserError("The validation split is empty, and it picks the best model. Set data.val_ratio above 0.")
+    if cuts["val_start"] and cuts["test_start"] and val_start and cuts["val_start"] >= cuts["test_start"]:
+        raise UserError(
+            f"The validation split is empty: it starts at {cuts['val_start']}, and the test split at "
+            f"{cuts['test_start']}. Move data.val_start earlier or data.test_start later."
+        )
+    for name, candles in held_out.items():
+        if shared := overlap(candles, spans(rest)):
+            log.warning(
+                f"{shared:,} {_TITLES[name]} candles lie in their symbol's training period, which flatters the score."
+            )
+    return Splits({"train": rest} | {name: held_out[name] for name in ("val", "test") if name in held_out}, cuts)
+
+
+def spans(candles: pd.DataFrame) -> dict[str, list[str]]:
+    """The first and last time of each symbol."""
+    times = candles.groupby("symbol", sort=False)["timestamps"]
+    return {str(symbol): [str(group.min()), str(group.max())] for symbol, group in times}
+
+
+def overlap(candles: pd.DataFrame, periods: dict[str, list[str]]) -> int:
+    """How many candles lie within the period given for their symbol."""
+    times = candles.groupby("symbol", sort=False)["timestamps"]
+    known = ((group, periods[str(symbol)]) for symbol, group in times if symbol in periods)
+    return sum(int(group.between(first, last).sum()) for group, (first, last) in known)
+
+
+def _cut_for(candles: pd.DataFrame, count: int) -> pd.Timestamp:
+    """The time at which the last `count` candles, of all symbols together, begin."""
+    times = np.sort(candles["timestamps"].to_numpy())
+    return pd.Timestamp(times[-min(max(count, 1), len(times))]) if len(times) else pd.Timestamp.min
+
+
+def _parse_cut(setting: str, text: str) -> pd.Timestamp:
+    cut = pd.to_datetime(text, format="ISO8601", utc=True, errors="coerce")
+    if pd.isna(cut):
+        raise UserError(f"{setting}={text} is not an ISO time. Write it as 2024-01-31 or 2024-01-31T09:30.")
+    return cut.tz_localize(None)

@@ -1,0 +1,99 @@
+"""Candles of any length as a table of tokens, and back.
+
+Each symbol is cut into windows that do not overlap; its last may be short. Every row carries its window's scaling
+and its place in it, so the table can be sorted or filtered by symbol and still be decoded.
+"""
+
+import logging
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+import torch
+
+from lmtrain.core.errors import UserError
+from lmtrain.core.stored import FORMAT_VERSION, check_version, weights_fingerprint
+from lmtrain.kline.reader import CHANNELS, in_time_order, read_as_written
+from lmtrain.kline.tables import Source, Table, read_tables
+from lmtrain.kline.tokenizer import KlineTokenizer
+from lmtrain.kline.windows import WindowSpec, make_valid, unscale
+
+log = logging.getLogger(__name__)
+
+MEANS, STDS = ([f"{name}_{statistic}" for name in CHANNELS] for statistic in ("mean", "std"))
+_PLACE = ["window", "position"]
+
+
+def encode(network: KlineTokenizer, spec: WindowSpec, source: Source) -> pd.DataFrame:
+    candles = in_time_order(read_as_written(source))
+    window, position = np.divmod(candles.groupby("symbol", sort=False).cumcount().to_numpy(), spec.length)
+    values = candles[CHANNELS].to_numpy(np.float64)
+    tokens, scaling = np.empty((len(values), 2), np.int64), np.empty((len(values), len(MEANS + STDS)))
+    clipped = 0
+    for rows in _batches(position, spec):
+        scaled = spec.scale(values[rows])
+        clipped += int((scaled.abs() >= spec.clip).any(-1).sum())
+        tokens[rows] = torch.stack(network.encode(scaled.to(network.head.weight.device)), -1).cpu().numpy()
+        scaling[rows] = np.concatenate(spec.statistics(values[rows]), -1)
+    if clipped:
+        log.warning(
+            f"{clipped:,} of {len(values):,} candles have a value over {spec.clip:g} deviations from its window's "
+            "mean. Such a value is clipped, and will not come back whole."
+        )
+    table = candles[["symbol", "timestamps"]].assign(s1=tokens[:, 0], s2=tokens[:, 1], window=window, position=position)
+    table[MEANS + STDS] = scaling
+    return table.assign(tokenizer=_label(network), format_version=FORMAT_VERSION).sort_index()
+
+
+def decode(network: KlineTokenizer, spec: WindowSpec, source: Source) -> pd.DataFrame:
+    return pd.concat([_decode(network, spec, table) for table in read_tables(source)], ignore_index=True)
+
+
+def _decode(network: KlineTokenizer, spec: WindowSpec, table: Table) -> pd.DataFrame:
+    tokens = _read_tokens(network, table)
+    pairs = torch.tensor(tokens[["s1", "s2"]].to_numpy(np.int64), device=network.head.weight.device)
+    scaled = np.empty((len(tokens), len(CHANNELS)))
+    for rows in _batches(tokens["position"].to_numpy(), spec):
+        scaled[rows] = network.decode(*pairs[rows].unbind(-1)).cpu().numpy()
+    candles = tokens[["symbol", "timestamps"]].copy()
+    candles[CHANNELS] = make_valid(unscale(scaled, tokens[MEANS].to_numpy(), tokens[STDS].to_numpy()))
+    return candles.sort_index()
+
+
+def _read_tokens(network: KlineTokenizer, table: Table) -> pd.DataFrame:
+    """The table's rows, checked, and sorted into their windows."""
+    numbers = ["s1", "s2", *_PLACE, *MEANS, *STDS, "format_version"]
+    table.require(["timestamps", *numbers, "tokenizer"], "Decode a table that `lmtrain encode` wrote.")
+    if table.cells.empty:
+        raise UserError(f"{table.name} holds no tokens. Decode a table that `lmtrain encode` wrote.")
+    tokens = pd.DataFrame({name: table.numbers(name) for name in numbers})
+    for name in numbers:
+        table.refuse(tokens[name].isna(), name, "is blank. Encode the candles again")
+    check_version({"format_version": int(tokens["format_version"].max())}, table.name)
+    other = table.cells["tokenizer"] != _label(network)
+    table.refuse(other, "tokenizer", f"is not this model, {_label(network)}. Decode with the model that encoded them")
+    for name, bits in (("s1", network.config.s1_bits), ("s2", network.config.s2_bits)):
+        wrong = ~tokens[name].between(0, 2**bits - 1) | (tokens[name] % 1 != 0)
+        table.refuse(wrong, name, f"is no token. Use a whole number from 0 to {2**bits - 1}")
+
+    tokens = tokens.assign(symbol=table.symbols(), timestamps=table.times()).sort_values(["symbol", *_PLACE])
+    out_of_place = tokens["position"] != tokens.groupby(["symbol", "window"]).cumcount()
+    problem = (
+        "follows a missing or repeated row. A candle depends on those before it, so keep each window from its start"
+    )
+    table.refuse(out_of_place, "position", problem)
+    return tokens
+
+
+def _batches(positions: np.ndarray, spec: WindowSpec) -> Iterator[np.ndarray]:
+    """Row numbers of shape (windows, time). Windows of one length go together, so nothing is padded."""
+    starts = np.flatnonzero(positions == 0)
+    lengths = np.diff(starts, append=len(positions))
+    for length in np.unique(lengths):
+        alike = starts[lengths == length]
+        for first in range(0, len(alike), spec.inference_batch_size):
+            yield alike[first : first + spec.inference_batch_size, None] + np.arange(length)
+
+
+def _label(network: KlineTokenizer) -> str:
+    return f"t{weights_fingerprint(network)}"  # the letter keeps a spreadsheet from reading it as a number

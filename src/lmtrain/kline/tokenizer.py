@@ -1,0 +1,105 @@
+"""The Kronos tokenizer (Shi et al., 2025): each candle becomes a coarse and a fine token, and back.
+
+Shapes: B batch, T time, C the six channels, D width, L bits.
+"""
+
+from typing import NamedTuple, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lmtrain.core.errors import UserError
+from lmtrain.core.files import StrPath, user_path
+from lmtrain.core.stored import locate
+from lmtrain.kline import bsq, kronos_format
+from lmtrain.kline.reader import CHANNELS
+from lmtrain.kline.tokenizer_config import TokenizerConfig
+from lmtrain.nn.block import Block, Stack
+
+
+class Reconstruction(NamedTuple):
+    coarse: Tensor  # from the coarse token alone
+    full: Tensor
+    latent: Tensor  # on the unit sphere, before quantisation
+
+
+class KlineTokenizer(nn.Module):
+    """Causal throughout. It takes and gives windows that are already scaled."""
+
+    def __init__(self, config: TokenizerConfig) -> None:
+        super().__init__()
+        self.config = config
+        width, sizes = config.width, config.sizes
+        self.head_size = width // config.heads
+
+        def stack(layers: int) -> Stack:
+            return Stack(Block(width, config.heads, sizes["ff_width"], **config.dropouts) for _ in range(layers))
+
+        self.embed = nn.Linear(len(CHANNELS), width)
+        self.encoder = stack(sizes["layers"])
+        self.to_latent = nn.Linear(width, config.bits)
+        self.from_coarse = nn.Linear(config.s1_bits, width)
+        self.from_full = nn.Linear(config.bits, width)
+        self.decoder = stack(sizes["decoder_layers"])
+        self.head = nn.Linear(width, len(CHANNELS))
+
+    def forward(self, x_BTC: Tensor) -> Reconstruction:
+        z_BTL = self.latent(x_BTC)
+        q_BTL = bsq.quantise(z_BTL)
+        # Both reconstructions share the decoder, so one pass over twice the batch makes them.
+        both = torch.cat([self.from_coarse(q_BTL[..., : self.config.s1_bits]), self.from_full(q_BTL)])
+        coarse_BTC, full_BTC = self._rebuild(both).chunk(2)
+        return Reconstruction(coarse_BTC, full_BTC, z_BTL)
+
+    def losses(self, x_BTC: Tensor) -> dict[str, Tensor]:
+        """`loss` and its terms. `bsq` rewards entropy, so it and the loss are often negative."""
+        config = self.config
+        coarse_BTC, full_BTC, z_BTL = self(x_BTC)
+        coarse_mse, mse = F.mse_loss(coarse_BTC, x_BTC), F.mse_loss(full_BTC, x_BTC)
+        commitment = bsq.commitment(z_BTL)
+        position_entropy, batch_entropy = bsq.entropies(z_BTL)
+        entropy = config.gamma0 * position_entropy - config.gamma * batch_entropy
+        bsq_loss = config.beta * commitment + config.zeta * entropy
+        return {
+            "loss": (coarse_mse + mse + bsq_loss) / 2,
+            "mse": mse,
+            "coarse_mse": coarse_mse,
+            "bsq": bsq_loss,
+            "commitment": commitment,
+            "position_entropy": position_entropy,
+            "batch_entropy": batch_entropy,
+        }
+
+    def latent(self, x_BTC: Tensor) -> Tensor:
+        return F.normalize(self.to_latent(self.encoder(self.embed(x_BTC), self.head_size)).float(), dim=-1)
+
+    def tokens(self, z_BTL: Tensor) -> tuple[Tensor, Tensor]:
+        coarse, fine = (z_BTL > 0).split([self.config.s1_bits, self.config.s2_bits], -1)
+        return bsq.pack(coarse), bsq.pack(fine)
+
+    @torch.no_grad()
+    def encode(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return self.tokens(self.latent(x))
+
+    @torch.no_grad()
+    def decode(self, s1: Tensor, s2: Tensor) -> Tensor:
+        bits_BTL = torch.cat([bsq.unpack(s1, self.config.s1_bits), bsq.unpack(s2, self.config.s2_bits)], -1)
+        return self._rebuild(self.from_full(bsq.corners(bits_BTL)))
+
+    def _rebuild(self, x_BTD: Tensor) -> Tensor:
+        return self.head(self.decoder(x_BTD, self.head_size)).float()
+
+    @classmethod
+    def from_pretrained(cls, folder: StrPath) -> Self:
+        """From a Kronos folder or a hub name, ready for use."""
+        folder = locate(folder)
+        if folder.is_file():
+            raise UserError(f"{folder} is a checkpoint, not a Kronos folder. Use lmtrain.load(...).network.")
+        network = cls(kronos_format.read_tokenizer_config(folder))
+        network.load_state_dict(kronos_format.read_weights(folder, network.state_dict(), network.config))
+        return network.eval()
+
+    def save_pretrained(self, folder: StrPath) -> None:
+        """As a folder that upstream's `KronosTokenizer.from_pretrained` loads."""
+        kronos_format.write_tokenizer(user_path(folder), self.state_dict(), self.config)

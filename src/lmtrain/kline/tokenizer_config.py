@@ -1,0 +1,65 @@
+"""The tokenizer's sizes and loss weights."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from pydantic import Field
+
+from lmtrain.core.errors import UserError
+from lmtrain.core.settings import Count, Natural, NonNegative, ShareBelowOne
+
+Bits = Annotated[Count, Field(le=20)]
+
+
+@dataclass(frozen=True)
+class TokenizerConfig:
+    """The defaults are those of the published Kronos tokenizers. Layer counts are true counts."""
+
+    width: Count = 256
+    heads: Count = 4
+    ff_width: Count | None = None  # None: twice the width
+    layers: Natural = 3
+    decoder_layers: Natural | None = None  # None: as many as `layers`
+    s1_bits: Bits = 10
+    s2_bits: Bits = 10
+
+    dropout: ShareBelowOne = 0.0
+    attention_dropout: ShareBelowOne | None = None  # None: as `dropout`
+    ff_dropout: ShareBelowOne | None = None  # None: as `dropout`
+    beta: NonNegative = 0.05  # weighs the commitment
+    zeta: NonNegative = 0.05  # weighs both entropies
+    gamma0: NonNegative = 1.0  # weighs each position's entropy, which is to fall
+    gamma: NonNegative = 1.1  # weighs the batch's entropy, which is to rise
+    group_size: Count = 4  # affects no output; kept for upstream's files
+
+    def __post_init__(self) -> None:
+        if self.width % (2 * self.heads):
+            raise UserError(
+                f"model.width={self.width} does not split into model.heads={self.heads} heads of an even size, "
+                f"which rotary positions need. Use a multiple of {2 * self.heads}."
+            )
+
+    @property
+    def bits(self) -> int:
+        return self.s1_bits + self.s2_bits
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """The settings that a set of weights belongs to. The others only shape training."""
+        return {
+            "width": self.width,
+            "heads": self.heads,
+            "ff_width": self.ff_width or 2 * self.width,
+            "layers": self.layers,
+            "decoder_layers": self.layers if self.decoder_layers is None else self.decoder_layers,
+            "s1_bits": self.s1_bits,
+            "s2_bits": self.s2_bits,
+        }
+
+    @property
+    def dropouts(self) -> dict[str, float]:
+        return {
+            "attention_dropout": self.dropout if self.attention_dropout is None else self.attention_dropout,
+            "residual_dropout": self.dropout,
+            "ff_dropout": self.dropout if self.ff_dropout is None else self.ff_dropout,
+        }

@@ -1,0 +1,72 @@
+"""The LightningModule that trains the tokenizer."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lmtrain.core.errors import UserError
+from lmtrain.core.module import TaskModule
+from lmtrain.core.optim import OptimizerFactory
+from lmtrain.core.schedules import ScheduleFactory
+from lmtrain.core.stored import TrainedModel
+from lmtrain.kline.data import KlineData
+from lmtrain.kline.scoring import TokenizerScores
+from lmtrain.kline.tokenizer import KlineTokenizer
+from lmtrain.kline.tokenizer_config import TokenizerConfig
+from lmtrain.kline.trained_tokenizer import BASELINE, TrainedTokenizer
+from lmtrain.kline.windows import make_valid, unscale
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+class TokenizerModule(TaskModule):
+    monitor = "mse"
+    baseline = BASELINE
+    network: KlineTokenizer
+
+    def __init__(
+        self, config: TokenizerConfig, optimizer: OptimizerFactory, schedule: ScheduleFactory, seed: int = 0
+    ) -> None:
+        super().__init__(KlineTokenizer(config), TokenizerScores(config), optimizer, schedule, seed)
+
+    def losses(self, batch: Tensor) -> dict[str, Tensor]:
+        return self.network.losses(batch)
+
+    def score(self, batch: Tensor) -> None:
+        self.metric.update(self.network, batch)
+
+    def trained_model(self) -> TrainedTokenizer:
+        return TrainedTokenizer(self.network, self._data.record())
+
+    def start_from(self, source: TrainedModel) -> None:
+        assert isinstance(source, TrainedTokenizer)
+        for name, size in source.network.config.sizes.items():
+            if self.network.config.sizes[name] != size:
+                raise UserError(
+                    f"The model in init_from has {name} {size}. Leave out model.{name}: the sizes come from it."
+                )
+        super().start_from(source)
+
+    @torch.no_grad()
+    def pictures(self) -> dict[str, "Figure"]:
+        from lmtrain.kline import pictures  # matplotlib is slow to import
+
+        windows = self._data.splits["val"]
+        raw = windows.raw(np.unique([0, len(windows) - 1]))
+        mean, std = windows.spec.statistics(raw)
+        coarse, full, _ = self.network.eval()(windows.spec.scale(raw).to(self.device))
+        versions = {"Real (validation split)": raw}
+        for title, scaled in (("Rebuilt from both tokens", full), ("Rebuilt from the coarse token", coarse)):
+            versions[title] = make_valid(unscale(scaled.cpu().numpy(), mean, std))
+        counts = {name: self.details[f"{name}_counts"].numpy() for name in ("coarse", "fine")}
+        return {"reconstruction": pictures.reconstruction(versions), "codebook": pictures.codebook_use(counts)}
+
+    def next_verb(self, run_dir: str, data: KlineData) -> list[str]:
+        return ["encode", run_dir, data.source, "-o", "tokens.csv"]
+
+    @property
+    def _data(self) -> KlineData:
+        return self.trainer.datamodule  # type: ignore[attr-defined]

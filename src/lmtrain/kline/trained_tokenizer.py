@@ -1,0 +1,110 @@
+"""A trained tokenizer and its verbs: what `lmtrain.load` returns for one."""
+
+import logging
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, Self
+
+import pandas as pd
+import torch
+
+from lmtrain.core.batches import scoring_batches
+from lmtrain.core.errors import UserError
+from lmtrain.core.settings import parameters
+from lmtrain.core.stored import TrainedModel, check_weights
+from lmtrain.kline import token_table
+from lmtrain.kline.reader import read_candles
+from lmtrain.kline.splits import MAX_SCORED_WINDOWS, longest_symbol, overlap, read_splits
+from lmtrain.kline.tables import Source
+from lmtrain.kline.tokenizer import KlineTokenizer
+from lmtrain.kline.tokenizer_config import TokenizerConfig
+from lmtrain.kline.windows import Windows, WindowSpec
+
+log = logging.getLogger(__name__)
+
+BASELINE = "repeating the previous candle"
+
+
+class TrainedTokenizer(TrainedModel):
+    kind = "kline_tokenizer"
+    network: KlineTokenizer
+
+    @classmethod
+    def from_checkpoint(cls, checkpoint: dict[str, Any], path: Path) -> Self:
+        network = KlineTokenizer(TokenizerConfig(**checkpoint["model"]))
+        weights = {name.removeprefix("network."): weight for name, weight in checkpoint["state_dict"].items()}
+        check_weights(weights, network.state_dict(), path)
+        network.load_state_dict(weights)
+        return cls(network.eval(), checkpoint["data"])
+
+    @classmethod
+    def from_folder(cls, folder: Path, data: dict[str, Any]) -> Self:
+        return cls(KlineTokenizer.from_pretrained(folder), data)
+
+    def save_network(self, folder: Path) -> None:
+        self.network.save_pretrained(folder)
+
+    def settings(self) -> dict[str, dict[str, Any]]:
+        window = {name: self.data[name] for name in parameters(WindowSpec) if name in self.data}
+        return {"model": asdict(self.network.config), "data": window}
+
+    @property
+    def spec(self) -> WindowSpec:
+        """The training window; upstream's usual one for a folder that does not say."""
+        return WindowSpec(**self.settings()["data"])
+
+    def encode(self, candles: Source) -> pd.DataFrame:
+        """A row of tokens (`s1`, `s2`) and scaling for each candle, in the order given."""
+        return token_table.encode(self.network, self.spec, candles)
+
+    def decode(self, tokens: Source) -> pd.DataFrame:
+        """A candle for each row that `encode` gave, in its own prices and times."""
+        return token_table.decode(self.network, self.spec, tokens)
+
+    @torch.no_grad()
+    def evaluate(self, source: Source | None = None) -> dict[str, Any]:
+        from lmtrain.kline.scoring import TokenizerScores  # torchmetrics is slow to import
+
+        split, windows = self._held_out() if source is None else ("file", self._windows_of(source))
+        device = self.network.head.weight.device
+        metric = TokenizerScores(self.network.config).to(device)
+        for indices in scoring_batches(len(windows), self.spec.inference_batch_size):
+            metric.update(self.network, windows[indices].to(device))
+        scores = {name: value.item() for name, value in metric.compute().items() if value.ndim == 0}
+        return scores | {"windows": len(windows), "split": split}
+
+    def describe(self, metrics: dict[str, Any]) -> str:
+        where = {"file": "these candles", "val": "the validation split", "test": "the test split"}[metrics["split"]]
+        return (
+            f"On {where} ({metrics['windows']:,} windows) the MSE is {metrics['mse']:.4g}, beside "
+            f"{metrics['baseline_mse']:.4g} for {BASELINE}, with {metrics['coarse_use']:.0%} of the coarse codes "
+            f"and {metrics['fine_use']:.0%} of the fine ones in use."
+        )
+
+    def _held_out(self) -> tuple[str, Windows]:
+        if "fingerprint" not in self.data:
+            raise UserError("This model has no record of its training data. Name a file to evaluate it on.")
+        try:
+            splits = read_splits(**{name: self.data[name] for name in parameters(read_splits) if name in self.data})
+        except UserError as error:
+            raise UserError(f"The training data cannot be read again, so name a file to evaluate on. {error}") from None
+        if splits.fingerprint() != self.data["fingerprint"]:
+            raise UserError("The data has changed since this model was trained. Name a file to evaluate it on.")
+        split = "test" if "test" in splits.candles else "val"
+        return split, splits.windows(split, self.spec)
+
+    def _windows_of(self, source: Source) -> Windows:
+        candles = read_candles(source)
+        windows = Windows.over(candles, self.spec)
+        if not len(windows):
+            raise UserError(
+                f"There are too few candles to score: {longest_symbol(candles):,} of one symbol, and this model's "
+                f"window is {self.spec.length}. Give a longer history."
+            )
+        if short := [
+            str(symbol) for symbol, count in candles["symbol"].value_counts().items() if count < self.spec.length
+        ]:
+            log.warning(f"Too short for a window of {self.spec.length}, so left out: {', '.join(short)}")
+        if seen := overlap(candles, self.data.get("trained_on", {})):
+            log.warning(f"{seen:,} of these candles lie in their symbol's training period, which flatters the score.")
+        return windows.thinned(MAX_SCORED_WINDOWS)

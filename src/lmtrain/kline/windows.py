@@ -1,0 +1,94 @@
+"""Windows of candles, each scaled by its own lookback.
+
+Shapes: N candles, B windows, T time, C the six channels.
+"""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from lmtrain.kline.reader import CHANNELS
+
+EPSILON = 1e-5  # Kronos adds it to each standard deviation
+
+
+@dataclass(frozen=True)
+class WindowSpec:
+    lookback: int = 90
+    horizon: int = 10
+    clip: float = 5.0
+
+    @property
+    def length(self) -> int:
+        return self.lookback + self.horizon + 1
+
+    @property
+    def inference_batch_size(self) -> int:
+        """Windows to take at once outside training: a few thousand candles, which fit a CPU's cache."""
+        return max(1, 4096 // self.length)
+
+    def __str__(self) -> str:
+        return f"{self.length} candles (data.lookback {self.lookback} + data.horizon {self.horizon} + 1)"
+
+    def statistics(self, raw_BTC: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Mean and deviation of the lookback alone: all that a forecast could know."""
+        lookback = raw_BTC[:, : self.lookback]
+        # Measured from the first candle, a flat channel has a deviation of exactly 0 however large it is.
+        moves = lookback - lookback[:, :1]
+        return lookback[:, :1] + moves.mean(axis=1, keepdims=True), moves.std(axis=1, keepdims=True)
+
+    def scale(self, raw_BTC: np.ndarray) -> Tensor:
+        """Takes float64: a large turnover with a small spread does not survive float32 until it is scaled."""
+        mean, std = self.statistics(raw_BTC)
+        return torch.from_numpy(np.clip((raw_BTC - mean) / (std + EPSILON), -self.clip, self.clip).astype(np.float32))
+
+
+def unscale(scaled: np.ndarray, mean: np.ndarray, std: np.ndarray) -> np.ndarray:
+    """Back to prices. A channel that was flat, such as an absent volume, comes back flat."""
+    return mean + scaled * np.where(std > 0, std + EPSILON, 0.0)
+
+
+def make_valid(candles: np.ndarray) -> np.ndarray:
+    """Stretch high and low to hold the other prices, and lift a negative volume or amount to 0."""
+    valid = candles.copy()
+    valid[..., 1], valid[..., 2] = candles[..., :4].max(axis=-1), candles[..., :4].min(axis=-1)
+    valid[..., 4:] = candles[..., 4:].clip(min=0)
+    return valid
+
+
+@dataclass(frozen=True)
+class Windows:
+    """Windows held as one array of candles and the row where each starts."""
+
+    values_NC: np.ndarray
+    starts: np.ndarray
+    spec: WindowSpec
+
+    @classmethod
+    def over(cls, candles: pd.DataFrame, spec: WindowSpec) -> Self:
+        """Every window that lies within one symbol. The candles are in time order, symbol by symbol."""
+        left_in_symbol = candles.groupby("symbol", sort=False).cumcount(ascending=False).to_numpy()
+        values = np.ascontiguousarray(candles[CHANNELS].to_numpy(np.float64))
+        return cls(values, np.flatnonzero(left_in_symbol >= spec.length - 1), spec)
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def __getitem__(self, indices: np.ndarray) -> Tensor:
+        return self.spec.scale(self.raw(indices))
+
+    def raw(self, indices: np.ndarray) -> np.ndarray:
+        return self.values_NC[self.starts[indices, None] + np.arange(self.spec.length)]
+
+    def thinned(self, limit: int) -> "Windows":
+        """About `limit` windows at a regular stride, or as many more as it takes to hold every candle."""
+        stride = min(-(-len(self) // limit), self.spec.length)
+        if stride <= 1:
+            return self
+        symbols = np.split(self.starts, np.flatnonzero(np.diff(self.starts) > 1) + 1)
+        starts = np.concatenate([np.union1d(starts[::stride], starts[-1:]) for starts in symbols])
+        return Windows(self.values_NC, starts, self.spec)

@@ -1,0 +1,67 @@
+"""Overrides as people type them, turned into what Hydra's grammar takes."""
+
+import glob
+import re
+from collections.abc import Collection
+from pathlib import Path
+
+from hydra.core.override_parser.types import Quote, QuotedString
+
+from lmtrain.core.errors import UserError
+from lmtrain.core.files import user_path
+from lmtrain.core.settings import nearest
+
+# The wheel has conf/ inside the package, and a checkout has it at the top.
+CONF = next(path for path in (Path(__file__).parent / "conf", Path(__file__).parents[2] / "conf") if path.is_dir())
+
+
+def choices(group: str) -> list[str]:
+    return sorted(file.stem for file in (CONF / group).glob("*.yaml"))
+
+
+def groups() -> list[str]:
+    return [folder.name for folder in CONF.iterdir() if folder.is_dir()]
+
+
+def is_path(key: str) -> bool:
+    return key in ("run_dir", "init_from") or key.endswith(("_path", ".path"))
+
+
+def for_hydra(arguments: list[str], sweep: bool = False) -> list[str]:
+    """Quote the paths, and let every setting through to our own check, which knows the names that YAML omits."""
+    return [_rewrite(argument, sweep) for argument in arguments]
+
+
+def _rewrite(argument: str, sweep: bool) -> str:
+    key, equals, value = argument.partition("=")
+    if key in groups() and equals and value in ("", "null"):
+        raise unknown_choice(key, None, choices(key))
+    if not equals or key.startswith(("-", "~", "hydra")) or "/" in key or "@" in key or key.lstrip("+") in groups():
+        return argument
+    key = key.lstrip("+")
+    if is_path(key) and value != "null" and not re.fullmatch(r"(['\"]).*\1", value):  # unless quoted already
+        if not value:
+            raise UserError(f"{key} is empty. Give a path, or leave the setting out.")
+        several = sweep and key != "run_dir" and not _exists(value)
+        value = ",".join(map(_quote, value.split(",") if several else [value]))
+    return f"++{key}={value}"
+
+
+def _quote(path: str) -> str:
+    return QuotedString(path.replace("${", "\\${"), Quote.single).with_quotes()  # `${` would start an interpolation
+
+
+def _exists(pattern: str) -> bool:
+    path = user_path(pattern)
+    return path.exists() or bool(glob.glob(str(path)))  # noqa: PTH207
+
+
+def typed_keys(overrides: Collection[str]) -> set[str]:
+    return {override.partition("=")[0].lstrip("+~") for override in overrides}
+
+
+def unknown_choice(group: str, wrong: str | None, known: list[str]) -> UserError:
+    problem = (
+        f"There is no {group}={wrong}. Did you mean {nearest(wrong, known)}?" if wrong else f"Say which {group} to use."
+    )
+    return UserError("\n".join([f"{problem} The choices are:", *(f"  {group}={name}" for name in known)]))

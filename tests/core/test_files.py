@@ -1,0 +1,29 @@
+import errno
+import logging
+
+import pytest
+
+from lmtrain import UserError
+from lmtrain.core import logs
+from lmtrain.core.files import atomic_write, write_text
+
+
+def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
+    path = tmp_path / "results.json"
+    write_text(path, "old")
+    with pytest.raises(UserError, match="No space"), atomic_write(path) as file:
+        file.write(b"half")
+        raise OSError(errno.ENOSPC, "No space left on device")
+    assert path.read_text() == "old"
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_the_log_keeps_early_messages_and_rotates(tmp_path, monkeypatch):
+    monkeypatch.setattr(logs, "MAX_LOG_BYTES", 300)
+    log = logging.getLogger("lmtrain.test")
+    with logs.routed() as run_log:
+        log.info("before the folder")
+        run_log.open(tmp_path, rank=0)
+        log.info("x" * 260)
+    assert "before the folder" in (tmp_path / "train.log.1").read_text()
+    assert "xxx" in (tmp_path / "train.log").read_text()

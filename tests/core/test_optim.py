@@ -1,0 +1,103 @@
+import copy
+
+import pytest
+import torch
+from samples import random_tokenizer
+
+from lmtrain import UserError
+from lmtrain.core import hardware, muon, optim, schedules
+
+
+def rates(schedule, steps):
+    optimizer = torch.optim.AdamW([torch.nn.Parameter(torch.zeros(1))], lr=1.0)
+    scheduler, seen = schedule(optimizer, steps), []
+    for _ in range(steps):
+        seen.append(optimizer.param_groups[0]["lr"])
+        optimizer.step()
+        scheduler.step()
+    return seen
+
+
+def test_schedules_have_their_shapes():
+    assert rates(schedules.constant(), 3) == [1, 1, 1]
+    hold_decay = rates(schedules.hold_decay(warmup=0.2, decay=0.4), 10)
+    assert hold_decay == pytest.approx([0.5, 1, 1, 1, 1, 1, 1, 0.75, 0.5, 0.25])
+    cosine = rates(schedules.cosine(warmup=0.2, floor=0.2), 10)
+    assert [cosine[step] for step in (0, 1, 2, 6)] == pytest.approx([0.5, 1, 1, 0.6])
+    one_cycle = rates(schedules.one_cycle(), 100)
+    assert [one_cycle[step] for step in (0, 2, 99)] == pytest.approx([0.1, 1, 1e-5])
+
+
+@pytest.mark.parametrize("steps", [1, 2, 3, 10])
+@pytest.mark.parametrize("warmup", [0.0, 0.1, 0.5])
+def test_schedules_fit_the_smallest_budgets(steps, warmup):
+    for schedule in (schedules.cosine(warmup), schedules.hold_decay(warmup, 0.5), schedules.one_cycle(warmup)):
+        seen = rates(schedule, steps)
+        assert 0 < min(seen) <= max(seen) <= 1
+        assert max(seen) >= 0.099
+
+
+def test_phases_longer_than_the_budget_are_refused():
+    with pytest.raises(UserError, match="add up"):
+        schedules.hold_decay(warmup=0.5, decay=0.7)
+
+
+@pytest.mark.parametrize("shape", [(3, 16, 48), (3, 48, 16)])
+def test_orthogonalise_keeps_directions_and_evens_out_sizes(shape):
+    matrices = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    u, _, vh = torch.linalg.svd(matrices, full_matrices=False)
+    sizes = u.mT @ muon.orthogonalise(matrices) @ vh.mT
+    assert (sizes - torch.eye(16)).abs().max() < 0.35
+
+
+def step(network, optimizer, seed):
+    generator = torch.Generator().manual_seed(seed)
+    for weight in network.parameters():
+        weight.grad = torch.randn(weight.shape, generator=generator)
+    optimizer.step()
+
+
+def test_muon_matches_torchs_muon_and_adamw():
+    ours, theirs, start = random_tokenizer(), random_tokenizer(), random_tokenizer()
+    optimizer = optim.muon(lr=0.01, weight_decay=0.5, adamw_lr_ratio=0.3)(ours, True)
+    hidden = {name: w for name, w in theirs.named_parameters() if w.ndim == 2 and "coder" in name}
+    others = [w for name, w in theirs.named_parameters() if name not in hidden]
+    references = (
+        torch.optim.Muon(hidden.values(), 0.01, 0.5),
+        torch.optim.AdamW(others, 0.003, (0.9, 0.99), weight_decay=0),
+    )
+    for seed in range(3):
+        step(ours, optimizer, seed)
+        step(theirs, references[0], seed)
+        references[1].step()
+    for mine, reference, before in zip(ours.parameters(), theirs.parameters(), start.parameters(), strict=True):
+        assert (mine - reference).norm() < 0.06 * (reference - before).norm()  # torch's is in bf16
+
+
+def test_muon_goes_on_exactly_from_its_state():
+    network = random_tokenizer()
+    optimizer = optim.muon()(network, True)
+    step(network, optimizer, 0)
+    twin = copy.deepcopy(network)
+    restored = optim.muon(lr=9.0)(twin, True)
+    restored.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+    step(network, optimizer, 1)
+    step(twin, restored, 1)
+    torch.testing.assert_close(twin.state_dict(), network.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("device", "bf16", "capability", "precision"),
+    [
+        ("cpu", True, None, "bf16-mixed"),
+        ("cpu", False, None, "32-true"),
+        ("cuda", True, (9, 0), "bf16-mixed"),
+        ("cuda", False, (7, 5), "16-mixed"),
+        ("cuda", False, (6, 1), "32-true"),
+    ],
+)
+def test_precision_follows_the_hardware(monkeypatch, device, bf16, capability, precision):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: bf16)
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: bf16 or including_emulation)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
+    assert hardware.best_precision(device) == precision

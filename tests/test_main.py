@@ -1,0 +1,64 @@
+import json
+import subprocess
+import sys
+
+import pandas as pd
+import pytest
+from pandas.testing import assert_frame_equal
+from samples import random_candles, save
+
+import lmtrain
+from lmtrain.__main__ import main
+from lmtrain.kline import KlineTokenizer, read_candles
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["lmtrain", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ending:
+            main()
+        return ending.value.code, *capsys.readouterr()
+
+    return run
+
+
+def test_files_give_what_python_gives(run, trained, tmp_path):
+    candles = pd.concat([random_candles(40, "000001"), random_candles(9, "=NA")])
+    save(candles, tmp_path / "in.csv")
+    assert run("encode", trained, "in.csv", "-o", "tokens.csv")[:2] == (0, "")
+    assert run("decode", trained, "tokens.csv", "-o", "out.csv")[:2] == (0, "")
+    model = lmtrain.load(trained)
+    assert_frame_equal(read_candles("out.csv"), model.decode(model.encode(candles)), check_exact=True)
+    assert run("decode", trained, "tokens.csv")[1] == (tmp_path / "out.csv").read_text()
+
+
+def test_evaluate_prints_json_and_a_sentence(run, trained):
+    status, out, err = run("evaluate", trained)
+    assert status == 0
+    assert json.loads(out)["mse"] == pytest.approx(trained.metrics["test/mse"], rel=1e-4)
+    assert err.startswith("On the test split")
+
+
+def test_export_writes_a_kronos_folder(run, trained):
+    assert run("export", trained, "out")[0] == 0
+    assert KlineTokenizer.from_pretrained("out").config.width == 32
+
+
+def test_mistakes_end_in_a_message_and_lose_nothing(run, trained, tmp_path):
+    before = save(random_candles(20), tmp_path / "in.csv").read_text()
+    assert "would overwrite the input" in run("encode", trained, "in.csv", "-o", "./in.csv")[0]
+    assert "There is no file none.csv" in run("encode", trained, "none.csv", "-o", "in.csv")[0]
+    assert "There is no model at nowhere" in run("encode", "nowhere", "in.csv")[0]
+    assert "has no column s1" in run("decode", trained, "in.csv")[0]
+    assert "Cannot write" in run("encode", trained, "in.csv", "-o", "in.csv/tokens.csv")[0]
+    assert (tmp_path / "in.csv").read_text() == before
+
+
+@pytest.mark.parametrize(("arguments", "unwanted"), [(["--help"], "torch"), (["evaluate", "{}"], "lightning")])
+def test_verbs_do_not_pay_for_imports_that_they_do_not_need(trained, arguments, unwanted):
+    line = [sys.executable, "-X", "importtime", "-m", "lmtrain", *(part.format(trained) for part in arguments)]
+    report = subprocess.run(line, capture_output=True, text=True, check=True).stderr
+    imported = {row.rpartition("|")[2].strip() for row in report.splitlines()}
+    assert "typer" in imported
+    assert unwanted not in imported
