@@ -6,5 +6,11 @@ defaults:
   - override /schedule: hold_decay
 
 module: lmtrain.kline.tokenizer_module.TokenizerModule
+model:
+  # Upstream's quantiser (0.05, 0.05, 0, 0) costs both accuracy and codebook use.
+  beta: 0.001
+  zeta: 0.01
+  sharpness: 1.5
+  decorrelation: 0.1
 trainer:
-  max_steps: 4500
+  max_steps: 3000

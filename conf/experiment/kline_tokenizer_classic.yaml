@@ -10,6 +10,9 @@ module: lmtrain.kline.tokenizer_module.TokenizerModule
 seed: 42
 epochs: 30
 eval_every: epoch
+model:
+  beta: 0.05
+  zeta: 0.05
 data:
   batch_size: 32
 optim:

@@ -6,5 +6,3 @@ layers: 3
 dropout: 0.0
 s1_bits: 10
 s2_bits: 10
-beta: 0.05
-zeta: 0.05

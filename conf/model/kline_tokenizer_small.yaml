@@ -1,10 +1,8 @@
-# Sized for two cores.
+# Sized for two cores, where depth buys more than width.
 _target_: lmtrain.kline.tokenizer_config.TokenizerConfig
-width: 64
+width: 48
 heads: 2
-layers: 1
+layers: 2
 dropout: 0.0
 s1_bits: 10
 s2_bits: 10
-beta: 0.001
-zeta: 0.01

@@ -2,7 +2,7 @@ import signal
 
 import pytest
 import torch
-from samples import command, smoke_overrides, train, weights
+from samples import DIVISIBLE, command, smoke_overrides, train, weights
 
 from lmtrain.core.errors import Interrupted
 from lmtrain.core.run_folder import Run
@@ -69,11 +69,10 @@ def test_crashes_change_nothing(candle_file, unbroken, monkeypatch, micro_batche
 
 
 def test_two_ranks_match_one_and_keep_a_log_each(candle_file, tmp_path):
-    common = ("model.zeta=0", "trainer.max_steps=3", "optim=adamw", "optim.eps=1e-3")  # entropy is a whole-batch term
-    overrides = smoke_overrides(candle_file, "两个, ranks", "trainer.devices=2", "data.batch_size=4", *common)
+    overrides = smoke_overrides(candle_file, "两个, ranks", "trainer.devices=2", "data.batch_size=4", *DIVISIBLE)
     done = command("lmtrain.run", "experiment=kline_tokenizer", *overrides)
     assert done.returncode == 0, done.stderr
-    two, one = Run(tmp_path / "两个, ranks"), train(candle_file, "one", "data.batch_size=8", *common)
+    two, one = Run(tmp_path / "两个, ranks"), train(candle_file, "one", "data.batch_size=8", *DIVISIBLE)
     torch.testing.assert_close(weights(two), weights(one))
     assert two.metrics == pytest.approx(one.metrics, rel=1e-3)
     assert done.stdout.count("Finished") == done.stderr.count("parameters") == 1

@@ -5,7 +5,7 @@ import pytest
 import torch
 from filelock import FileLock
 from omegaconf import OmegaConf
-from samples import random_candles, save, train, weights
+from samples import DIVISIBLE, random_candles, save, train, weights
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import lmtrain
@@ -82,9 +82,8 @@ def test_mixed_precision_trains_and_is_scored_in_float32(candle_file, precision)
 
 
 def test_accumulation_equals_one_large_batch(candle_file):
-    common = ("model.zeta=0", "trainer.max_steps=3", "optim=adamw", "optim.eps=1e-3")  # entropy is a whole-batch term
-    large = train(candle_file, "large", "data.batch_size=8", *common)
-    split = train(candle_file, "split", "data.batch_size=2", "trainer.accumulate_grad_batches=4", *common)
+    large = train(candle_file, "large", "data.batch_size=8", *DIVISIBLE)
+    split = train(candle_file, "split", "data.batch_size=2", "trainer.accumulate_grad_batches=4", *DIVISIBLE)
     torch.testing.assert_close(weights(split), weights(large))
     for tag in ("train/loss", "train/mse", "optim/grad_norm"):
         assert charts(split).Scalars(tag)[-1].value == pytest.approx(charts(large).Scalars(tag)[-1].value, rel=1e-4)

@@ -82,6 +82,19 @@ def test_unequal_bit_counts_decode_rightly_after_a_save(tmp_path, s1_bits, s2_bi
     assert 11 % json.loads((tmp_path / "config.json").read_text())["group_size"] == 0
 
 
+def test_sharpness_keeps_the_corner_and_sends_the_gradient_to_unsure_bits():
+    z = torch.tensor([0.01, -0.01, 0.7, -0.7], requires_grad=True)
+    corner = bsq.quantise(z, sharpness=1.5)
+    corner.sum().backward()
+    assert corner.tolist() == [0.5, -0.5, 0.5, -0.5]
+    assert z.grad[:2].min() > 10 * z.grad[2:].max() > 0
+
+
+def test_correlation_is_zero_for_independent_bits():
+    assert bsq.correlation(bsq.corners(bsq.unpack(torch.arange(16)[None], 4))) == 0
+    assert bsq.correlation(bsq.corners(bsq.unpack(torch.tensor([[0, 15]]), 4))) == 12 / 16
+
+
 def test_ids_are_least_significant_bit_first():
     assert bsq.pack(torch.tensor([True, True, False, False])) == 3
     assert bsq.unpack(torch.tensor(3), 4).tolist() == [1, 1, 0, 0]

@@ -113,5 +113,4 @@ class TaskModule(LightningModule, ABC):
         self.log_dict(self.scores, logger=False)  # for callbacks; loggers get them at the true step from Charts
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        model = self.trained_model()
-        checkpoint.update(model.record(), model=model.settings()["model"])
+        checkpoint.update(self.trained_model().record())

@@ -55,9 +55,14 @@ class Reporter(Callback):
     def on_before_optimizer_step(self, trainer: Trainer, module: Any, optimizer: Any) -> None:
         self._rate = optimizer.param_groups[0]["lr"]  # by the batch's end the schedule has moved on
 
+    def on_validation_start(self, trainer: Trainer, module: Any) -> None:
+        self._validation_began = time.monotonic()
+
     def on_validation_end(self, trainer: Trainer, module: Any) -> None:
         if trainer.state.fn != "fit":
             return
+        if not trainer.sanity_checking:  # throughput is that of training alone
+            self._last_report = (self._last_report[0], self._last_report[1] + time.monotonic() - self._validation_began)
         chart(trainer, module.scores, trainer.global_step)
         score = module.scores[self.history.monitor]
         best = all(score < row[self.history.monitor] for row in self.history.rows)

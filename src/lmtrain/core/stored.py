@@ -34,7 +34,8 @@ class TrainedModel(ABC):
 
     @classmethod
     @abstractmethod
-    def from_folder(cls, folder: Path, data: dict[str, Any]) -> Self: ...
+    def from_folder(cls, folder: Path, record: dict[str, Any]) -> Self:
+        """`record` is empty for a folder that another tool wrote."""
 
     @abstractmethod
     def save_network(self, folder: Path) -> None: ...
@@ -62,7 +63,12 @@ class TrainedModel(ABC):
         return folder
 
     def record(self) -> dict[str, Any]:
-        return {"kind": self.kind, "format_version": FORMAT_VERSION, "data": self.data}
+        return {
+            "kind": self.kind,
+            "format_version": FORMAT_VERSION,
+            "model": self.settings()["model"],
+            "data": self.data,
+        }
 
 
 def weights_fingerprint(network: nn.Module) -> str:

@@ -1,15 +1,20 @@
 """Binary spherical quantisation (Zhao et al., 2024): a point on the unit sphere becomes the nearest cube corner.
 
-Shapes: B batch, T time, L bits.
+Shapes: B batch, T time, N = B * T, L bits.
 """
 
 import torch
 from torch import Tensor
 
 
-def quantise(z_BTL: Tensor) -> Tensor:
-    """The nearest corner. The gradient passes straight through the sign."""
-    return corners(z_BTL > 0) + (z_BTL - z_BTL.detach()) * z_BTL.size(-1) ** -0.5
+def quantise(z_BTL: Tensor, sharpness: float = 0.0) -> Tensor:
+    """The nearest corner. The gradient passes straight through the sign.
+
+    With a `sharpness` it passes through a tanh instead, and so goes mostly to the bits that are about to flip.
+    """
+    scale = z_BTL.size(-1) ** -0.5
+    soft_BTL = torch.tanh(z_BTL * (sharpness / scale)) / sharpness if sharpness else z_BTL
+    return corners(z_BTL > 0) + (soft_BTL - soft_BTL.detach()) * scale
 
 
 def corners(bits_BTL: Tensor) -> Tensor:
@@ -33,6 +38,13 @@ def entropies(z_BTL: Tensor) -> tuple[Tensor, Tensor]:
     """How unsure each position is of its bits, and how evenly the whole batch uses them."""
     p_BTL = torch.sigmoid(-4 * z_BTL * z_BTL.size(-1) ** -0.5)
     return _entropy(p_BTL).sum(-1).mean(), _entropy(p_BTL.mean((0, 1))).sum()
+
+
+def correlation(z_BTL: Tensor) -> Tensor:
+    """How far the batch is from filling the sphere evenly. Bits that copy each other leave codes unused."""
+    z_NL = z_BTL.flatten(0, 1)
+    bits = z_NL.size(1)
+    return (z_NL.T @ z_NL / len(z_NL) - torch.eye(bits, device=z_NL.device) / bits).square().sum()
 
 
 def _entropy(p: Tensor) -> Tensor:

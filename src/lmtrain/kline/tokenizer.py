@@ -46,7 +46,7 @@ class KlineTokenizer(nn.Module):
 
     def forward(self, x_BTC: Tensor) -> Reconstruction:
         z_BTL = self.latent(x_BTC)
-        q_BTL = bsq.quantise(z_BTL)
+        q_BTL = bsq.quantise(z_BTL, self.config.sharpness)
         # Both reconstructions share the decoder, so one pass over twice the batch makes them.
         both = torch.cat([self.from_coarse(q_BTL[..., : self.config.s1_bits]), self.from_full(q_BTL)])
         coarse_BTC, full_BTC = self._rebuild(both).chunk(2)
@@ -57,10 +57,11 @@ class KlineTokenizer(nn.Module):
         config = self.config
         coarse_BTC, full_BTC, z_BTL = self(x_BTC)
         coarse_mse, mse = F.mse_loss(coarse_BTC, x_BTC), F.mse_loss(full_BTC, x_BTC)
-        commitment = bsq.commitment(z_BTL)
+        with torch.autocast(z_BTL.device.type, enabled=False):  # small differences of sums over the whole batch
+            commitment, correlation = bsq.commitment(z_BTL), bsq.correlation(z_BTL)
         position_entropy, batch_entropy = bsq.entropies(z_BTL)
         entropy = config.gamma0 * position_entropy - config.gamma * batch_entropy
-        bsq_loss = config.beta * commitment + config.zeta * entropy
+        bsq_loss = config.beta * commitment + config.zeta * entropy + config.decorrelation * correlation
         return {
             "loss": (coarse_mse + mse + bsq_loss) / 2,
             "mse": mse,
@@ -69,6 +70,7 @@ class KlineTokenizer(nn.Module):
             "commitment": commitment,
             "position_entropy": position_entropy,
             "batch_entropy": batch_entropy,
+            "correlation": correlation,
         }
 
     def latent(self, x_BTC: Tensor) -> Tensor:

@@ -32,6 +32,10 @@ class TokenizerConfig:
     gamma: NonNegative = 1.1  # weighs the batch's entropy, which is to rise
     group_size: Count = 4  # affects no output; kept for upstream's files
 
+    # Aids to training that upstream lacks. They leave what a trained network computes unchanged; 0 turns each off.
+    sharpness: NonNegative = 0.0  # of the quantiser's gradient
+    decorrelation: NonNegative = 0.0  # weighs the correlation between bits
+
     def __post_init__(self) -> None:
         if self.width % (2 * self.heads):
             raise UserError(

@@ -1,7 +1,7 @@
 """A trained tokenizer and its verbs: what `lmtrain.load` returns for one."""
 
 import logging
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -38,8 +38,13 @@ class TrainedTokenizer(TrainedModel):
         return cls(network.eval(), checkpoint["data"])
 
     @classmethod
-    def from_folder(cls, folder: Path, data: dict[str, Any]) -> Self:
-        return cls(KlineTokenizer.from_pretrained(folder), data)
+    def from_folder(cls, folder: Path, record: dict[str, Any]) -> Self:
+        network = KlineTokenizer.from_pretrained(folder)
+        if record:  # config.json has no place for these
+            network.config = replace(
+                network.config, **{name: record["model"][name] for name in ("sharpness", "decorrelation")}
+            )
+        return cls(network, record.get("data", {}))
 
     def save_network(self, folder: Path) -> None:
         self.network.save_pretrained(folder)

@@ -27,6 +27,13 @@ def rotate(x_BHTK: Tensor, rotation: Rotation) -> Tensor:
     return (x_BHTK * cos_TK + x_BHTK.roll(x_BHTK.size(-1) // 2, -1) * sin_TK).type_as(x_BHTK)
 
 
+def attend(q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
+    if q.is_cpu:  # where the 16-bit kernel's backward pass is slow
+        q, k, v = q.float(), k.float(), v.float()
+    with torch.autocast("cpu", enabled=False):
+        return F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=True)
+
+
 class Attention(nn.Module):
     def __init__(self, width: int, heads: int, dropout: float = 0.0) -> None:
         super().__init__()
@@ -37,11 +44,5 @@ class Attention(nn.Module):
 
     def forward(self, x_BTD: Tensor, rotation: Rotation) -> Tensor:
         q, k, v = (part.transpose(1, 2) for part in self.qkv(x_BTD).unflatten(-1, (3, self.heads, -1)).unbind(2))
-        y_BHTK = F.scaled_dot_product_attention(
-            rotate(q, rotation),
-            rotate(k, rotation),
-            v,
-            dropout_p=self.dropout if self.training else 0.0,
-            is_causal=True,
-        )
+        y_BHTK = attend(rotate(q, rotation), rotate(k, rotation), v, self.dropout if self.training else 0.0)
         return self.out(y_BHTK.transpose(1, 2).flatten(2))
