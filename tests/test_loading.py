@@ -16,7 +16,7 @@ def test_every_stored_form_is_the_same_model(trained):
     for form in (trained.path / "checkpoints/best.ckpt", trained.path / "best_model", model.export("exported")):
         loaded = lmtrain.load(form)
         assert_frame_equal(loaded.encode(candles), model.encode(candles))
-        assert (loaded.network.config.sharpness, loaded.network.config.decorrelation) == (1.5, 0.1)
+        assert (loaded.network.config.sharpness, loaded.network.config.decorrelation) == (1.5, 1.0)
         assert (loaded.spec.length, loaded.data["test_start"]) == (16, "2020-02-05 10:00:00")
 
 

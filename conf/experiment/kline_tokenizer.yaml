@@ -8,9 +8,9 @@ defaults:
 module: lmtrain.kline.tokenizer_module.TokenizerModule
 model:
   # Upstream's quantiser (0.05, 0.05, 0, 0) costs both accuracy and codebook use.
-  beta: 0.001
+  beta: 0.0
   zeta: 0.01
   sharpness: 1.5
-  decorrelation: 0.1
+  decorrelation: 1.0
 trainer:
   max_steps: 3000
