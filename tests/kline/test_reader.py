@@ -48,6 +48,11 @@ def test_absent_columns_follow_kronos(tmp_path):
     assert (candle["volume"], candle["amount"]) == (0, 0)
 
 
+def test_a_volume_under_another_name_is_not_lost_in_silence(tmp_path, caplog):
+    read(HEADER.replace("volume", "Vol") + FIRST, tmp_path)
+    assert "gives no volume, so volume and amount are 0. Not used: vol" in caplog.text
+
+
 def test_a_folder_and_a_glob_give_a_symbol_to_each_file(tmp_path):
     for name in ("A", "B"):
         save(random_candles(5).drop(columns="symbol"), tmp_path / f"{name}.csv")
@@ -81,7 +86,8 @@ def test_repeats_and_rows_without_prices_are_dropped_and_counted(tmp_path, caplo
         ("", "Cannot read"),
         (HEADER, "holds no candles"),
         (HEADER.replace("close", "last") + FIRST, "has no column close. Its columns are: timestamps, open"),
-        ((HEADER + FIRST).replace(",", ";"), "comma-separated"),
+        ((HEADER + FIRST).replace(",", ";"), "no comma-separated header"),
+        ("Prices of ACME\n" + HEADER + FIRST, "starts with 'Prices of ACME'.* Remove any title"),
         (HEADER.replace("volume", "Close") + FIRST, "several columns that could be close"),
         (HEADER + FIRST + "\n2024-01-03,10,12,9,oops,100\n", "row 4: close 'oops' is not a number"),
         (HEADER + FIRST + "2024-01-03,10,inf,9,11,100\n", "row 3: high 'inf' is not a number"),

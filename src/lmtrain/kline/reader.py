@@ -55,6 +55,8 @@ def _candles(table: Table) -> pd.DataFrame:
 
     if "volume" not in candles:  # Kronos's rules for the missing channels
         candles["volume"] = candles["amount"] = 0.0
+        if unused := [name for name in table.cells.columns if name not in ("symbol", "timestamps", *PRICES, "")]:
+            log.warning(f"{table.name} gives no volume, so volume and amount are 0. Not used: {', '.join(unused)}.")
     elif "amount" not in candles:
         candles["amount"] = candles["volume"] * candles[PRICES].mean(axis=1)
     return candles.assign(symbol=table.symbols(), timestamps=table.times())[COLUMNS]

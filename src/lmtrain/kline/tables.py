@@ -105,6 +105,11 @@ def _read_csv(path: Path) -> Table:
     try:
         header = pd.read_csv(path, header=None, nrows=1, dtype=str, keep_default_na=False, skip_blank_lines=False)
         names = [_usual_name(name) for name in header.iloc[0]]
+        if len(names) == 1:
+            raise UserError(
+                f"{path} starts with {header.iloc[0, 0][:60]!r}, which is no comma-separated header. "
+                "Remove any title above the header, and save the file with commas between the columns."
+            )
         text = [place for place, name in enumerate(names) if name in ("symbol", "timestamps")]
         with warnings.catch_warnings():
             warnings.simplefilter("error", pd.errors.ParserWarning)  # rows longer than the header
