@@ -1,4 +1,5 @@
 import json
+import shutil
 from pathlib import Path
 
 import huggingface_hub
@@ -9,6 +10,7 @@ from samples import random_candles, train
 
 import lmtrain
 from lmtrain import UserError
+from lmtrain.kline import KlineTokenizer
 
 
 def test_every_stored_form_is_the_same_model(trained):
@@ -16,7 +18,6 @@ def test_every_stored_form_is_the_same_model(trained):
     for form in (trained.path / "checkpoints/best.ckpt", trained.path / "best_model", model.export("exported")):
         loaded = lmtrain.load(form)
         assert_frame_equal(loaded.encode(candles), model.encode(candles))
-        assert (loaded.network.config.sharpness, loaded.network.config.decorrelation) == (1.5, 1.0)
         assert (loaded.spec.length, loaded.data["test_start"]) == (16, "2020-02-05 10:00:00")
 
 
@@ -35,6 +36,17 @@ def test_an_export_does_not_overwrite_unasked(trained, tmp_path):
     assert (tmp_path / "config.json").read_text() == "mine"
     lmtrain.load(trained).export(tmp_path, overwrite=True)
     assert json.loads((tmp_path / "config.json").read_text())["d_model"] == 32
+
+
+def test_a_run_opens_without_its_checkpoints_and_is_still_protected(candle_file):
+    run = train(candle_file, "run")
+    with pytest.raises(UserError, match="is a run folder"):
+        lmtrain.load(run).export(run, overwrite=True)
+    assert KlineTokenizer.from_pretrained(run).config.width == 16
+    shutil.rmtree(run.path / "checkpoints")
+    assert lmtrain.load(run).evaluate()["mse"] == pytest.approx(run.metrics["test/mse"], rel=1e-4)
+    with pytest.raises(UserError, match="holds another run"):
+        train(candle_file, "run", "seed=1")
 
 
 def test_a_hub_name_is_downloaded_and_fine_tuned(trained, candle_file, monkeypatch):

@@ -24,7 +24,7 @@ def run(monkeypatch, capsys):
 
 
 def test_files_give_what_python_gives(run, trained, tmp_path):
-    candles = pd.concat([random_candles(40, "000001"), random_candles(9, "=NA")])
+    candles = pd.concat([random_candles(40, "000001"), random_candles(9, "=NA")], ignore_index=True)
     save(candles, tmp_path / "in.csv")
     assert run("encode", trained, "in.csv", "-o", "tokens.csv")[:2] == (0, "")
     assert run("decode", trained, "tokens.csv", "-o", "out.csv")[:2] == (0, "")

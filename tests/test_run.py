@@ -80,10 +80,14 @@ def test_no_experiment_or_a_wrong_one_lists_them(arguments):
         ("seed=-1", "greater than or equal to 0"),
         ("compile=maybe", "'auto'"),
         ("early_stopping.patience=0", "greater than or equal to 1"),
+        ("model.d_model=8", "no setting model.d_model.\nmodel takes: attention_dropout, beta"),
+        ("trainer.limit_train_batches=3", "cannot be set"),
+        ("trainer.deterministic=maybe", "valid boolean"),
+        ("trainer=3", "trainer=default"),
         ("seed=1,2", "sweep"),
         ("seed", "Write name=value"),
         ("data=null", "data=kline"),
-        ("early_stopping=3", "Did you mean early_stopping."),
+        ("early_stopping=3", "no setting early_stopping"),
         ("data.path=missing.csv", "There is no file missing.csv"),
         ("data.path=", "is empty"),
         ("init_from=missing", "There is no model at missing"),
@@ -105,9 +109,15 @@ def test_any_path_works(tmp_path, name):
     assert lmtrain.load(run).evaluate()["windows"] == 45
 
 
+def test_asking_for_a_gpu_that_is_not_there_is_refused(candle_file, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(UserError, match="needs a GPU"):
+        train(candle_file, "run", "trainer.accelerator=cuda", "trainer.precision=auto")
+
+
 def test_any_argument_of_lightnings_can_be_set(candle_file):
-    run = train(candle_file, "run", "trainer.gradient_clip_algorithm=value", "trainer.max_steps=1")
-    assert OmegaConf.load(run.path / "config.yaml").trainer.gradient_clip_algorithm == "value"
+    run = train(candle_file, "run", "trainer.detect_anomaly=true", "trainer.max_steps=1")
+    assert OmegaConf.load(run.path / "config.yaml").trainer.detect_anomaly is True
 
 
 def test_a_sweep_gives_each_job_a_folder(candle_file, tmp_path):

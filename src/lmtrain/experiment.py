@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from typing import Any, Literal
 
 import torch
+from lightning import Trainer
 from lightning.pytorch.utilities import rank_zero_only
 from omegaconf import OmegaConf
 
@@ -14,7 +15,7 @@ from lmtrain.core.errors import UserError
 from lmtrain.core.files import user_path, write_text
 from lmtrain.core.history import EarlyStopping
 from lmtrain.core.run_folder import Run, default_run_dir
-from lmtrain.core.settings import Count, Natural, Positive, checked, flatten, nearest, parameters
+from lmtrain.core.settings import Count, Natural, Positive, checked, flatten, parameters, suggestion
 from lmtrain.core.stored import TrainedModel, weights_fingerprint
 from lmtrain.core.trainer import examples_per_step, resolve_hardware, steps_for, trainer_setting_names
 from lmtrain.core.training import Training
@@ -63,9 +64,10 @@ def run_experiment(experiment: str, settings: Settings, typed: set[str]) -> Run:
         torch.manual_seed(settings["seed"])
         model, optimizer, schedule = (_build(settings[name]) for name in ("model", "optim", "schedule"))
         module = pkgutil.resolve_name(settings["module"])(model, optimizer, schedule, seed=settings["seed"])
+        data = _build(settings["data"], seed=settings["seed"])
         if source:
             module.start_from(source)
-        data = _build(settings["data"], seed=settings["seed"])
+            data.follow(source.data)
 
         identity = _identity(experiment, settings, data.record()["fingerprint"], source)
         run = Run(user_path(settings["run_dir"] or default_run_dir(experiment, identity)))
@@ -103,9 +105,10 @@ def run_experiment(experiment: str, settings: Settings, typed: set[str]) -> Run:
 
 
 def _choose_rate(settings: Settings) -> None:
-    rates = settings["optim"].pop("auto_lr", {})
-    if settings["optim"].get("lr") == "auto":
-        settings["optim"]["lr"] = rates.get("fine_tune" if settings["init_from"] else "scratch")
+    optim = settings["optim"]
+    scratch, fine_tune = optim.pop("scratch_lr", None), optim.pop("fine_tune_lr", None)
+    if optim.get("lr") == "auto":
+        optim["lr"] = fine_tune if settings["init_from"] else scratch
 
 
 def _check(settings: Settings) -> None:
@@ -116,15 +119,27 @@ def _check(settings: Settings) -> None:
     known |= {*parameters(_top_level), *(f"trainer.{name}" for name in trainer_setting_names())}
     for name in flatten(settings):
         if name not in known and not name.endswith("._target_"):
-            right = _FOR_OTHER_NAMES.get(name) or nearest(name, [*known, *groups()])
-            raise UserError(f"There is no setting {name}. Did you mean {right}?")
+            raise _unknown(name, known)
     settings.update(checked(_top_level, settings))
     for section, target in targets.items():
         settings[section] = checked(target, settings[section], f"{section}.")
 
 
+def _unknown(name: str, known: set[str]) -> UserError:
+    section, _, last = name.rpartition(".")
+    if name in _FOR_OTHER_NAMES:
+        return UserError(f"There is no setting {name}. Did you mean {_FOR_OTHER_NAMES[name]}?")
+    if section == "trainer" and last in parameters(Trainer):
+        return UserError(f"{name} cannot be set: the budget, the batch order and the checkpoints rest on it.")
+    siblings = sorted(other.rpartition(".")[2] for other in known if other.rpartition(".")[0] == section)
+    listing = f"\n{section or 'The top level'} takes: {', '.join(siblings)}." if siblings else ""
+    return UserError(
+        f"There is no setting {name}.{suggestion(name, known if section else {*known, *groups()})}{listing}"
+    )
+
+
 def _inherit(settings: Settings, source: TrainedModel, typed: set[str]) -> None:
-    for section, values in source.settings().items():
+    for section, values in source.inherited_settings().items():
         settings[section] |= {name: value for name, value in values.items() if f"{section}.{name}" not in typed}
 
 

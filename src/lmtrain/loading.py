@@ -20,7 +20,7 @@ def load_model(model: StrPath) -> TrainedModel:
         return _task("kline_tokenizer", path).from_folder(path, {})
     record = read_json(path / RECORD_FILE)
     check_version(record, path / RECORD_FILE)
-    return _task(record.get("kind"), path).from_folder(path, record)
+    return _task(record.get("kind"), path).from_folder(path, record.get("data", {}))
 
 
 def _task(kind: object, path: Path) -> type[TrainedModel]:

@@ -9,7 +9,7 @@ from hydra.core.override_parser.types import Quote, QuotedString
 
 from lmtrain.core.errors import UserError
 from lmtrain.core.files import user_path
-from lmtrain.core.settings import nearest
+from lmtrain.core.settings import suggestion
 
 # The wheel has conf/ inside the package, and a checkout has it at the top.
 CONF = next(path for path in (Path(__file__).parent / "conf", Path(__file__).parents[2] / "conf") if path.is_dir())
@@ -34,8 +34,8 @@ def for_hydra(arguments: list[str], sweep: bool = False) -> list[str]:
 
 def _rewrite(argument: str, sweep: bool) -> str:
     key, equals, value = argument.partition("=")
-    if key in groups() and equals and value in ("", "null"):
-        raise unknown_choice(key, None, choices(key))
+    if key in groups() and equals and re.fullmatch(r"null|true|false|[-.\d]*", value):  # Hydra wants text
+        raise unknown_choice(key, value, choices(key))
     if not equals or key.startswith(("-", "~", "hydra")) or "/" in key or "@" in key or key.lstrip("+") in groups():
         return argument
     key = key.lstrip("+")
@@ -61,7 +61,5 @@ def typed_keys(overrides: Collection[str]) -> set[str]:
 
 
 def unknown_choice(group: str, wrong: str | None, known: list[str]) -> UserError:
-    problem = (
-        f"There is no {group}={wrong}. Did you mean {nearest(wrong, known)}?" if wrong else f"Say which {group} to use."
-    )
+    problem = f"There is no {group}={wrong}.{suggestion(wrong, known)}" if wrong else f"Say which {group} to use."
     return UserError("\n".join([f"{problem} The choices are:", *(f"  {group}={name}" for name in known)]))

@@ -57,7 +57,9 @@ def step(network, optimizer, seed):
     optimizer.step()
 
 
-def test_muon_matches_torchs_muon_and_adamw():
+@pytest.mark.parametrize("bf16", [False, True])
+def test_muon_matches_torchs_muon_and_adamw(monkeypatch, bf16):
+    monkeypatch.setattr(muon, "has_fast_bf16", lambda device: bf16)
     ours, theirs, start = random_tokenizer(), random_tokenizer(), random_tokenizer()
     optimizer = optim.muon(lr=0.01, weight_decay=0.5, adamw_lr_ratio=0.3)(ours, True)
     hidden = {name: w for name, w in theirs.named_parameters() if w.ndim == 2 and "coder" in name}

@@ -4,7 +4,7 @@ import pytest
 import torch
 from samples import DIVISIBLE, command, smoke_overrides, train, weights
 
-from lmtrain.core.errors import Interrupted
+from lmtrain.core.errors import Interrupted, UserError
 from lmtrain.core.run_folder import Run
 from lmtrain.kline.tokenizer_module import TokenizerModule
 
@@ -66,6 +66,15 @@ def test_crashes_change_nothing(candle_file, unbroken, monkeypatch, micro_batche
             break_at(patch, micro_batch, crash)
             train(candle_file, "run", *SETTINGS)
     assert_same(train(candle_file, "run", *SETTINGS, "data.workers=1"), unbroken)
+
+
+def test_a_damaged_last_checkpoint_is_named_with_a_way_on(candle_file, monkeypatch, tmp_path):
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError):
+        break_at(patch, 9, crash)
+        train(candle_file, "run", *SETTINGS)
+    (tmp_path / "run/checkpoints/last.ckpt").write_text("cut short")
+    with pytest.raises(UserError, match=r"last.ckpt is damaged.*init_from"):
+        train(candle_file, "run", *SETTINGS)
 
 
 def test_two_ranks_match_one_and_keep_a_log_each(candle_file, tmp_path):

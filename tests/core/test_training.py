@@ -142,6 +142,17 @@ def test_a_harmful_fine_tune_keeps_step_0_and_says_so(trained, candle_file, caps
     assert "made things worse" in capsys.readouterr().out
 
 
+def test_a_fine_tune_keeps_its_own_recipe_and_knows_what_the_parent_saw(trained, candle_file, capsys):
+    run = train(candle_file, "run", f"init_from={trained}", "data.val_ratio=0.3", experiment="kline_tokenizer_classic")
+    assert (config(run).model.width, config(run).model.beta, lmtrain.load(run).network.config.sharpness) == (
+        32,
+        0.05,
+        0,
+    )
+    assert "150 of the val candles date from a period" in capsys.readouterr().err
+    assert len(lmtrain.load(run).data["trained_on"]) == 2
+
+
 def test_a_fine_tune_refuses_other_sizes(trained, candle_file):
     with pytest.raises(UserError, match=r"has heads 2. Leave out model.heads"):
         train(candle_file, "run", f"init_from={trained}", "model.heads=4")
@@ -164,6 +175,7 @@ def test_the_default_folder_follows_the_settings_and_the_data(tmp_path, capsys):
     assert train(path, None, "checkpoint_every=2") == first
     assert (first.last_checkpoint.stat().st_mtime_ns, capsys.readouterr().out) == (written, summary)
     assert train(path, None, "seed=1") != first
+    assert train(save(random_candles().drop(columns="symbol"), tmp_path / "renamed.csv"), None) == first
     assert train(save(random_candles(seed=1), path), None) != first
 
 

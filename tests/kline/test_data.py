@@ -51,7 +51,7 @@ def test_splits_follow_ratios_dates_and_files(candle_file, tmp_path):
 
 def test_a_validation_file_from_the_training_period_is_called_out(candle_file, caplog):
     data(candle_file, val_path=str(candle_file))
-    assert "850 validation candles lie in their symbol's training period" in caplog.text
+    assert "850 of the val candles date from a period that the model trains on" in caplog.text
 
 
 def test_scaling_uses_the_lookback_alone():
@@ -77,7 +77,7 @@ def test_thinning_keeps_every_candle():
     assert len(windows.thinned(250)) == 250
 
 
-def test_short_symbols_clipping_and_tiny_prices_are_reported(tmp_path):
+def test_short_symbols_clipping_and_tiny_prices_are_reported(tmp_path, caplog):
     candles = pd.concat([random_candles(300, price=1e-6), random_candles(9, "NEW")])
     candles["volume"] = np.where(np.arange(309) % 50 == 0, 1e9, candles["volume"])
     module = data(save(candles, tmp_path / "a.csv"))
@@ -86,13 +86,13 @@ def test_short_symbols_clipping_and_tiny_prices_are_reported(tmp_path):
     assert share > 0
     assert f"{share:.2%} of scaled training values are clipped" in report
     assert "left out: NEW (9)" in report
-    assert "Multiply them" in report
+    assert "Prices of ACME move by less than" in caplog.text
 
 
 def test_the_default_data_is_five_stocks():
     module = KlineData()
     assert sum(sizes(module).values()) == 12_154
-    assert list(module.record()["trained_on"]) == ["AAPL", "GOOG", "IBM", "MSFT"]  # FB begins in the test period
+    assert module.record()["trained_on"] == [["2000-03-01 00:00:00", "2009-09-24 00:00:00"]]
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,6 @@
+import os
+import shutil
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -61,17 +64,33 @@ def test_a_folder_and_a_glob_give_a_symbol_to_each_file(tmp_path):
     assert_frame_equal(read_candles(tmp_path / "*.csv"), read_candles(tmp_path))
 
 
+def test_files_of_one_name_in_two_folders_stay_apart(tmp_path):
+    for name in ("A", "B"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "data.csv").write_text(HEADER + FIRST)
+    assert read_candles("*/data.csv")["symbol"].tolist() == ["A/data", "B/data"]
+
+
+def test_impossible_prices_are_reported(tmp_path, caplog):
+    assert len(read(HEADER + "2024-01-02,10,9,12,11,100\n2024-01-03,0,0,0,0,0\n", tmp_path)) == 2
+    assert "high below low, the first at row 2" in caplog.text
+    assert "a price of 0 or less, the first at row 3" in caplog.text
+
+
 def test_a_dataframe_is_read_and_left_alone():
     candles = random_candles(5)
     indexed = candles.set_index("timestamps").tz_localize("UTC").tz_convert("Asia/Shanghai")
     before = indexed.copy()
-    assert_frame_equal(read_candles(indexed), candles)
+    assert_frame_equal(read_candles(indexed), candles.assign(timestamps=candles["timestamps"].dt.tz_localize("UTC")))
     assert_frame_equal(indexed, before)
 
 
 def test_times_with_an_offset_become_utc(tmp_path):
     candles = read(HEADER + "2024-01-02T09:30+08:00,1,1,1,1,1\n2024-01-02 09:30:00Z,1,1,1,1,1\n", tmp_path)
-    assert candles["timestamps"].astype(str).tolist() == ["2024-01-02 01:30:00", "2024-01-02 09:30:00"]
+    assert candles["timestamps"].astype(str).tolist() == ["2024-01-02 01:30:00+00:00", "2024-01-02 09:30:00+00:00"]
+    (tmp_path / "plain.csv").write_text(HEADER + FIRST)
+    with pytest.raises(UserError, match="and some without"):
+        read_candles(tmp_path)
 
 
 def test_repeats_and_rows_without_prices_are_dropped_and_counted(tmp_path, caplog):
@@ -117,6 +136,11 @@ def test_missing_and_undecodable_files_are_refused(tmp_path):
     (tmp_path / "wide.csv").write_text(HEADER + FIRST, encoding="utf-16")
     with pytest.raises(UserError, match="not UTF-8"):
         read_candles(tmp_path / "wide.csv")
+    with pytest.raises(UserError, match="not UTF-8"):
+        read_candles(shutil.copy(tmp_path / "wide.csv", tmp_path / "damaged.zip"))
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(UserError, match="is a pipe"):
+        read_candles(tmp_path / "pipe")
 
 
 @pytest.mark.parametrize("symbol", ["=1+1", "+A", "-A", "@SUM(A1)", "'=x"])

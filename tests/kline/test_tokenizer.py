@@ -98,6 +98,9 @@ def test_correlation_is_zero_for_independent_bits():
 def test_ids_are_least_significant_bit_first():
     assert bsq.pack(torch.tensor([True, True, False, False])) == 3
     assert bsq.unpack(torch.tensor(3), 4).tolist() == [1, 1, 0, 0]
+    for wrong in (16, -1):
+        with pytest.raises(ValueError, match="between 0 and 15"):
+            bsq.unpack(torch.tensor(wrong), 4)
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import lmtrain
 from lmtrain import UserError
 from lmtrain.kline.reader import CHANNELS, COLUMNS, PRICES
 from lmtrain.kline.scoring import TokenizerScores
+from lmtrain.kline.tables import write_table
 
 
 @pytest.fixture(scope="module")
@@ -34,8 +35,24 @@ def test_rows_keep_their_order_and_symbols_do_not_mix(model):
     shuffled = candles.sample(frac=1, random_state=0)
     tokens = model.encode(shuffled)
     apart = pd.concat([model.encode(first), model.encode(second)], ignore_index=True)
-    assert_frame_equal(tokens, apart.loc[shuffled.index].reset_index(drop=True))
-    assert_frame_equal(model.decode(tokens), model.decode(apart).loc[shuffled.index].reset_index(drop=True))
+    assert_frame_equal(tokens, apart.loc[shuffled.index])
+    assert_frame_equal(model.decode(tokens), model.decode(apart).loc[shuffled.index])
+
+
+def test_a_dataframes_index_and_instants_survive(model, tmp_path):
+    candles = random_candles(40).set_index("timestamps").tz_localize("Asia/Shanghai")
+    candles.iloc[3, 1:] = np.nan
+    rebuilt = model.decode(model.encode(candles))
+    assert rebuilt.index.equals(candles.dropna().index)
+    assert (rebuilt["timestamps"] == rebuilt.index).all()
+    write_table(model.encode(candles), tmp_path / "tokens.csv")
+    assert_frame_equal(model.decode(tmp_path / "tokens.csv"), rebuilt.reset_index(drop=True))
+
+
+@pytest.mark.parametrize("verb", ["encode", "evaluate"])
+def test_prices_that_scaling_flattens_are_called_out(model, caplog, verb):
+    getattr(model, verb)(pd.concat([random_candles(40), random_candles(40, "SHIB", price=1e-5)]))
+    assert "Prices of SHIB move by less" in caplog.text
 
 
 def test_tokens_are_those_of_the_scaled_training_window(model):
@@ -110,7 +127,7 @@ def test_evaluate_never_scores_nothing_and_calls_out_seen_candles(model, candle_
     with pytest.raises(UserError, match="too few candles"):
         model.evaluate(random_candles(15))
     model.evaluate(candle_file)
-    assert "700 of these candles lie in their symbol's training period" in caplog.text
+    assert "700 of these candles date from a period" in caplog.text
 
 
 def test_evaluate_notices_that_the_data_changed(tmp_path):

@@ -16,7 +16,7 @@ from lmtrain.core.errors import Interrupted, UserError
 from lmtrain.core.files import atomic_write, write_text
 from lmtrain.core.history import EarlyStopping, History
 from lmtrain.core.module import TaskModule
-from lmtrain.core.stored import BEST_CHECKPOINT, LAST_CHECKPOINT, read_checkpoint
+from lmtrain.core.stored import BEST_CHECKPOINT, BEST_MODEL, LAST_CHECKPOINT, read_checkpoint
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
@@ -27,7 +27,7 @@ class AtomicCheckpointIO(TorchCheckpointIO):
             torch.save(checkpoint, file)
 
     def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        return read_checkpoint(Path(path))
+        return read_checkpoint(Path(path), "Delete it to start again, or name this run in init_from for a new one.")
 
 
 def ends_step(trainer: Trainer, batch_idx: int) -> bool:
@@ -85,7 +85,7 @@ class Keeper(Callback):
         if self.history.since_best == 0:
             trainer.save_checkpoint(self.folder / BEST_CHECKPOINT, weights_only=False)
             if trainer.is_global_zero:
-                module.trained_model().export(self.folder / "best_model", overwrite=True)
+                module.trained_model().export(self.folder / BEST_MODEL, overwrite=True)
         if trainer.is_global_zero:
             write_text(self.folder / "history.csv", self.history.to_csv())
         if not trainer.sanity_checking:
@@ -134,5 +134,5 @@ class Keeper(Callback):
 def _diverged(trainer: Trainer) -> UserError:
     return UserError(
         f"Training diverged: by step {trainer.global_step} the model gives numbers that are not finite. "
-        "No checkpoint holds them. Try a lower optim.lr."
+        "No checkpoint holds them. Try a lower optim.lr, in a new run folder."
     )

@@ -47,6 +47,9 @@ class TaskData(LightningDataModule, ABC):
     def describe(self) -> list[str]:
         """Lines for the start of a run: the source, and the size of each split."""
 
+    def follow(self, earlier: dict[str, Any]) -> None:
+        """Take note of the record of the model that this run fine-tunes."""
+
     def train_dataloader(self) -> DataLoader:
         trainer = self._trainer()
         if trainer.max_steps < 1:

@@ -27,10 +27,10 @@ def adam(
 
 
 def muon(
-    lr: Positive = 4e-3,
+    lr: Positive = 1e-2,
     momentum: ShareBelowOne = 0.95,
     weight_decay: NonNegative = 0.0,
-    adamw_lr_ratio: Positive = 1.0,
+    adamw_lr_ratio: Positive = 0.4,
     betas: Betas = (0.9, 0.99),
     eps: Positive = 1e-8,
 ) -> OptimizerFactory:

@@ -76,7 +76,7 @@ class Run:
                 raise UserError(
                     f"{self} is not a run folder, and a run would overwrite its {taken[0]}. Set another run_dir."
                 )
-        elif self.last_checkpoint or (self.path / BEST_CHECKPOINT).exists():
+        elif self.is_complete or self.last_checkpoint or (self.path / BEST_CHECKPOINT).exists():
             changes = [
                 f"{name} was {stored.get(name)} and is now {identity.get(name)}"
                 for name in sorted(stored.keys() | identity.keys())

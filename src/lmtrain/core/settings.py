@@ -48,15 +48,16 @@ def checked(target: Callable[..., Any], values: Mapping[str, Any], prefix: str =
     return result
 
 
-def nearest(name: str, known: Iterable[str]) -> str:
-    """The known dotted name most like this one. A right last part counts most: `lr` finds `optim.lr`."""
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """Offers the nearest known name, if any is near. The last part counts most: `lr` finds `optim.lr`."""
 
     def likeness(candidate: str) -> float:
         whole = difflib.SequenceMatcher(None, name, candidate).ratio()
         last = difflib.SequenceMatcher(None, name.rpartition(".")[2], candidate.rpartition(".")[2]).ratio()
         return whole + 2 * last**2
 
-    return max(sorted(known), key=likeness)
+    best = max(sorted(known), key=likeness)
+    return f" Did you mean {best}?" if likeness(best) > 1.4 else ""
 
 
 def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -16,6 +16,7 @@ FORMAT_VERSION = 1
 RECORD_FILE = "lmtrain.json"  # in an exported folder: what the other files have no place for
 BEST_CHECKPOINT = Path("checkpoints/best.ckpt")
 LAST_CHECKPOINT = Path("checkpoints/last.ckpt")
+BEST_MODEL = Path("best_model")
 _WHAT_TO_NAME = "Name a run folder, a checkpoint, a model folder or a hub name."
 
 
@@ -34,15 +35,18 @@ class TrainedModel(ABC):
 
     @classmethod
     @abstractmethod
-    def from_folder(cls, folder: Path, record: dict[str, Any]) -> Self:
-        """`record` is empty for a folder that another tool wrote."""
+    def from_folder(cls, folder: Path, data: dict[str, Any]) -> Self:
+        """`data` is empty for a folder that another tool wrote."""
 
     @abstractmethod
     def save_network(self, folder: Path) -> None: ...
 
     @abstractmethod
-    def settings(self) -> dict[str, dict[str, Any]]:
-        """The `model` and `data` settings that a fine-tune inherits."""
+    def network_config(self) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def inherited_settings(self) -> dict[str, dict[str, Any]]:
+        """The `model` and `data` settings that a fine-tune takes from this model."""
 
     @abstractmethod
     def evaluate(self, source: Any = None) -> dict[str, Any]:
@@ -54,6 +58,8 @@ class TrainedModel(ABC):
 
     def export(self, folder: StrPath, overwrite: bool = False) -> Path:
         folder = user_path(folder)
+        if (folder / BEST_CHECKPOINT).exists():
+            raise UserError(f"{folder} is a run folder, whose checkpoint would hide the export. Name another folder.")
         if not overwrite and folder.is_dir() and any(folder.iterdir()):
             raise UserError(
                 f"{folder} is not empty. Name a new folder, or pass --overwrite (overwrite=True in Python)."
@@ -66,7 +72,7 @@ class TrainedModel(ABC):
         return {
             "kind": self.kind,
             "format_version": FORMAT_VERSION,
-            "model": self.settings()["model"],
+            "model": self.network_config(),
             "data": self.data,
         }
 
@@ -86,6 +92,8 @@ def locate(model: StrPath) -> Path:
         return path / BEST_CHECKPOINT
     if path.is_file() or (path / "config.json").is_file():
         return path
+    if (path / BEST_MODEL / "config.json").is_file():  # a run whose checkpoints were cleared away
+        return path / BEST_MODEL
     if path.is_dir():
         raise UserError(f"{path} holds neither {BEST_CHECKPOINT} nor config.json. {_WHAT_TO_NAME}")
     if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", str(model), re.ASCII) and not path.parent.exists():
@@ -105,11 +113,13 @@ def _download(name: str) -> Path:
         ) from error
 
 
-def read_checkpoint(path: Path) -> dict[str, Any]:
+def read_checkpoint(path: Path, remedy: str = _WHAT_TO_NAME) -> dict[str, Any]:
     try:
         checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+    except FileNotFoundError:
+        raise UserError(f"{path} is missing. Restore it from a copy, or set another run_dir.") from None
     except Exception as error:  # a damaged pickle can raise nearly anything
-        raise UserError(f"{path} is damaged, or is not an lmtrain checkpoint. {_WHAT_TO_NAME}") from error
+        raise UserError(f"{path} is damaged, or is not an lmtrain checkpoint. {remedy}") from error
     check_version(checkpoint, path)
     return checkpoint
 

@@ -47,7 +47,9 @@ def _fine_tune(results: dict[str, Any]) -> list[str]:
     if after < before:
         return [f"Fine-tuning helped: {change} and {after:.4g} after."]
     verdict = "made things worse" if scores["last"] > before else "changed nothing"
-    return [f"Fine-tuning {verdict}: {change} and {scores['last']:.4g} after. Try a lower optim.lr."]
+    return [
+        f"Fine-tuning {verdict}: {change} and {scores['last']:.4g} after. Try a lower optim.lr, in a new run folder."
+    ]
 
 
 def _table(metrics: dict[str, float]) -> list[str]:

@@ -47,10 +47,17 @@ def resolve_hardware(
     accumulate_grad_batches: Count = 1,
     gradient_clip_val: NonNegative | None = None,
     log_every_n_steps: Count = 10,
+    deterministic: bool | Literal["warn"] | None = None,
+    gradient_clip_algorithm: Literal["norm", "value"] | None = None,
     **others: Any,
 ) -> dict[str, Any]:
     """The `trainer` settings that depend on the machine. The signature also gives the others their ranges."""
     device_type = {"auto": hardware.best_accelerator(), "gpu": "cuda"}.get(accelerator, accelerator)
+    if device_type == "cuda" and not torch.cuda.is_available():
+        raise UserError(
+            f"trainer.accelerator={accelerator} needs a GPU, and torch {torch.__version__} sees none. "
+            "Leave the setting out, or install a CUDA build of torch."
+        )
     if devices in ("auto", -1):
         devices = max(1, torch.cuda.device_count()) if device_type == "cuda" else 1
     if precision == "auto":

@@ -73,6 +73,7 @@ class Training:
             self._record({"status": "failed", "error": str(error)})
             raise
         self._record(outcome)
+        self.trainer.strategy.barrier()  # so that every rank finds the results
 
     def print_summary(self) -> None:
         folder = str(self.run)

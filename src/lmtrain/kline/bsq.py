@@ -27,6 +27,8 @@ def pack(bits_BTL: Tensor) -> Tensor:
 
 
 def unpack(ids_BT: Tensor, bits: int) -> Tensor:
+    if (ids_BT >> bits).any():
+        raise ValueError(f"Token ids must lie between 0 and {2**bits - 1}.")
     return (ids_BT[..., None] >> torch.arange(bits, device=ids_BT.device)) & 1
 
 

@@ -3,15 +3,14 @@
 from dataclasses import asdict
 from typing import Annotated, Any
 
-import numpy as np
 from pydantic import Field
 
 from lmtrain.core.batches import scoring_batches
 from lmtrain.core.data import TaskData
 from lmtrain.core.files import user_path
 from lmtrain.core.settings import Count, Natural, Positive, ShareBelowOne
-from lmtrain.kline.splits import SAMPLE_CREDIT, read_splits, sample_path, spans
-from lmtrain.kline.windows import EPSILON, Windows, WindowSpec
+from lmtrain.kline.splits import SAMPLE_CREDIT, read_splits, sample_path, warn_of_overlap
+from lmtrain.kline.windows import Windows, WindowSpec, warn_of_tiny_prices
 
 
 class KlineData(TaskData):
@@ -41,14 +40,17 @@ class KlineData(TaskData):
         super().__init__(batch_size, self.spec.inference_batch_size, val_limit, workers, seed)
         splits = read_splits(path, val_path, test_path, val_ratio, test_ratio, val_start, test_start)
         self._windows = {name: splits.windows(name, self.spec) for name in splits.candles}
+        self._times = {name: candles["timestamps"] for name, candles in splits.candles.items()}
         paths = {"path": path, "val_path": val_path, "test_path": test_path}
         self._record = {
             **asdict(self.spec),
             **splits.cuts,
             **{name: path and str(user_path(path).absolute()) for name, path in paths.items()},
-            "trained_on": spans(splits.candles["train"]),
+            "trained_on": [[str(self._times["train"].min()), str(self._times["train"].max())]],
             "fingerprint": splits.fingerprint(),
         }
+        warn_of_tiny_prices(splits.candles["train"])
+        self._warn_of_overlap(self._record["trained_on"])
         self._description = [f"Data: {SAMPLE_CREDIT if path is None else path}"]
         for name, candles in splits.candles.items():
             times, counts = candles["timestamps"], candles["symbol"].value_counts(sort=False)
@@ -67,13 +69,17 @@ class KlineData(TaskData):
     def record(self) -> dict[str, Any]:
         return self._record
 
+    def follow(self, earlier: dict[str, Any]) -> None:
+        self._warn_of_overlap(earlier.get("trained_on", []))
+        self._record["trained_on"] += earlier.get("trained_on", [])
+
     def describe(self) -> list[str]:
         train = self._windows["train"]
         (sample,) = scoring_batches(len(train), batch_size=1000, limit=1000)
         clipped = (train[sample].abs() >= self.spec.clip).float().mean()
-        lines = [*self._description, f"  {clipped:.2%} of scaled training values are clipped at ±{self.spec.clip:g}"]
-        if 0 < np.median(self.spec.statistics(train.raw(sample))[1][..., 3]) < EPSILON:
-            lines.append(
-                f"  Prices move by less than {EPSILON:g}, which scaling flattens. Multiply them by a power of 10."
-            )
-        return lines
+        return [*self._description, f"  {clipped:.2%} of scaled training values are clipped at ±{self.spec.clip:g}"]
+
+    def _warn_of_overlap(self, periods: list[list[str]]) -> None:
+        for name, times in self._times.items():
+            if name != "train":
+                warn_of_overlap(f"the {name}", times, periods)

@@ -17,21 +17,22 @@ COLUMNS = ["symbol", "timestamps", *CHANNELS]
 
 def read_candles(path: Source) -> pd.DataFrame:
     """The candles of a file, folder, glob or DataFrame, with `COLUMNS`: symbol by symbol, oldest first."""
-    return in_time_order(read_as_written(path)).reset_index(drop=True)
+    return read_numbered(path).reset_index(drop=True)
 
 
-def read_as_written(source: Source) -> pd.DataFrame:
-    """The same candles in the order of the source's rows."""
+def read_numbered(source: Source) -> pd.DataFrame:
+    """The same table, indexed by each candle's place in the source."""
     tables = read_tables(source)
     candles = pd.concat([_candles(table) for table in tables], keys=[table.name for table in tables])
     if candles.empty:
         raise UserError(f"{tables[0].name} holds no candles. It needs a header, then one candle a row.")
-    return _without_repeats(candles).reset_index(drop=True)
-
-
-def in_time_order(candles: pd.DataFrame) -> pd.DataFrame:
-    """Symbols in the order of their first row, each oldest first. Rows keep their index."""
-    return candles.iloc[np.lexsort((candles["timestamps"], pd.factorize(candles["symbol"])[0]))]
+    if candles["timestamps"].dtype.kind != "M":
+        raise UserError(
+            f"Some files of {source} have times with a UTC offset, and some without. Give all one, or none."
+        )
+    candles = _without_repeats(candles)
+    candles = candles.droplevel(0) if len(tables) == 1 else candles.reset_index(drop=True)
+    return candles.iloc[np.lexsort((candles["timestamps"].astype("int64"), pd.factorize(candles["symbol"])[0]))]
 
 
 def _candles(table: Table) -> pd.DataFrame:
@@ -48,10 +49,13 @@ def _candles(table: Table) -> pd.DataFrame:
         candles, table.cells = candles[~blank], table.cells[~blank]
     for name in candles.columns:
         table.refuse(candles[name].isna(), name, "is blank. Fill it in or remove the row")
-    if (upside_down := candles["high"] < candles["low"]).any():
-        log.warning(
-            f"{table.name}: high is below low in {upside_down.sum():,} rows, the first row {upside_down.idxmax()}."
-        )
+    oddities = {
+        "high below low": candles["high"] < candles["low"],
+        "a price of 0 or less": (candles[PRICES] <= 0).any(axis=1),
+    }
+    for oddity, rows in oddities.items():
+        if rows.any():
+            log.warning(f"{table.name}: kept {rows.sum():,} rows with {oddity}, the first at row {rows.idxmax()}.")
 
     if "volume" not in candles:  # Kronos's rules for the missing channels
         candles["volume"] = candles["amount"] = 0.0

@@ -27,6 +27,7 @@ class Splits:
     def fingerprint(self) -> str:
         digest = hashlib.sha256()
         for name, candles in self.candles.items():
+            candles = candles.assign(symbol=pd.factorize(candles["symbol"])[0])  # a symbol may be just a file's name
             digest.update(name.encode() + pd.util.hash_pandas_object(candles, index=False).to_numpy().tobytes())
         return digest.hexdigest()[:12]
 
@@ -64,7 +65,7 @@ def read_splits(
     test_start: str | None = None,
 ) -> Splits:
     """A split with no file of its own is cut from the end of `path`, at its date if given, else by its ratio."""
-    rest = read_candles(sample_path() if path is None else path)
+    rest = _read(sample_path() if path is None else path)
     total, held_out, cuts = len(rest), {}, dict[str, str | None](val_start=None, test_start=None)
     if (0 if val_path or val_start else val_ratio) + (0 if test_path or test_start else test_ratio) >= 1:
         raise UserError("data.val_ratio and data.test_ratio leave nothing to train on. Together they must be under 1.")
@@ -75,7 +76,7 @@ def read_splits(
         if file and start:
             raise UserError(f"data.{name}_path and data.{name}_start both say what the split is. Give one of them.")
         if file:
-            held_out[name] = read_candles(file)
+            held_out[name] = _read(file)
         elif start or ratio:
             cut = _parse_cut(f"data.{name}_start", start) if start else _cut_for(rest, round(ratio * total))
             held_out[name], rest = rest[rest["timestamps"] >= cut], rest[rest["timestamps"] < cut]
@@ -87,25 +88,19 @@ def read_splits(
             f"The validation split is empty: it starts at {cuts['val_start']}, and the test split at "
             f"{cuts['test_start']}. Move data.val_start earlier or data.test_start later."
         )
-    for name, candles in held_out.items():
-        if shared := overlap(candles, spans(rest)):
-            log.warning(
-                f"{shared:,} {_TITLES[name]} candles lie in their symbol's training period, which flatters the score."
-            )
     return Splits({"train": rest} | {name: held_out[name] for name in ("val", "test") if name in held_out}, cuts)
 
 
-def spans(candles: pd.DataFrame) -> dict[str, list[str]]:
-    """The first and last time of each symbol."""
-    times = candles.groupby("symbol", sort=False)["timestamps"]
-    return {str(symbol): [str(group.min()), str(group.max())] for symbol, group in times}
+def warn_of_overlap(which: str, times: pd.Series, periods: list[list[str]]) -> None:
+    """By time alone, whatever the symbol: names change, and markets move together."""
+    times = times.dt.tz_localize(None)
+    if count := np.any([times.between(first, last) for first, last in periods], axis=0).sum():
+        log.warning(f"{count:,} of {which} candles date from a period that the model trains on, which can flatter it.")
 
 
-def overlap(candles: pd.DataFrame, periods: dict[str, list[str]]) -> int:
-    """How many candles lie within the period given for their symbol."""
-    times = candles.groupby("symbol", sort=False)["timestamps"]
-    known = ((group, periods[str(symbol)]) for symbol, group in times if symbol in periods)
-    return sum(int(group.between(first, last).sum()) for group, (first, last) in known)
+def _read(path: str) -> pd.DataFrame:
+    candles = read_candles(path)
+    return candles.assign(timestamps=candles["timestamps"].dt.tz_localize(None))  # to compare with any cut date
 
 
 def _cut_for(candles: pd.DataFrame, count: int) -> pd.Timestamp:

@@ -1,10 +1,14 @@
 """Tables in and out: CSV text to typed columns, with errors that name the row, and back."""
 
+import os
 import sys
 import warnings
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import pandas as pd
@@ -53,19 +57,21 @@ class Table:
         return numbers
 
     def times(self) -> pd.Series:
-        """Times with an offset become UTC, and the others stay as written."""
+        """Times with an offset become UTC, and say so. The others stay as written."""
         cells = self._column("timestamps")
-        if cells.dtype.kind != "M":
+        if cells.dtype.kind == "M":
+            has_offset = pd.Series(cells.dt.tz is not None, cells.index)
+        else:
             cells = cells.astype(str).str.strip()
-            # Only a whole date will do: pandas would read a row number such as 2024 as a year.
-            is_date = cells.str.match(r"\d{4}(?:[-/]\d\d?[-/]\d|\d{4}(?!\d))", na=False)
             has_offset = cells.str.contains(r":\d\d(?:\.\d+)? ?(?:Z|[+-]\d\d:?(?:\d\d)?)$", na=False)
-            cells = cells.where(is_date)
-        times = pd.to_datetime(cells, format="ISO8601", utc=True, errors="coerce").dt.tz_localize(None)
+            # Only a whole date will do: pandas would read a row number such as 2024 as a year.
+            cells = cells.where(cells.str.match(r"\d{4}(?:[-/]\d\d?[-/]\d|\d{4}(?!\d))", na=False))
+        times = pd.to_datetime(cells, format="ISO8601", utc=True, errors="coerce").dt.as_unit("us")
         self.refuse(times.isna(), "timestamps", "is not an ISO time. Write times as 2024-01-31 or 2024-01-31 09:30:00")
-        if cells.dtype.kind != "M" and has_offset.any():
-            self.refuse(~has_offset, "timestamps", "has no UTC offset, while other rows do. Give all rows one, or none")
-        return times.dt.as_unit("us")
+        if not has_offset.any():
+            return times.dt.tz_localize(None)
+        self.refuse(~has_offset, "timestamps", "has no UTC offset, while other rows do. Give all rows one, or none")
+        return times
 
     def refuse(self, bad: pd.Series, column: str, problem: str) -> None:
         if bad.any():
@@ -84,11 +90,23 @@ class Table:
 def read_tables(source: Source) -> list[Table]:
     """A DataFrame, or each CSV file of a file, folder or glob, with its columns under their usual names."""
     if not isinstance(source, pd.DataFrame):
-        return [_read_csv(path) for path in find_files(source, SUFFIXES)]
+        paths = find_files(source, SUFFIXES)
+        root = os.path.commonpath([path.absolute().parent for path in paths])  # AAA/data.csv is not BBB/data.csv
+        names = [path.absolute().relative_to(root).as_posix().removesuffix(".gz") for path in paths]
+        return [
+            Table(str(path), name.removesuffix(Path(name).suffix), _read_csv(path))
+            for path, name in zip(paths, names, strict=True)
+        ]
     cells = source.rename(columns=_usual_name)
     if "timestamps" not in cells and isinstance(cells.index, pd.DatetimeIndex):
         cells = cells.assign(timestamps=cells.index)
     return [Table("The DataFrame", "series", cells.reset_index(drop=True))]
+
+
+def with_source_index(rows: pd.DataFrame, source: Source) -> pd.DataFrame:
+    """Rows that are numbered by their place in the source, put back in its order and under a DataFrame's labels."""
+    rows = rows.sort_index()
+    return rows.set_axis(source.index[rows.index]) if isinstance(source, pd.DataFrame) else rows.reset_index(drop=True)
 
 
 def write_table(table: pd.DataFrame, path: Path | None) -> None:
@@ -98,12 +116,17 @@ def write_table(table: pd.DataFrame, path: Path | None) -> None:
         table.to_csv(sys.stdout, index=False)
         return
     with atomic_write(path) as file:
-        table.to_csv(file, index=False, compression="gzip" if path.suffix == ".gz" else None)
+        table.to_csv(file, index=False, compression=_compression(path))
 
 
-def _read_csv(path: Path) -> Table:
+def _read_csv(path: Path) -> pd.DataFrame:
+    if not path.is_file():
+        raise UserError(f"{path} is a pipe or a device, which can be read only once. Save it as a file first.")
+    read: Callable[..., pd.DataFrame] = partial(
+        pd.read_csv, path, compression=_compression(path), keep_default_na=False, skip_blank_lines=False
+    )
     try:
-        header = pd.read_csv(path, header=None, nrows=1, dtype=str, keep_default_na=False, skip_blank_lines=False)
+        header = read(header=None, nrows=1, dtype=str)
         names = [_usual_name(name) for name in header.iloc[0]]
         if len(names) == 1:
             raise UserError(
@@ -114,15 +137,12 @@ def _read_csv(path: Path) -> Table:
         with warnings.catch_warnings():
             warnings.simplefilter("error", pd.errors.ParserWarning)  # rows longer than the header
             warnings.simplefilter("ignore", pd.errors.DtypeWarning)  # `numbers` names the row
-            cells = pd.read_csv(
-                path,
+            cells = read(
                 header=0,
                 names=range(len(names)),
                 index_col=False,
                 dtype=dict.fromkeys(text, str),  # or pandas reads the symbol 000001 as 1, and NA as missing
-                keep_default_na=False,
                 na_values=[""],
-                skip_blank_lines=False,  # to keep the row numbers true
             )
     except UnicodeError:
         raise UserError(f"{path} is not UTF-8 text. Save it as CSV in UTF-8.") from None
@@ -131,8 +151,12 @@ def _read_csv(path: Path) -> Table:
             f"Cannot read {path}: {first_line(error).rstrip('.')}. "
             "It should be comma-separated text with a header in its first row, and a column for each cell."
         ) from None
-    cells.columns, cells.index = pd.Index(names), cells.index + 2
-    return Table(str(path), Path(path.name.removesuffix(".gz")).stem, cells.dropna(how="all"))
+    cells.columns, cells.index = pd.Index(names), cells.index + 2  # true, as blank lines were kept
+    return cells.dropna(how="all")
+
+
+def _compression(path: Path) -> Literal["gzip"] | None:
+    return "gzip" if path.suffix.lower() == ".gz" else None
 
 
 def _usual_name(name: object) -> str:

@@ -13,10 +13,10 @@ import torch
 
 from lmtrain.core.errors import UserError
 from lmtrain.core.stored import FORMAT_VERSION, check_version, weights_fingerprint
-from lmtrain.kline.reader import CHANNELS, in_time_order, read_as_written
-from lmtrain.kline.tables import Source, Table, read_tables
+from lmtrain.kline.reader import CHANNELS, read_numbered
+from lmtrain.kline.tables import Source, Table, read_tables, with_source_index
 from lmtrain.kline.tokenizer import KlineTokenizer
-from lmtrain.kline.windows import WindowSpec, make_valid, unscale
+from lmtrain.kline.windows import WindowSpec, make_valid, unscale, warn_of_tiny_prices
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,8 @@ _PLACE = ["window", "position"]
 
 
 def encode(network: KlineTokenizer, spec: WindowSpec, source: Source) -> pd.DataFrame:
-    candles = in_time_order(read_as_written(source))
+    candles = read_numbered(source)
+    warn_of_tiny_prices(candles)
     window, position = np.divmod(candles.groupby("symbol", sort=False).cumcount().to_numpy(), spec.length)
     values = candles[CHANNELS].to_numpy(np.float64)
     tokens, scaling = np.empty((len(values), 2), np.int64), np.empty((len(values), len(MEANS + STDS)))
@@ -42,11 +43,14 @@ def encode(network: KlineTokenizer, spec: WindowSpec, source: Source) -> pd.Data
         )
     table = candles[["symbol", "timestamps"]].assign(s1=tokens[:, 0], s2=tokens[:, 1], window=window, position=position)
     table[MEANS + STDS] = scaling
-    return table.assign(tokenizer=_label(network), format_version=FORMAT_VERSION).sort_index()
+    return with_source_index(table.assign(tokenizer=_label(network), format_version=FORMAT_VERSION), source)
 
 
 def decode(network: KlineTokenizer, spec: WindowSpec, source: Source) -> pd.DataFrame:
-    return pd.concat([_decode(network, spec, table) for table in read_tables(source)], ignore_index=True)
+    return pd.concat(
+        [with_source_index(_decode(network, spec, table), source) for table in read_tables(source)],
+        ignore_index=not isinstance(source, pd.DataFrame),
+    )
 
 
 def _decode(network: KlineTokenizer, spec: WindowSpec, table: Table) -> pd.DataFrame:
@@ -57,7 +61,7 @@ def _decode(network: KlineTokenizer, spec: WindowSpec, table: Table) -> pd.DataF
         scaled[rows] = network.decode(*pairs[rows].unbind(-1)).cpu().numpy()
     candles = tokens[["symbol", "timestamps"]].copy()
     candles[CHANNELS] = make_valid(unscale(scaled, tokens[MEANS].to_numpy(), tokens[STDS].to_numpy()))
-    return candles.sort_index()
+    return candles
 
 
 def _read_tokens(network: KlineTokenizer, table: Table) -> pd.DataFrame:
@@ -78,9 +82,7 @@ def _read_tokens(network: KlineTokenizer, table: Table) -> pd.DataFrame:
 
     tokens = tokens.assign(symbol=table.symbols(), timestamps=table.times()).sort_values(["symbol", *_PLACE])
     out_of_place = tokens["position"] != tokens.groupby(["symbol", "window"]).cumcount()
-    problem = (
-        "follows a missing or repeated row. A candle depends on those before it, so keep each window from its start"
-    )
+    problem = "follows a missing or repeated row. Keep each window from its start, and decode separate encodings apart"
     table.refuse(out_of_place, "position", problem)
     return tokens
 

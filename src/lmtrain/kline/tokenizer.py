@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from lmtrain.core.errors import UserError
 from lmtrain.core.files import StrPath, user_path
-from lmtrain.core.stored import locate
+from lmtrain.core.stored import BEST_MODEL, locate
 from lmtrain.kline import bsq, kronos_format
 from lmtrain.kline.reader import CHANNELS
 from lmtrain.kline.tokenizer_config import TokenizerConfig
@@ -94,8 +94,8 @@ class KlineTokenizer(nn.Module):
 
     @classmethod
     def from_pretrained(cls, folder: StrPath) -> Self:
-        """From a Kronos folder or a hub name, ready for use."""
-        folder = locate(folder)
+        """From a Kronos folder, a run folder or a hub name, ready for use."""
+        folder = locate(best if (best := user_path(folder) / BEST_MODEL).is_dir() else folder)
         if folder.is_file():
             raise UserError(f"{folder} is a checkpoint, not a Kronos folder. Use lmtrain.load(...).network.")
         network = cls(kronos_format.read_tokenizer_config(folder))

@@ -1,7 +1,7 @@
 """A trained tokenizer and its verbs: what `lmtrain.load` returns for one."""
 
 import logging
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,11 +14,11 @@ from lmtrain.core.settings import parameters
 from lmtrain.core.stored import TrainedModel, check_weights
 from lmtrain.kline import token_table
 from lmtrain.kline.reader import read_candles
-from lmtrain.kline.splits import MAX_SCORED_WINDOWS, longest_symbol, overlap, read_splits
+from lmtrain.kline.splits import MAX_SCORED_WINDOWS, longest_symbol, read_splits, warn_of_overlap
 from lmtrain.kline.tables import Source
 from lmtrain.kline.tokenizer import KlineTokenizer
 from lmtrain.kline.tokenizer_config import TokenizerConfig
-from lmtrain.kline.windows import Windows, WindowSpec
+from lmtrain.kline.windows import Windows, WindowSpec, warn_of_tiny_prices
 
 log = logging.getLogger(__name__)
 
@@ -38,25 +38,23 @@ class TrainedTokenizer(TrainedModel):
         return cls(network.eval(), checkpoint["data"])
 
     @classmethod
-    def from_folder(cls, folder: Path, record: dict[str, Any]) -> Self:
-        network = KlineTokenizer.from_pretrained(folder)
-        if record:  # config.json has no place for these
-            network.config = replace(
-                network.config, **{name: record["model"][name] for name in ("sharpness", "decorrelation")}
-            )
-        return cls(network, record.get("data", {}))
+    def from_folder(cls, folder: Path, data: dict[str, Any]) -> Self:
+        return cls(KlineTokenizer.from_pretrained(folder), data)
 
     def save_network(self, folder: Path) -> None:
         self.network.save_pretrained(folder)
 
-    def settings(self) -> dict[str, dict[str, Any]]:
+    def network_config(self) -> dict[str, Any]:
+        return asdict(self.network.config)
+
+    def inherited_settings(self) -> dict[str, dict[str, Any]]:
         window = {name: self.data[name] for name in parameters(WindowSpec) if name in self.data}
-        return {"model": asdict(self.network.config), "data": window}
+        return {"model": self.network.config.sizes, "data": window}
 
     @property
     def spec(self) -> WindowSpec:
         """The training window; upstream's usual one for a folder that does not say."""
-        return WindowSpec(**self.settings()["data"])
+        return WindowSpec(**self.inherited_settings()["data"])
 
     def encode(self, candles: Source) -> pd.DataFrame:
         """A row of tokens (`s1`, `s2`) and scaling for each candle, in the order given."""
@@ -96,6 +94,7 @@ class TrainedTokenizer(TrainedModel):
         if splits.fingerprint() != self.data["fingerprint"]:
             raise UserError("The data has changed since this model was trained. Name a file to evaluate it on.")
         split = "test" if "test" in splits.candles else "val"
+        warn_of_overlap(f"the {split}", splits.candles[split]["timestamps"], self.data["trained_on"])
         return split, splits.windows(split, self.spec)
 
     def _windows_of(self, source: Source) -> Windows:
@@ -110,6 +109,6 @@ class TrainedTokenizer(TrainedModel):
             str(symbol) for symbol, count in candles["symbol"].value_counts().items() if count < self.spec.length
         ]:
             log.warning(f"Too short for a window of {self.spec.length}, so left out: {', '.join(short)}")
-        if seen := overlap(candles, self.data.get("trained_on", {})):
-            log.warning(f"{seen:,} of these candles lie in their symbol's training period, which flatters the score.")
+        warn_of_overlap("these", candles["timestamps"], self.data.get("trained_on", []))
+        warn_of_tiny_prices(candles)
         return windows.thinned(MAX_SCORED_WINDOWS)

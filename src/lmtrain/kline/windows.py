@@ -3,6 +3,7 @@
 Shapes: N candles, B windows, T time, C the six channels.
 """
 
+import logging
 from dataclasses import dataclass
 from typing import Self
 
@@ -12,6 +13,8 @@ import torch
 from torch import Tensor
 
 from lmtrain.kline.reader import CHANNELS
+
+log = logging.getLogger(__name__)
 
 EPSILON = 1e-5  # Kronos adds it to each standard deviation
 
@@ -50,6 +53,16 @@ class WindowSpec:
 def unscale(scaled: np.ndarray, mean: np.ndarray, std: np.ndarray) -> np.ndarray:
     """Back to prices. A channel that was flat, such as an absent volume, comes back flat."""
     return mean + scaled * np.where(std > 0, std + EPSILON, 0.0)
+
+
+def warn_of_tiny_prices(candles: pd.DataFrame) -> None:
+    moves = candles.groupby("symbol", sort=False)["close"].diff().abs()
+    typical = moves[moves > 0].groupby(candles["symbol"]).median()
+    if tiny := list(typical.index[typical < EPSILON / 2]):
+        log.warning(
+            f"Prices of {', '.join(tiny[:8])} move by less than the {EPSILON:g} that Kronos's scaling adds. "
+            "It flattens them, so scores look good and candles come back wrong. Multiply those prices by a power of 10."
+        )
 
 
 def make_valid(candles: np.ndarray) -> np.ndarray:
