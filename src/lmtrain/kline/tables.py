@@ -4,11 +4,9 @@ import os
 import sys
 import warnings
 import zlib
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -122,27 +120,27 @@ def write_table(table: pd.DataFrame, path: Path | None) -> None:
 def _read_csv(path: Path) -> pd.DataFrame:
     if not path.is_file():
         raise UserError(f"{path} is a pipe or a device, which can be read only once. Save it as a file first.")
-    read: Callable[..., pd.DataFrame] = partial(
-        pd.read_csv, path, compression=_compression(path), keep_default_na=False, skip_blank_lines=False
-    )
+    options: dict[str, Any] = {"compression": _compression(path), "keep_default_na": False, "skip_blank_lines": False}
     try:
-        header = read(header=None, nrows=1, dtype=str)
+        header = pd.read_csv(path, header=None, nrows=1, dtype=str, **options)
         names = [_usual_name(name) for name in header.iloc[0]]
         if len(names) == 1:
             raise UserError(
-                f"{path} starts with {header.iloc[0, 0][:60]!r}, which is no comma-separated header. "
+                f"{path} starts with {str(header.iloc[0, 0])[:60]!r}, which is no comma-separated header. "
                 "Remove any title above the header, and save the file with commas between the columns."
             )
         text = [place for place, name in enumerate(names) if name in ("symbol", "timestamps")]
         with warnings.catch_warnings():
             warnings.simplefilter("error", pd.errors.ParserWarning)  # rows longer than the header
             warnings.simplefilter("ignore", pd.errors.DtypeWarning)  # `numbers` names the row
-            cells = read(
+            cells = pd.read_csv(
+                path,
                 header=0,
                 names=range(len(names)),
                 index_col=False,
                 dtype=dict.fromkeys(text, str),  # or pandas reads the symbol 000001 as 1, and NA as missing
                 na_values=[""],
+                **options,
             )
     except UnicodeError:
         raise UserError(f"{path} is not UTF-8 text. Save it as CSV in UTF-8.") from None
