@@ -11,6 +11,7 @@ model:
   beta: 0.0
   zeta: 0.01
   sharpness: 1.5
-  decorrelation: 1.0
+  # It would rearrange the codes of a model that was trained without it.
+  decorrelation: {scratch: 1.0, fine_tune: 0.0}
 trainer:
-  max_steps: 3000
+  max_steps: 2500

@@ -53,7 +53,7 @@ def _top_level(
 def run_experiment(experiment: str, settings: Settings, typed: set[str]) -> Run:
     """`typed` names the settings that the user gave on the command line."""
     with logs.routed(terminal=getattr(rank_zero_only, "rank", 0) == 0) as run_log:
-        _choose_rate(settings)
+        _choose_by_start(settings)
         _check(settings)
         source = load_model(settings["init_from"]) if settings["init_from"] else None
         if source:
@@ -104,11 +104,12 @@ def run_experiment(experiment: str, settings: Settings, typed: set[str]) -> Run:
     return run
 
 
-def _choose_rate(settings: Settings) -> None:
-    optim = settings["optim"]
-    scratch, fine_tune = optim.pop("scratch_lr", None), optim.pop("fine_tune_lr", None)
-    if optim.get("lr") == "auto":
-        optim["lr"] = fine_tune if settings["init_from"] else scratch
+def _choose_by_start(settings: Settings) -> None:
+    """Settle each setting that is given as `{scratch: ..., fine_tune: ...}`."""
+    for section in SECTIONS:
+        for name, value in settings[section].items():
+            if isinstance(value, dict) and value.keys() == {"scratch", "fine_tune"}:
+                settings[section][name] = value["fine_tune" if settings["init_from"] else "scratch"]
 
 
 def _check(settings: Settings) -> None:

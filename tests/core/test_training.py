@@ -126,6 +126,7 @@ def test_a_fine_tune_takes_the_sizes_and_a_gentle_rate(trained, tmp_path, capsys
     overrides = (f"data.path={other}", "debug=smoke", "trainer.max_steps=40", "model.dropout=0.01", "run_dir=run")
     run = lmtrain.train("kline_tokenizer", f"init_from={trained.path / 'best_model'}", *overrides)
     assert (config(run).model.width, config(run).data.lookback, config(run).model.dropout) == (32, 12, 0.01)
+    assert (config(trained).model.decorrelation, config(run).model.decorrelation) == (1, 0)
     assert config(run).optim.lr <= config(trained).optim.lr / 10
     assert run.results["fine_tune"]["before"] == pytest.approx(history(run)["val/mse"][0])
     assert run.results["fine_tune"]["before"] < 0.2

@@ -33,10 +33,11 @@ class Reporter(Callback):
         self.unit = unit
         self.every = every
         self._bar: Progress | None = None
+        self._warm: tuple[int, float] | None = None
         self._sums: dict[str, Any] = {}
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
-        self._start = self._last_report = self._last_line = (trainer.global_step, time.monotonic())
+        self._last_report = self._last_line = (trainer.global_step, time.monotonic())
         if trainer.is_global_zero and sys.stderr.isatty():
             columns = (BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"))
             self._bar = Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=4)
@@ -84,8 +85,12 @@ class Reporter(Callback):
         chart(trainer, values | {f"throughput/{self.unit}_per_second": speed}, step)
         self._sums, self._last_report = {}, (step, now)
 
-        left = timedelta(seconds=round((trainer.max_steps - step) * (now - self._start[1]) / (step - self._start[0])))
-        status = f"loss {values['train/loss']:.4f}  {speed:,.0f} {self.unit}/s  {left} left"
+        status = f"loss {values['train/loss']:.4f}"
+        if self._warm is None:
+            self._warm = (step, now)  # the first steps pay for compilation, and say nothing of the pace
+        else:
+            left = (trainer.max_steps - step) * (now - self._warm[1]) / (step - self._warm[0])
+            status += f"  {speed:,.0f} {self.unit}/s  {timedelta(seconds=round(left))} left"
         if self._bar:
             self._bar.update(TaskID(0), completed=step, description=status)
         if now - self._last_line[1] > SECONDS_BETWEEN_LINES or step == trainer.max_steps:

@@ -58,6 +58,7 @@ class Training:
         self._announce()
         hardware.keep_freed_memory()
         if self.compile:
+            log.info("Compiling: the first step can take a minute")
             self.module.compile_blocks()
         try:
             self.trainer.fit(self.module, self.data, ckpt_path=self.run.last_checkpoint, weights_only=True)
@@ -85,7 +86,7 @@ class Training:
         trainer = self.trainer
         device = hardware.device_name(trainer.strategy.root_device)
         log.info(f"{self.experiment}: {self.parameters:,} parameters")
-        log.info(f"Device: {trainer.world_size} x {device}; precision {trainer.precision}{', compiled' * self.compile}")
+        log.info(f"Device: {trainer.world_size} x {device}; precision {trainer.precision}")
         for line in self.data.describe():
             log.info(line)
         log.info(f"Budget: {trainer.max_steps:,} steps of {self.per_step:,} {self.data.unit}")
