@@ -130,6 +130,12 @@ def test_evaluate_never_scores_nothing_and_calls_out_seen_candles(model, candle_
     assert "700 of these candles date from a period" in caplog.text
 
 
+def test_evaluate_names_the_symbols_that_it_leaves_out(model, caplog):
+    candles = pd.concat([random_candles(16, "LONG"), random_candles(3, "B"), random_candles(15, "A")])
+    assert model.evaluate(candles)["windows"] == 1
+    assert "left out: B, A" in caplog.text
+
+
 def test_evaluate_notices_that_the_data_changed(tmp_path):
     model = lmtrain.load(train(save(random_candles(), tmp_path / "a.csv"), "run"))
     save(random_candles(seed=1), tmp_path / "a.csv")

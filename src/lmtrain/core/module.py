@@ -110,7 +110,7 @@ class TaskModule(LightningModule, ABC):
         self.metric.reset()
         self.scores = {f"{split}/{name}": value.item() for name, value in results.items() if value.ndim == 0}
         self.details = {name: value.cpu() for name, value in results.items() if value.ndim > 0}
-        self.log_dict(self.scores, logger=False)  # for callbacks; loggers get them at the true step from Charts
+        self.log_dict(self.scores, logger=False)  # for callbacks; loggers get them at the true step from Reporter
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint.update(self.trained_model().record())

@@ -12,9 +12,9 @@ from filelock import FileLock, Timeout
 
 from lmtrain.core.errors import UserError
 from lmtrain.core.files import read_json, write_json
-from lmtrain.core.stored import BEST_CHECKPOINT, FORMAT_VERSION, LAST_CHECKPOINT, check_version
+from lmtrain.core.stored import BEST_CHECKPOINT, BEST_MODEL, FORMAT_VERSION, LAST_CHECKPOINT, check_version
 
-_CONTENTS = ("config.yaml", "results.json", "history.csv", "train.log", "checkpoints", "best_model", "pictures")
+_CONTENTS = ("config.yaml", "results.json", "history.csv", "train.log", "checkpoints", BEST_MODEL, "pictures")
 
 
 def default_run_dir(experiment: str, identity: dict[str, Any]) -> Path:

@@ -3,13 +3,14 @@
 from dataclasses import asdict
 from typing import Annotated, Any
 
+import pandas as pd
 from pydantic import Field
 
 from lmtrain.core.batches import scoring_batches
 from lmtrain.core.data import TaskData
 from lmtrain.core.files import user_path
 from lmtrain.core.settings import Count, Natural, Positive, ShareBelowOne
-from lmtrain.kline.splits import SAMPLE_CREDIT, read_splits, sample_path, warn_of_overlap
+from lmtrain.kline.splits import SAMPLE_CREDIT, read_splits, sample_path, short_symbols, warn_of_overlap
 from lmtrain.kline.windows import Windows, WindowSpec, warn_of_tiny_prices
 
 
@@ -53,14 +54,7 @@ class KlineData(TaskData):
         self._warn_of_overlap(self._record["trained_on"])
         self._description = [f"Data: {SAMPLE_CREDIT if path is None else path}"]
         for name, candles in splits.candles.items():
-            times, counts = candles["timestamps"], candles["symbol"].value_counts(sort=False)
-            self._description.append(
-                f"  {name:5} {len(candles):9,} candles, {len(self._windows[name]):9,} windows of {self.spec.length}, "
-                f"{times.min()} to {times.max()}"
-            )
-            if short := [f"{symbol} ({count})" for symbol, count in counts.items() if count < self.spec.length]:
-                more = f" and {len(short) - 8:,} more" if len(short) > 8 else ""
-                self._description.append(f"        too short for a window, so left out: {', '.join(short[:8])}{more}")
+            self._description += _describe_split(name, candles, self._windows[name])
 
     @property
     def splits(self) -> dict[str, Windows]:
@@ -83,3 +77,15 @@ class KlineData(TaskData):
         for name, times in self._times.items():
             if name != "train":
                 warn_of_overlap(f"the {name}", times, periods)
+
+
+def _describe_split(name: str, candles: pd.DataFrame, windows: Windows) -> list[str]:
+    times = candles["timestamps"]
+    lines = [
+        f"  {name:5} {len(candles):9,} candles, {len(windows):9,} windows of {windows.spec.length}, "
+        f"{times.min()} to {times.max()}"
+    ]
+    if short := [f"{symbol} ({count})" for symbol, count in short_symbols(candles, windows.spec).items()]:
+        more = f" and {len(short) - 8:,} more" if len(short) > 8 else ""
+        lines.append(f"        too short for a window, so left out: {', '.join(short[:8])}{more}")
+    return lines

@@ -55,6 +55,12 @@ def longest_symbol(candles: pd.DataFrame) -> int:
     return max(candles["symbol"].value_counts(), default=0)
 
 
+def short_symbols(candles: pd.DataFrame, spec: WindowSpec) -> dict[str, int]:
+    """The symbols that cannot fill a window, with how many candles each has."""
+    counts = candles["symbol"].value_counts(sort=False)
+    return {str(symbol): count for symbol, count in counts.items() if count < spec.length}
+
+
 def read_splits(
     path: str | None,
     val_path: str | None = None,

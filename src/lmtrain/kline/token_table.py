@@ -74,8 +74,9 @@ def _read_tokens(network: KlineTokenizer, table: Table) -> pd.DataFrame:
     for name in numbers:
         table.refuse(tokens[name].isna(), name, "is blank. Encode the candles again")
     check_version({"format_version": int(tokens["format_version"].max())}, table.name)
-    other = table.cells["tokenizer"] != _label(network)
-    table.refuse(other, "tokenizer", f"is not this model, {_label(network)}. Decode with the model that encoded them")
+    label = _label(network)
+    other = table.cells["tokenizer"] != label
+    table.refuse(other, "tokenizer", f"is not this model, {label}. Decode with the model that encoded them")
     for name, bits in (("s1", network.config.s1_bits), ("s2", network.config.s2_bits)):
         wrong = ~tokens[name].between(0, 2**bits - 1) | (tokens[name] % 1 != 0)
         table.refuse(wrong, name, f"is no token. Use a whole number from 0 to {2**bits - 1}")

@@ -1,6 +1,7 @@
 """A trained tokenizer and its verbs: what `lmtrain.load` returns for one."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Self
@@ -14,7 +15,7 @@ from lmtrain.core.settings import parameters
 from lmtrain.core.stored import TrainedModel, check_weights
 from lmtrain.kline import token_table
 from lmtrain.kline.reader import read_candles
-from lmtrain.kline.splits import MAX_SCORED_WINDOWS, longest_symbol, read_splits, warn_of_overlap
+from lmtrain.kline.splits import MAX_SCORED_WINDOWS, longest_symbol, read_splits, short_symbols, warn_of_overlap
 from lmtrain.kline.tables import Source
 from lmtrain.kline.tokenizer import KlineTokenizer
 from lmtrain.kline.tokenizer_config import TokenizerConfig
@@ -48,13 +49,12 @@ class TrainedTokenizer(TrainedModel):
         return asdict(self.network.config)
 
     def inherited_settings(self) -> dict[str, dict[str, Any]]:
-        window = {name: self.data[name] for name in parameters(WindowSpec) if name in self.data}
-        return {"model": self.network.config.sizes, "data": window}
+        return {"model": self.network.config.sizes, "data": self._recorded_for(WindowSpec)}
 
     @property
     def spec(self) -> WindowSpec:
         """The training window; upstream's usual one for a folder that does not say."""
-        return WindowSpec(**self.inherited_settings()["data"])
+        return WindowSpec(**self._recorded_for(WindowSpec))
 
     def encode(self, candles: Source) -> pd.DataFrame:
         """A row of tokens (`s1`, `s2`) and scaling for each candle, in the order given."""
@@ -84,11 +84,15 @@ class TrainedTokenizer(TrainedModel):
             f"and {metrics['fine_use']:.0%} of the fine ones in use."
         )
 
+    def _recorded_for(self, target: Callable[..., Any]) -> dict[str, Any]:
+        """The part of the data's record that the target takes as arguments."""
+        return {name: self.data[name] for name in parameters(target) if name in self.data}
+
     def _held_out(self) -> tuple[str, Windows]:
         if "fingerprint" not in self.data:
             raise UserError("This model has no record of its training data. Name a file to evaluate it on.")
         try:
-            splits = read_splits(**{name: self.data[name] for name in parameters(read_splits) if name in self.data})
+            splits = read_splits(**self._recorded_for(read_splits))
         except UserError as error:
             raise UserError(f"The training data cannot be read again, so name a file to evaluate on. {error}") from None
         if splits.fingerprint() != self.data["fingerprint"]:
@@ -105,9 +109,7 @@ class TrainedTokenizer(TrainedModel):
                 f"There are too few candles to score: {longest_symbol(candles):,} of one symbol, and this model's "
                 f"window is {self.spec.length}. Give a longer history."
             )
-        if short := [
-            str(symbol) for symbol, count in candles["symbol"].value_counts().items() if count < self.spec.length
-        ]:
+        if short := short_symbols(candles, self.spec):
             log.warning(f"Too short for a window of {self.spec.length}, so left out: {', '.join(short)}")
         warn_of_overlap("these", candles["timestamps"], self.data.get("trained_on", []))
         warn_of_tiny_prices(candles)
