@@ -1,7 +1,7 @@
 """The tokenizer's sizes and loss weights."""
 
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
@@ -14,6 +14,8 @@ Bits = Annotated[Count, Field(le=20)]
 @dataclass(frozen=True)
 class TokenizerConfig:
     """The defaults are those of the published Kronos tokenizers. Layer counts are true counts."""
+
+    kind: ClassVar[str] = "kline_tokenizer"
 
     width: Count = 256
     heads: Count = 4
@@ -61,7 +63,7 @@ class TokenizerConfig:
         }
 
     @property
-    def dropouts(self) -> dict[str, float]:
+    def dropouts(self) -> dict[str, Any]:
         return {
             "attention_dropout": self.dropout if self.attention_dropout is None else self.attention_dropout,
             "residual_dropout": self.dropout,

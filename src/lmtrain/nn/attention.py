@@ -1,48 +1,90 @@
-"""Causal self-attention with rotary positions.
+"""Self-attention with rotary positions.
 
-Shapes: B batch, T time, D width, H heads, K head size.
+Shapes: B batch, T time, D width, H heads, K head size. `...` is (B, T), or one axis of packed tokens.
 """
+
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 Rotation = tuple[Tensor, Tensor]
+NORM_EPS = 1e-5
 
 
-def rotary_frequencies(head_size: int, device: torch.device | None = None) -> Tensor:
-    return 1.0 / 10_000 ** (torch.arange(0, head_size, 2, device=device) / head_size)
+def rotary_frequencies(head_size: int, device: torch.device | None = None, base: float = 10_000) -> Tensor:
+    return 1.0 / base ** (torch.arange(0, head_size, 2, device=device) / head_size)
 
 
-def rotation_at(positions_T: Tensor, head_size: int) -> Rotation:
+def rotation_at(positions_T: Tensor, head_size: int, base: float = 10_000) -> Rotation:
     """The cosines and signed sines that `rotate` needs. One pair serves every block of a stack."""
-    angles = positions_T[..., None] * rotary_frequencies(head_size, positions_T.device)
+    angles = positions_T[..., None] * rotary_frequencies(head_size, positions_T.device, base)
     cos, sin = angles.cos(), angles.sin()
     return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
 
 
-def rotate(x_BHTK: Tensor, rotation: Rotation) -> Tensor:
+def rotate(x: Tensor, rotation: Rotation) -> Tensor:
     """Turn each pair of channels (i, i + K/2) by its position's angle."""
-    cos_TK, sin_TK = rotation
-    return (x_BHTK * cos_TK + x_BHTK.roll(x_BHTK.size(-1) // 2, -1) * sin_TK).type_as(x_BHTK)
+    cos, sin = rotation
+    return torch.addcmul(x * cos, x.roll(x.size(-1) // 2, -1), sin).type_as(x)
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
+def attend(q: Tensor, k: Tensor, v: Tensor, dropout: float, mask: Tensor | None = None, causal: bool = True) -> Tensor:
+    """On (B, T, H, K). Keys and values may have fewer heads than the queries."""
+    q, k, v = (part.transpose(1, 2) for part in (q, k, v))
     if q.is_cpu:  # where the 16-bit kernel's backward pass is slow
         q, k, v = q.float(), k.float(), v.float()
     with torch.autocast("cpu", enabled=False):
-        return F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=True)
+        y = F.scaled_dot_product_attention(q, k, v, mask, dropout, causal, enable_gqa=k.size(1) != q.size(1))
+    return y.transpose(1, 2)
+
+
+@dataclass
+class Scope:
+    """What each token attends to. This one takes whole rows, in which a token sees itself and those before it."""
+
+    borrows_keys = False  # from an earlier pass, so that this one need not compute any
+
+    def attend(self, layer: "Attention", q: Tensor, *keys_and_values: Tensor) -> Tensor:
+        k, v = keys_and_values
+        return attend(q, k, v, layer.active_dropout)
 
 
 class Attention(nn.Module):
-    def __init__(self, width: int, heads: int, dropout: float = 0.0) -> None:
+    def __init__(
+        self,
+        width: int,
+        heads: int,
+        dropout: float = 0.0,
+        kv_heads: int | None = None,
+        bias: bool = True,
+        qk_norm: bool = False,
+    ) -> None:
         super().__init__()
-        self.heads = heads
+        self.head_size = width // heads
+        self.heads = [heads, kv_heads or heads, kv_heads or heads]  # of queries, keys and values
         self.dropout = dropout
-        self.qkv = nn.Linear(width, 3 * width)
-        self.out = nn.Linear(width, width)
+        self.qkv = nn.Linear(width, sum(self.heads) * self.head_size, bias)
+        self.q_norm = nn.RMSNorm(self.head_size, NORM_EPS) if qk_norm else None
+        self.k_norm = nn.RMSNorm(self.head_size, NORM_EPS) if qk_norm else None
+        self.out = nn.Linear(width, width, bias)
 
-    def forward(self, x_BTD: Tensor, rotation: Rotation) -> Tensor:
-        q, k, v = (part.transpose(1, 2) for part in self.qkv(x_BTD).unflatten(-1, (3, self.heads, -1)).unbind(2))
-        y_BHTK = attend(rotate(q, rotation), rotate(k, rotation), v, self.dropout if self.training else 0.0)
-        return self.out(y_BHTK.transpose(1, 2).flatten(2))
+    @property
+    def active_dropout(self) -> float:
+        return self.dropout if self.training else 0.0
+
+    def forward(self, x: Tensor, rotation: Rotation, scope: Scope) -> Tensor:
+        if scope.borrows_keys:
+            width, bias = x.size(-1), self.qkv.bias
+            q = F.linear(x, self.qkv.weight[:width], None if bias is None else bias[:width])
+            y = scope.attend(self, _place(q.unflatten(-1, (-1, self.head_size)), self.q_norm, rotation))
+        else:
+            q, k, v = self.qkv(x).unflatten(-1, (-1, self.head_size)).split(self.heads, -2)
+            y = scope.attend(self, _place(q, self.q_norm, rotation), _place(k, self.k_norm, rotation), v)
+        return self.out(y.flatten(-2))
+
+
+def _place(x: Tensor, norm: nn.Module | None, rotation: Rotation) -> Tensor:
+    cos, sin = rotation
+    return rotate(norm(x.float()) if norm else x, (cos[..., None, :], sin[..., None, :])).type_as(x)

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lmtrain.nn.attention import Attention, Rotation, rotation_at
+from lmtrain.nn.attention import NORM_EPS, Attention, Rotation, Scope, rotation_at
 
 
 class Block(nn.Module):
@@ -16,23 +16,27 @@ class Block(nn.Module):
         attention_dropout: float = 0.0,
         residual_dropout: float = 0.0,
         ff_dropout: float = 0.0,
+        kv_heads: int | None = None,
+        bias: bool = True,
+        qk_norm: bool = False,
     ) -> None:
         super().__init__()
-        self.attention_norm = nn.RMSNorm(width, eps=1e-5)
-        self.attention = Attention(width, heads, attention_dropout)
+        self.attention_norm = nn.RMSNorm(width, NORM_EPS)
+        self.attention = Attention(width, heads, attention_dropout, kv_heads, bias, qk_norm)
         self.residual_dropout = nn.Dropout(residual_dropout)
-        self.ff_norm = nn.RMSNorm(width, eps=1e-5)
+        self.ff_norm = nn.RMSNorm(width, NORM_EPS)
         self.gate_up = nn.Linear(width, 2 * ff_width, bias=False)
         self.down = nn.Linear(ff_width, width, bias=False)
         self.ff_dropout = nn.Dropout(ff_dropout)
         # A block that starts as the identity trains faster, and at any depth.
-        for parameter in (self.attention.out.weight, self.attention.out.bias, self.down.weight):
+        for parameter in (*self.attention.out.parameters(), self.down.weight):
             nn.init.zeros_(parameter)
 
-    def forward(self, x_BTD: Tensor, rotation: Rotation) -> Tensor:
-        x_BTD = x_BTD + self.residual_dropout(self.attention(self.attention_norm(x_BTD), rotation))
-        gate, up = self.gate_up(self.ff_norm(x_BTD)).chunk(2, -1)
-        return x_BTD + self.ff_dropout(self.down(F.silu(gate) * up))
+    def forward(self, x: Tensor, rotation: Rotation, scope: Scope | None = None) -> Tensor:
+        """`x` is (B, T, D), or packed tokens with the scope that says where they belong."""
+        x = x + self.residual_dropout(self.attention(self.attention_norm(x), rotation, scope or Scope()))
+        gate, up = self.gate_up(self.ff_norm(x)).chunk(2, -1)
+        return x + self.ff_dropout(self.down(F.silu(gate) * up))
 
 
 class Stack(nn.ModuleList):

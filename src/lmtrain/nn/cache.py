@@ -1,0 +1,57 @@
+"""The key-value cache. Its rows may differ in length, and grow at different times.
+
+Shapes: B batch, S slots, N packed tokens, R rows that have any, L the most in one row, H heads, K head size.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lmtrain.nn.attention import Attention, Scope, attend
+from lmtrain.nn.packing import Packing
+
+
+class Cache:
+    """The keys and values of one series of tokens, for each layer that they passed through."""
+
+    def __init__(self, rows: int, capacity: int, device: torch.device) -> None:
+        self.capacity = capacity
+        self.lengths_B = torch.zeros(rows, dtype=torch.long, device=device)
+        self.layers: dict[Attention, list[Tensor]] = {}  # keys and values, each (B, S, H, K)
+
+    def extend(self, packing: Packing) -> "Cached":
+        """Give slots to more tokens. Each layer fills them as it attends through the scope."""
+        slot_N = self.lengths_B[packing.row_N] + packing.rank_N
+        self.lengths_B += packing.counts_B
+        return Cached(self, packing, slot_N)
+
+    def clear(self, row: int) -> None:
+        self.lengths_B[row] = 0
+
+
+@dataclass
+class Cached(Scope):
+    """Packed tokens attend to their row of a cache, up to their own slot."""
+
+    cache: Cache
+    packing: Packing
+    slot_N: Tensor
+    borrows_keys: bool = False
+
+    def __post_init__(self) -> None:
+        self._reach = int(self.slot_N.max()) + 1
+        slots_S = torch.arange(self._reach, device=self.slot_N.device)
+        self._mask_R1LS = slots_S <= self.packing.to_rows(self.slot_N)[:, None, :, None]
+
+    @torch.compiler.disable  # or each layer's entry in the cache would need a compilation of its own
+    def attend(self, layer: Attention, q: Tensor, *keys_and_values: Tensor) -> Tensor:
+        cache, packing = self.cache, self.packing
+        if layer not in cache.layers:
+            cache.layers[layer] = [
+                new.new_zeros(len(cache.lengths_B), cache.capacity, *new.shape[1:]) for new in keys_and_values
+            ]
+        for kept, new in zip(cache.layers[layer], keys_and_values, strict=False):
+            kept[packing.row_N, self.slot_N] = new
+        k, v = (kept[packing.row_R, : self._reach] for kept in cache.layers[layer])
+        return packing.from_rows(attend(packing.to_rows(q), k, v, layer.active_dropout, self._mask_R1LS, causal=False))
