@@ -14,6 +14,7 @@ run_dir: null # null: runs/EXPERIMENT/ID, where ID is a digest of the settings a
 init_from: null # a run, checkpoint, model folder or hub name to fine-tune
 seed: 0
 epochs: null # the budget, where trainer.max_steps is not given
+epoch_limit: null # shortens an experiment's own budget on small data
 eval_every: 500 # optimiser steps, or `epoch`
 checkpoint_every: 500
 compile: auto

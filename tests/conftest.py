@@ -3,8 +3,19 @@ from pathlib import Path
 
 import pytest
 from samples import random_candles, save, train
+from texts import sentences, train_text, write
 
 from lmtrain.kline.tokenizer_module import TokenizerModule
+from lmtrain.text.modules import RecursiveModule
+
+LEARN = ("model.width=32", "data.batch_size=16", "trainer.max_steps=150", "eval_every=75", "checkpoint_every=75")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _token_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
 
 
 @pytest.fixture(autouse=True)
@@ -14,8 +25,9 @@ def _in_a_scratch_folder(tmp_path, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def _no_pictures(monkeypatch):
-    """They take longer than a smoke run. `trained` is made before this applies, and has them."""
-    monkeypatch.setattr(TokenizerModule, "pictures", lambda self: {})
+    """They take longer than a smoke run. The shared runs are made before this applies, and have them."""
+    for module in (TokenizerModule, RecursiveModule):
+        monkeypatch.setattr(module, "pictures", lambda self: {})
 
 
 @pytest.fixture(scope="session")
@@ -36,3 +48,24 @@ def trained(candle_file, tmp_path_factory):
     """A small run that has learnt something. Tests only read it."""
     overrides = ("trainer.max_steps=300", "eval_every=100", "checkpoint_every=100", "trainer.log_every_n_steps=10")
     return train(candle_file, tmp_path_factory.mktemp("trained"), "model.width=32", "data.batch_size=16", *overrides)
+
+
+@pytest.fixture(scope="session")
+def text_file(tmp_path_factory):
+    return write(tmp_path_factory.mktemp("data") / "animals.txt", sentences(1000))
+
+
+@pytest.fixture(scope="session")
+def language_model(text_file, tmp_path_factory):
+    """Like the next two, a run that has learnt which animal makes which sound."""
+    return train_text("transformer_lm", text_file, tmp_path_factory.mktemp("lm"), *LEARN)
+
+
+@pytest.fixture(scope="session")
+def recursive_model(text_file, tmp_path_factory):
+    return train_text("mor_lm", text_file, tmp_path_factory.mktemp("mor"), *LEARN, "data.mode=lines")
+
+
+@pytest.fixture(scope="session")
+def masked_model(text_file, tmp_path_factory):
+    return train_text("transformer_mlm", text_file, tmp_path_factory.mktemp("mlm"), *LEARN, "data.mode=lines")

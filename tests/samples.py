@@ -49,7 +49,7 @@ def random_tokenizer(**settings):
 
 def smoke_overrides(path, run_dir, *overrides):
     folder = [f"run_dir={run_dir}"] if run_dir else []
-    fixed = ["debug=smoke", "trainer.accelerator=cpu", "trainer.precision=32-true", *SHORT_WINDOWS]
+    fixed = ["debug=smoke", "model.layers=1", "trainer.accelerator=cpu", "trainer.precision=32-true", *SHORT_WINDOWS]
     return [*fixed, f"data.path={path}", *folder, *overrides]
 
 

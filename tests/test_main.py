@@ -55,6 +55,32 @@ def test_mistakes_end_in_a_message_and_lose_nothing(run, trained, tmp_path):
     assert (tmp_path / "in.csv").read_text() == before
 
 
+def test_generate_and_fill_print_what_python_gives(run, language_model, masked_model, tmp_path):
+    expected = lmtrain.load(language_model).generate(
+        "the 猫", max_tokens=9, temperature=1.5, top_k=9, top_p=0.9, seed=3
+    )
+    options = ("--max-tokens", 9, "--temperature", 1.5, "--top-k", 9, "--top-p", 0.9, "--seed", 3)
+    assert run("generate", language_model, "the 猫", *options) == (0, expected + "\n", "")
+    assert run("generate", language_model, "the 猫", *options, "-o", "out.txt")[:2] == (0, "")
+    assert (tmp_path / "out.txt").read_text("utf-8") == expected + "\n"
+    status, out, err = run("fill", masked_model, "the owl <mask> at 3")
+    assert (status, out) == (0, "the owl hoots at 3\n")
+    assert err.startswith("Mask 1: 'hoots'")
+
+
+def test_evaluate_reads_text_as_it_is_told(run, language_model, tmp_path):
+    (tmp_path / "a.csv").write_text("body\nthe café", "cp1252")
+    status, out, err = run("evaluate", language_model, "a.csv", "--encoding", "cp1252", "--text-column", "body")
+    assert (status, json.loads(out)) == (0, lmtrain.load(language_model).evaluate(["the café"]))
+    assert "bits a byte" in err
+
+
+def test_a_verb_of_another_model_is_refused(run, trained, language_model):
+    assert "cannot generate. It can: encode, decode, evaluate, export." in run("generate", trained, "a")[0]
+    assert "cannot fill. It can: generate, evaluate, export." in run("fill", language_model, "<mask>")[0]
+    assert "takes no --encoding" in run("evaluate", trained, "--encoding", "gbk")[0]
+
+
 @pytest.mark.parametrize(("arguments", "unwanted"), [(["--help"], "torch"), (["evaluate", "{}"], "lightning")])
 def test_verbs_do_not_pay_for_imports_that_they_do_not_need(trained, arguments, unwanted):
     line = [sys.executable, "-X", "importtime", "-m", "lmtrain", *(part.format(trained) for part in arguments)]

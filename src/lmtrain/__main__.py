@@ -1,15 +1,18 @@
 """The `lmtrain` command: the verbs that use a trained model."""
 
+import inspect
+import itertools
 import json
 import sys
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from lmtrain import load
 from lmtrain.core.errors import UserError, exit_on_user_error
-from lmtrain.core.files import find_files
+from lmtrain.core.files import find_files, write_text
 from lmtrain.core.logs import routed
 
 if TYPE_CHECKING:
@@ -31,21 +34,55 @@ Output = Annotated[Path | None, typer.Option("--output", "-o", help="Write to th
 def encode(model: Model, file: str, output: Output = None) -> None:
     """Turn candles into tokens, with each window's scaling."""
     _protect_input(file, output)
-    _write(load(model).encode(file), output)
+    _write_table(_verb(load(model), "encode")(file), output)
 
 
 @app.command(epilog="Example: lmtrain decode runs/btc tokens.csv -o rebuilt.csv")
 def decode(model: Model, file: str, output: Output = None) -> None:
     """Turn the output of encode back into candles."""
     _protect_input(file, output)
-    _write(load(model).decode(file), output)
+    _write_table(_verb(load(model), "decode")(file), output)
+
+
+@app.command(epilog='Example: lmtrain generate runs/plays "ROMEO:" --seed 1')
+def generate(
+    model: Model,
+    prompt: Annotated[str, typer.Argument(metavar="[PROMPT]", show_default=False)] = "",
+    max_tokens: Annotated[int, typer.Option(help="Stop after this many, if the text has not ended.")] = 200,
+    temperature: Annotated[float, typer.Option(help="Lower is tamer, and 0 takes the likeliest token.")] = 0.8,
+    top_k: Annotated[int | None, typer.Option(help="Draw from this many of the likeliest tokens.")] = None,
+    top_p: Annotated[float, typer.Option(help="Draw from the likeliest that hold this much probability.")] = 1.0,
+    seed: Annotated[int | None, typer.Option(help="The same seed gives the same text.")] = None,
+    output: Output = None,
+) -> None:
+    """Print the prompt, and the model's continuation as it comes."""
+    stream = _verb(load(model), "generate", method="stream")
+    pieces = stream(prompt, max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
+    _write_text(itertools.chain([prompt], pieces), output)
+
+
+@app.command(epilog='Example: lmtrain fill runs/plays "to be or <mask> to be"')
+def fill(model: Model, text: str, output: Output = None) -> None:
+    """Put the likeliest token in place of each <mask>. The runners-up go to standard error."""
+    loaded = load(model)
+    _write_text([_verb(loaded, "fill")(text)], output)
+    for number, candidates in enumerate(loaded.candidates(text), 1):
+        print(f"Mask {number}:", ", ".join(f"{word!r} {chance:.1%}" for word, chance in candidates), file=sys.stderr)
 
 
 @app.command(epilog="Example: lmtrain evaluate runs/btc other.csv")
-def evaluate(model: Model, file: Annotated[str | None, typer.Argument()] = None) -> None:
-    """Print the metrics on a file, or on the model's own test split, as JSON."""
+def evaluate(
+    model: Model,
+    file: Annotated[str | None, typer.Argument()] = None,
+    encoding: Annotated[str | None, typer.Option(help="For text that is not UTF-8.")] = None,
+    text_column: Annotated[str | None, typer.Option(help="For a table of text, if not the one of training.")] = None,
+) -> None:
+    """Print the metrics on a file, or on the model's own held-out split, as JSON."""
     loaded = load(model)
-    metrics = loaded.evaluate(file)
+    options = {name: value for name, value in (("encoding", encoding), ("text_column", text_column)) if value}
+    if strays := options.keys() - inspect.signature(loaded.evaluate).parameters:
+        raise UserError(f"A {loaded.kind} model takes no --{min(strays).replace('_', '-')}. Leave it out.")
+    metrics = loaded.evaluate(file, **options)
     print(json.dumps(metrics))
     print(loaded.describe(metrics), file=sys.stderr)
 
@@ -60,6 +97,23 @@ def export(
     print(f"Wrote {load(model).export(folder, overwrite)}", file=sys.stderr)
 
 
+def _verb(model: Any, verb: str, method: str | None = None) -> Callable[..., Any]:
+    if not hasattr(model, verb):
+        verbs = [command.callback.__name__ for command in app.registered_commands if command.callback]
+        raise UserError(
+            f"A {model.kind} model cannot {verb}. It can: {', '.join(v for v in verbs if hasattr(model, v))}."
+        )
+    return getattr(model, method or verb)
+
+
+def _write_text(pieces: Iterable[str], output: Path | None) -> None:
+    if output:
+        write_text(output, "".join(pieces) + "\n")
+    else:
+        for piece in itertools.chain(pieces, ["\n"]):
+            print(piece, end="", flush=True)
+
+
 def _protect_input(file: str, output: Path | None) -> None:
     from lmtrain.kline.tables import SUFFIXES
 
@@ -67,7 +121,7 @@ def _protect_input(file: str, output: Path | None) -> None:
         raise UserError(f"Writing {output} would overwrite the input. Give -o another name.")
 
 
-def _write(table: "DataFrame", output: Path | None) -> None:
+def _write_table(table: "DataFrame", output: Path | None) -> None:
     from lmtrain.kline.tables import write_table
 
     write_table(table, output)

@@ -15,7 +15,17 @@ from lmtrain.core.errors import UserError
 from lmtrain.core.files import user_path, write_text
 from lmtrain.core.history import EarlyStopping
 from lmtrain.core.run_folder import Run, default_run_dir
-from lmtrain.core.settings import Count, Natural, Positive, checked, flatten, parameters, suggestion
+from lmtrain.core.settings import (
+    Count,
+    Natural,
+    Positive,
+    build,
+    checked,
+    flatten,
+    parameters,
+    setting_names,
+    suggestion,
+)
 from lmtrain.core.stored import TrainedModel, weights_fingerprint
 from lmtrain.core.trainer import examples_per_step, resolve_hardware, steps_for, trainer_setting_names
 from lmtrain.core.training import Training
@@ -43,6 +53,7 @@ def _top_level(
     init_from: str | None,
     seed: Natural,
     epochs: Positive | None,
+    epoch_limit: Positive | None,
     eval_every: Count | Literal["epoch"],
     checkpoint_every: Count,
     compile: Literal["auto"] | bool,
@@ -60,14 +71,18 @@ def run_experiment(experiment: str, settings: Settings, typed: set[str]) -> Run:
             _inherit(settings, source, typed)
         if "epochs" in typed and "trainer.max_steps" not in typed:
             settings["trainer"]["max_steps"] = None  # the experiment's own budget gives way
+        if typed & {"epochs", "trainer.max_steps"} and "epoch_limit" not in typed:
+            settings["epoch_limit"] = None
 
-        torch.manual_seed(settings["seed"])
         model, optimizer, schedule = (_build(settings[name]) for name in ("model", "optim", "schedule"))
-        module = pkgutil.resolve_name(settings["module"])(model, optimizer, schedule, seed=settings["seed"])
         data = _build(settings["data"], seed=settings["seed"])
         if source:
+            data.follow(source)
+        decided_by_data, module_type = data.for_module(), pkgutil.resolve_name(settings["module"])
+        torch.manual_seed(settings["seed"])
+        module = module_type(model, optimizer, schedule, seed=settings["seed"], **decided_by_data)
+        if source:
             module.start_from(source)
-            data.follow(source.data)
 
         identity = _identity(experiment, settings, data.record()["fingerprint"], source)
         run = Run(user_path(settings["run_dir"] or default_run_dir(experiment, identity)))
@@ -115,8 +130,13 @@ def _choose_by_start(settings: Settings) -> None:
 def _check(settings: Settings) -> None:
     """Refuse an unknown name or a value out of range, and give every value its argument's type."""
     targets = {name: pkgutil.resolve_name(settings[name]["_target_"]) for name in SECTIONS}
+    module_type = pkgutil.resolve_name(settings["module"])
+    if targets["model"].kind not in module_type.kinds or not issubclass(targets["data"], module_type.data_type):
+        raise UserError("That model= or data= belongs to another experiment. Choose it with experiment= instead.")
     targets |= {"trainer": resolve_hardware, "early_stopping": EarlyStopping}
-    known = {f"{section}.{name}" for section, target in targets.items() for name in parameters(target)} - {"data.seed"}
+    known = {name for section, target in targets.items() for name in setting_names(target, f"{section}.")} - {
+        "data.seed"
+    }
     known |= {*parameters(_top_level), *(f"trainer.{name}" for name in trainer_setting_names())}
     for name in flatten(settings):
         if name not in known and not name.endswith("._target_"):
@@ -140,13 +160,21 @@ def _unknown(name: str, known: set[str]) -> UserError:
 
 
 def _inherit(settings: Settings, source: TrainedModel, typed: set[str]) -> None:
-    for section, values in source.inherited_settings().items():
+    inherited, kind = source.inherited_settings(), pkgutil.resolve_name(settings["model"]["_target_"]).kind
+    if source.kind != kind:
+        raise UserError(f"init_from holds a {source.kind}, and this is a {kind}. Set experiment={source.kind}.")
+    for name, size in inherited["model"].items():
+        if f"model.{name}" in typed and settings["model"][name] != size:
+            raise UserError(
+                f"The model in init_from has {name} {size}. Leave out model.{name}: the sizes come from it."
+            )
+    for section, values in inherited.items():
         settings[section] |= {name: value for name, value in values.items() if f"{section}.{name}" not in typed}
 
 
 def _build(section: Settings, **extra: Any) -> Any:
     arguments = dict(section)
-    return pkgutil.resolve_name(arguments.pop("_target_"))(**arguments, **extra)
+    return build(pkgutil.resolve_name(arguments.pop("_target_")), arguments | extra)
 
 
 def _identity(experiment: str, settings: Settings, data_fingerprint: str, source: TrainedModel | None) -> Settings:
@@ -171,6 +199,8 @@ def _resolve_autos(settings: Settings, examples: int, batch_size: int) -> None:
         if settings["epochs"] is None:
             raise UserError("The run has no budget. Set trainer.max_steps or epochs.")
         trainer["max_steps"] = steps_for(settings["epochs"], examples, per_step)
+    if settings["epoch_limit"]:
+        trainer["max_steps"] = min(trainer["max_steps"], steps_for(settings["epoch_limit"], examples, per_step))
     if settings["eval_every"] == "epoch":
         settings["eval_every"] = steps_for(1, examples, per_step)
     if settings["compile"] == "auto":

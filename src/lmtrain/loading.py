@@ -8,7 +8,13 @@ from lmtrain.core.files import StrPath, read_json
 from lmtrain.core.stored import RECORD_FILE, TrainedModel, check_version, locate, read_checkpoint
 
 # The only classes that a model's files can lead to.
-KINDS = {"kline_tokenizer": "lmtrain.kline.trained_tokenizer:TrainedTokenizer"}
+KINDS = {
+    "kline_tokenizer": "lmtrain.kline.trained_tokenizer:TrainedTokenizer",
+    "transformer_lm": "lmtrain.text.trained_causal:TrainedLanguageModel",
+    "transformer_lm_classic": "lmtrain.text.trained_causal:TrainedLanguageModel",
+    "mor_lm": "lmtrain.text.trained_causal:TrainedLanguageModel",
+    "transformer_mlm": "lmtrain.text.trained_masked:TrainedMaskedModel",
+}
 
 
 def load_model(model: StrPath) -> TrainedModel:

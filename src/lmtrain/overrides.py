@@ -24,7 +24,12 @@ def groups() -> list[str]:
 
 
 def is_path(key: str) -> bool:
-    return key in ("run_dir", "init_from") or key.endswith(("_path", ".path"))
+    return key in ("init_from", "data.tokenizer") or key.endswith(("_path", ".path", "_dir"))
+
+
+def _is_verbatim(key: str) -> bool:
+    """Whether the value is text that may hold anything, as `train[:5%]` does."""
+    return is_path(key) or key in ("data.hub", "data.subset", "data.split", "data.text_column")
 
 
 def for_hydra(arguments: list[str], sweep: bool = False) -> list[str]:
@@ -39,9 +44,9 @@ def _rewrite(argument: str, sweep: bool) -> str:
     if not equals or key.startswith(("-", "~", "hydra")) or "/" in key or "@" in key or key.lstrip("+") in groups():
         return argument
     key = key.lstrip("+")
-    if is_path(key) and value != "null" and not re.fullmatch(r"(['\"]).*\1", value):  # unless quoted already
+    if _is_verbatim(key) and value != "null" and not re.fullmatch(r"(['\"]).*\1", value):  # unless quoted already
         if not value:
-            raise UserError(f"{key} is empty. Give a path, or leave the setting out.")
+            raise UserError(f"{key} is empty. Give it a value, or leave the setting out.")
         several = sweep and key != "run_dir" and not _exists(value)
         value = ",".join(map(_quote, value.split(",") if several else [value]))
     return f"++{key}={value}"

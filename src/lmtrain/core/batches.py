@@ -25,6 +25,7 @@ class TrainingBatches:
     accumulation: int = 1
     rank: int = 0
     ranks: int = 1
+    count_passes: bool = False  # add `examples` to the indices with each pass, so that a split can tell them apart
 
     def __post_init__(self) -> None:
         self._epoch, self._shuffle = -1, np.empty(0, dtype=np.int64)
@@ -35,9 +36,13 @@ class TrainingBatches:
 
     def __iter__(self) -> Iterator[np.ndarray]:
         for micro_batch in range(self.first_step * self.accumulation, len(self)):
-            start = (micro_batch * self.ranks + self.rank) * self.batch_size
-            epochs, places = np.divmod(np.arange(start, start + self.batch_size), self.examples)
-            yield np.concatenate([self._order(epoch)[places[epochs == epoch]] for epoch in np.unique(epochs)])
+            yield self.indices(micro_batch, self.rank)
+
+    def indices(self, micro_batch: int, rank: int) -> np.ndarray:
+        start = (micro_batch * self.ranks + rank) * self.batch_size
+        epochs, places = np.divmod(np.arange(start, start + self.batch_size), self.examples)
+        shuffled = np.concatenate([self._order(epoch)[places[epochs == epoch]] for epoch in np.unique(epochs)])
+        return shuffled + epochs * self.examples if self.count_passes else shuffled
 
     def _order(self, epoch: int) -> np.ndarray:
         if epoch != self._epoch:

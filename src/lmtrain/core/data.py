@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 
 from lmtrain.core.batches import TrainingBatches, scoring_batches
 from lmtrain.core.errors import UserError
+from lmtrain.core.stored import TrainedModel
 
 
 class Examples(Protocol):
@@ -25,6 +26,7 @@ class TaskData(LightningDataModule, ABC):
     """A task supplies the splits. This class supplies the order, which is what makes a resume exact."""
 
     unit: ClassVar[str]  # what users call the examples, in the plural
+    varies_by_pass: ClassVar[bool] = False  # whether `train` takes `index + pass * len(train)`, to vary its examples
 
     def __init__(self, batch_size: int, eval_batch_size: int, val_limit: int, workers: int, seed: int) -> None:
         super().__init__()
@@ -33,6 +35,7 @@ class TaskData(LightningDataModule, ABC):
         self.val_limit = val_limit
         self.workers = workers
         self.seed = seed
+        self._step_weights = (-1, np.ones((0, 0)))
 
     @property
     @abstractmethod
@@ -47,14 +50,34 @@ class TaskData(LightningDataModule, ABC):
     def describe(self) -> list[str]:
         """Lines for the start of a run: the source, and the size of each split."""
 
-    def follow(self, earlier: dict[str, Any]) -> None:
-        """Take note of the record of the model that this run fine-tunes."""
+    def follow(self, source: TrainedModel) -> None:
+        """Take note of the model that this run fine-tunes."""
+
+    def for_module(self) -> dict[str, Any]:
+        """The module's arguments that the data decides, such as a vocabulary."""
+        return {}
+
+    def weigh(self, indices: np.ndarray) -> int:
+        """How many things the loss of these training examples is a mean of."""
+        return len(indices)
+
+    def loss_weight(self, micro_batch: int) -> float:
+        """The factor that turns Lightning's even average of micro-batches and ranks into one of their tokens."""
+        batches = self._batches
+        if batches.accumulation * batches.ranks == 1:
+            return 1.0
+        step, place = divmod(micro_batch, batches.accumulation)
+        if self._step_weights[0] != step:
+            parts = range(micro_batch - place, micro_batch - place + batches.accumulation)
+            sizes = [[self.weigh(batches.indices(part, rank)) for rank in range(batches.ranks)] for part in parts]
+            self._step_weights = step, np.array(sizes) / np.mean(sizes)
+        return float(self._step_weights[1][place, batches.rank])
 
     def train_dataloader(self) -> DataLoader:
         trainer = self._trainer()
         if trainer.max_steps < 1:
             raise UserError("lmtrain trains in one long epoch, counted in steps. Give the Trainer max_steps.")
-        batches = TrainingBatches(
+        self._batches = TrainingBatches(
             examples=len(self.splits["train"]),
             batch_size=self.batch_size,
             steps=trainer.max_steps,
@@ -63,8 +86,9 @@ class TaskData(LightningDataModule, ABC):
             accumulation=trainer.accumulate_grad_batches,
             rank=trainer.global_rank,
             ranks=trainer.world_size,
+            count_passes=self.varies_by_pass,
         )
-        return self._loader("train", batches, self.workers)
+        return self._loader("train", self._batches, self.workers)
 
     def val_dataloader(self) -> DataLoader:
         """A fixed subset while training, and the whole split for `Trainer.validate`."""

@@ -1,6 +1,8 @@
 """The LightningModule that every task extends."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -11,6 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torchmetrics import Metric
 
+from lmtrain.core.data import TaskData
 from lmtrain.core.optim import OptimizerFactory
 from lmtrain.core.schedules import ScheduleFactory
 from lmtrain.core.stored import TrainedModel
@@ -25,6 +28,10 @@ class TaskModule(LightningModule, ABC):
 
     monitor: ClassVar[str]  # the score that picks the best checkpoint; lower is better
     baseline: ClassVar[str]  # in words, the trivial method that earns the score `baseline_{monitor}`
+    headline: ClassVar[str | None] = None  # a score that says more than the monitor, for the summary
+    kinds: ClassVar[tuple[str, ...]]  # of the configs that it trains
+    data_type: ClassVar[type[TaskData]]
+    data: TaskData
 
     def __init__(
         self, network: nn.Module, metric: Metric, optimizer: OptimizerFactory, schedule: ScheduleFactory, seed: int
@@ -59,6 +66,13 @@ class TaskModule(LightningModule, ABC):
         """Figures by name. Called once, after the best checkpoint's validation."""
         return {}
 
+    def samples(self) -> dict[str, str]:
+        """Texts by name, for TensorBoard. Called after each validation."""
+        return {}
+
+    def setup(self, stage: str) -> None:
+        self.data = self.trainer.datamodule  # type: ignore[attr-defined]
+
     def start_from(self, source: TrainedModel) -> None:
         self.network.load_state_dict(source.network.state_dict())
 
@@ -67,6 +81,17 @@ class TaskModule(LightningModule, ABC):
         for module in self.network.modules():
             if isinstance(module, Block):
                 module.compile()
+
+    @contextmanager
+    def as_loaded(self) -> Iterator[None]:
+        """Uncompiled, in float32 and out of training mode: the model that users will load."""
+        was_training = self.network.training
+        self.network.eval()
+        try:
+            with torch.autocast(self.device.type, enabled=False), torch.compiler.set_stance("force_eager"):
+                yield
+        finally:
+            self.network.train(was_training)
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         # A fused step unscales fp16 gradients by itself, which is too late for clipping.
@@ -90,11 +115,11 @@ class TaskModule(LightningModule, ABC):
         # With dropout a function of the micro-batch's number, a resume has no random state to restore.
         seed = int(np.random.SeedSequence([self.seed, batch_idx, self.global_rank]).generate_state(1)[0])
         (torch.default_generator if self.device.type == "cpu" else torch).manual_seed(seed)
-        return self.losses(batch)
+        losses, weight = self.losses(batch), self.data.loss_weight(batch_idx)
+        return losses if weight == 1 else {name: weight * loss for name, loss in losses.items()}
 
     def validation_step(self, batch: Any) -> None:
-        # Uncompiled and in float32, so that the scores are those of the model that users will load.
-        with torch.autocast(self.device.type, enabled=False), torch.compiler.set_stance("force_eager"):
+        with self.as_loaded():
             self.score(batch)
 
     test_step = validation_step

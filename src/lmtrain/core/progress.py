@@ -7,6 +7,7 @@ from datetime import timedelta
 from typing import Any
 
 from lightning import Callback, Trainer
+from lightning.pytorch.loggers import TensorBoardLogger
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn
 
@@ -96,3 +97,19 @@ class Reporter(Callback):
         if now - self._last_line[1] > SECONDS_BETWEEN_LINES or step == trainer.max_steps:
             log.info(f"step {step:,}/{trainer.max_steps:,}  {status}", extra=LOG_ONLY if self._bar else None)
             self._last_line = (step, now)
+
+
+class Sampler(Callback):
+    """Puts the module's text samples into TensorBoard after each validation."""
+
+    def __init__(self, board: TensorBoardLogger) -> None:
+        self.board = board
+
+    def on_validation_end(self, trainer: Trainer, module: Any) -> None:
+        if trainer.state.fn == "fit" and trainer.is_global_zero:
+            with module.as_loaded():
+                samples = module.samples()
+            for name, text in samples.items():
+                # TensorBoard reads Markdown, in which an indented block alone is safe from whatever it holds.
+                block = "".join(f"    {line}\n" for line in text.splitlines())
+                self.board.experiment.add_text(f"samples/{name}", block, trainer.global_step)

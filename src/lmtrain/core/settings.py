@@ -3,6 +3,7 @@
 import difflib
 import inspect
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import is_dataclass
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
@@ -36,10 +37,30 @@ def parameters(target: Callable[..., Any]) -> dict[str, Any]:
     }
 
 
+def setting_names(target: Callable[..., Any], prefix: str = "") -> set[str]:
+    """The dotted names that the target takes. An argument that is a dataclass is a section of its own."""
+    names = set()
+    for name, annotation in parameters(target).items():
+        names |= setting_names(annotation, f"{prefix}{name}.") if _is_section(annotation) else {prefix + name}
+    return names
+
+
+def build(target: Callable[..., Any], values: Mapping[str, Any]) -> Any:
+    sections = {name: kind for name, kind in parameters(target).items() if _is_section(kind) and name in values}
+    return target(**{**values, **{name: build(kind, values[name]) for name, kind in sections.items()}})
+
+
+def _is_section(annotation: Any) -> bool:
+    return is_dataclass(annotation)
+
+
 def checked(target: Callable[..., Any], values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """The values, each converted to its argument's type. Those that the target does not name pass unchanged."""
     annotations, result = parameters(target), {}
     for name, value in values.items():
+        if _is_section(annotations.get(name)):
+            result[name] = checked(annotations[name], value, f"{prefix}{name}.")
+            continue
         try:
             result[name] = TypeAdapter(annotations.get(name, Any), config=_RULES).validate_python(value)
         except ValidationError as error:

@@ -4,16 +4,18 @@ import hashlib
 import re
 from abc import ABC, abstractmethod
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
+import safetensors.torch
 import torch
 from torch import Tensor, nn
 
 from lmtrain.core.errors import UserError, first_line
-from lmtrain.core.files import StrPath, user_path, write_json
+from lmtrain.core.files import StrPath, atomic_write, user_path, write_json
 
 FORMAT_VERSION = 1
 RECORD_FILE = "lmtrain.json"  # in an exported folder: what the other files have no place for
+WEIGHTS_FILE = "model.safetensors"
 BEST_CHECKPOINT = Path("checkpoints/best.ckpt")
 LAST_CHECKPOINT = Path("checkpoints/last.ckpt")
 BEST_MODEL = Path("best_model")
@@ -23,7 +25,7 @@ _WHAT_TO_NAME = "Name a run folder, a checkpoint, a model folder or a hub name."
 class TrainedModel(ABC):
     """What each task gives to `lmtrain.load`: a network, a record of its data, and the verbs that use them."""
 
-    kind: ClassVar[str]
+    kind: str
 
     def __init__(self, network: nn.Module, data: dict[str, Any]) -> None:
         self.network = network
@@ -122,6 +124,25 @@ def read_checkpoint(path: Path, remedy: str = _WHAT_TO_NAME) -> dict[str, Any]:
         raise UserError(f"{path} is damaged, or is not an lmtrain checkpoint. {remedy}") from error
     check_version(checkpoint, path)
     return checkpoint
+
+
+def read_safetensors(path: Path) -> dict[str, Tensor]:
+    try:
+        return safetensors.torch.load_file(path)
+    except (OSError, safetensors.SafetensorError) as error:
+        raise UserError(f"Cannot read {path}: {first_line(error)}. Copy or download the model again.") from error
+
+
+def write_safetensors(path: Path, weights: dict[str, Tensor]) -> None:
+    with atomic_write(path) as file:
+        file.write(safetensors.torch.save(weights, {"format": "pt"}))
+
+
+def load_weights(network: nn.Module, weights: dict[str, Tensor], source: StrPath) -> None:
+    """From the network's own state, or from that of the LightningModule around it."""
+    weights = {name.removeprefix("network."): weight for name, weight in weights.items()}
+    check_weights(weights, network.state_dict(), source)
+    network.load_state_dict(weights)
 
 
 def check_version(stored: Any, path: StrPath) -> None:

@@ -8,9 +8,9 @@ from typing import Any
 STILL_IMPROVING = 0.01  # a gain over the last quarter of the run that is worth more steps
 
 
-def summarise(results: dict[str, Any], baseline: str, run_dir: str, next_verb: list[str]) -> str:
-    monitor, metrics = results["monitor"], results["metrics"]
-    trivial = metrics[monitor.replace("/", "/baseline_")]
+def summarise(results: dict[str, Any], headline: str, baseline: str, run_dir: str, next_verb: list[str]) -> str:
+    metrics = results["metrics"]
+    trivial = metrics[headline.replace("/", "/baseline_")]
     ending = f"Stopped early, as {results['stop_reason']}," if results["status"] == "stopped_early" else "Finished"
     program = ["lmtrain"] if shutil.which("lmtrain") else [sys.executable, "-m", "lmtrain"]  # as after `make run`
     lines = [
@@ -22,7 +22,7 @@ def summarise(results: dict[str, Any], baseline: str, run_dir: str, next_verb: l
         f"The best checkpoint (step {results['best_step']:,}), on the whole of each split:",
         *_table(metrics),
         "",
-        f"{monitor} is {metrics[monitor]:.4g}, beside {trivial:.4g} for {baseline}.",
+        f"{headline} is {metrics[headline]:.4g}, beside {trivial:.4g} for {baseline}.",
         f"Files: {run_dir}",
         f"Next:  {shlex.join([*program, *next_verb])}",
     ]

@@ -15,7 +15,7 @@ from lmtrain.core.files import atomic_write
 from lmtrain.core.history import EarlyStopping
 from lmtrain.core.logs import LOG_ONLY
 from lmtrain.core.module import TaskModule
-from lmtrain.core.progress import Reporter, chart
+from lmtrain.core.progress import Reporter, Sampler, chart
 from lmtrain.core.run_folder import Run
 from lmtrain.core.stored import BEST_CHECKPOINT, read_checkpoint
 from lmtrain.core.summary import STILL_IMPROVING, summarise
@@ -50,7 +50,7 @@ class Training:
         )
         # The reporter goes first: it compares a score with the history before the keeper adds it.
         self.trainer: Trainer = build_trainer(
-            self.trainer_settings, self.eval_every, [reporter, self.keeper], self.board
+            self.trainer_settings, self.eval_every, [reporter, Sampler(self.board), self.keeper], self.board
         )
 
     def train(self) -> None:
@@ -77,8 +77,9 @@ class Training:
         self.trainer.strategy.barrier()  # so that every rank finds the results
 
     def print_summary(self) -> None:
-        folder = str(self.run)
-        summary = summarise(self.run.results, self.module.baseline, folder, self.module.next_verb(folder, self.data))
+        folder, module = str(self.run), self.module
+        headline = f"val/{module.headline or module.monitor}"
+        summary = summarise(self.run.results, headline, module.baseline, folder, module.next_verb(folder, self.data))
         log.info(summary, extra=LOG_ONLY)
         print(f"\n{summary}")
 
@@ -119,7 +120,9 @@ class Training:
         return metrics | self.module.scores
 
     def _save_pictures(self, step: int) -> None:
-        for name, figure in self.module.pictures().items():
+        with self.module.as_loaded():
+            pictures = self.module.pictures()
+        for name, figure in pictures.items():
             with atomic_write(self.run.path / "pictures" / f"{name}.png") as file:
                 figure.savefig(file, format="png")
             self.board.experiment.add_figure(f"pictures/{name}", figure, step, close=False)

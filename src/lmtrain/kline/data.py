@@ -10,6 +10,7 @@ from lmtrain.core.batches import scoring_batches
 from lmtrain.core.data import TaskData
 from lmtrain.core.files import user_path
 from lmtrain.core.settings import Count, Natural, Positive, ShareBelowOne
+from lmtrain.core.stored import TrainedModel
 from lmtrain.kline.splits import SAMPLE_CREDIT, read_splits, sample_path, short_symbols, warn_of_overlap
 from lmtrain.kline.windows import Windows, WindowSpec, warn_of_tiny_prices
 
@@ -63,9 +64,10 @@ class KlineData(TaskData):
     def record(self) -> dict[str, Any]:
         return self._record
 
-    def follow(self, earlier: dict[str, Any]) -> None:
-        self._warn_of_overlap(earlier.get("trained_on", []))
-        self._record["trained_on"] += earlier.get("trained_on", [])
+    def follow(self, source: TrainedModel) -> None:
+        periods = source.data.get("trained_on", [])
+        self._warn_of_overlap(periods)
+        self._record["trained_on"] += periods
 
     def describe(self) -> list[str]:
         train = self._windows["train"]

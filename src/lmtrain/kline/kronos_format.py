@@ -4,14 +4,13 @@ import math
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 from torch import Tensor
 
-from lmtrain.core.errors import UserError, first_line
-from lmtrain.core.files import atomic_write, read_json, write_json
+from lmtrain.core.errors import UserError
+from lmtrain.core.files import read_json, write_json
 from lmtrain.core.settings import checked
-from lmtrain.core.stored import check_weights
+from lmtrain.core.stored import WEIGHTS_FILE, check_weights, read_safetensors, write_safetensors
 from lmtrain.kline.reader import CHANNELS
 from lmtrain.kline.tokenizer_config import TokenizerConfig
 from lmtrain.nn.attention import rotary_frequencies
@@ -50,7 +49,7 @@ def read_tokenizer_config(folder: Path) -> TokenizerConfig:
     stored = read_json(path)
     if "learn_te" in stored or "model_type" in stored:
         what = "a Kronos predictor" if "learn_te" in stored else f"a {stored['model_type']} model"
-        raise UserError(f"{folder} holds {what}. Name a Kronos tokenizer's folder.")
+        raise UserError(f"{folder} holds {what}. Name a Kronos tokenizer's folder, or one that lmtrain wrote.")
     if stored.get("d_in", len(CHANNELS)) != len(CHANNELS):
         raise UserError(f"{path} has d_in={stored['d_in']}. Name a tokenizer of the channels {', '.join(CHANNELS)}.")
     stored = _kronos_settings(TokenizerConfig()) | stored
@@ -68,19 +67,14 @@ def read_tokenizer_config(folder: Path) -> TokenizerConfig:
 
 def read_weights(folder: Path, like: Weights, config: TokenizerConfig) -> Weights:
     """The folder's weights under the names of `like`. Upstream leaves a missing one random; we refuse it."""
-    path = folder / "model.safetensors"
-    try:
-        stored = safetensors.torch.load_file(path)
-    except (OSError, safetensors.SafetensorError) as error:
-        raise UserError(f"Cannot read {path}: {first_line(error)}. Copy or download the model again.") from error
-    constants = _constants(config)
+    path = folder / WEIGHTS_FILE
+    stored, constants = read_safetensors(path), _constants(config)
     check_weights({name: stored[name] for name in stored if name not in constants}, _unfused(like), path)
     return {name: torch.cat([stored[part] for part in _kronos_names(name)]) for name in like}
 
 
 def write_tokenizer(folder: Path, weights: Weights, config: TokenizerConfig) -> None:
-    with atomic_write(folder / "model.safetensors") as file:
-        file.write(safetensors.torch.save(_unfused(weights) | _constants(config), {"format": "pt"}))
+    write_safetensors(folder / WEIGHTS_FILE, _unfused(weights) | _constants(config))
     write_json(folder / "config.json", _kronos_settings(config))
 
 

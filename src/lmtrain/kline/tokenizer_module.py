@@ -6,11 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lmtrain.core.errors import UserError
 from lmtrain.core.module import TaskModule
 from lmtrain.core.optim import OptimizerFactory
 from lmtrain.core.schedules import ScheduleFactory
-from lmtrain.core.stored import TrainedModel
 from lmtrain.kline.data import KlineData
 from lmtrain.kline.scoring import TokenizerScores
 from lmtrain.kline.tokenizer import KlineTokenizer
@@ -25,7 +23,10 @@ if TYPE_CHECKING:
 class TokenizerModule(TaskModule):
     monitor = "mse"
     baseline = BASELINE
+    kinds = (TokenizerConfig.kind,)
+    data_type = KlineData
     network: KlineTokenizer
+    data: KlineData
 
     def __init__(
         self, config: TokenizerConfig, optimizer: OptimizerFactory, schedule: ScheduleFactory, seed: int = 0
@@ -39,25 +40,16 @@ class TokenizerModule(TaskModule):
         self.metric.update(self.network, batch)
 
     def trained_model(self) -> TrainedTokenizer:
-        return TrainedTokenizer(self.network, self._data.record())
-
-    def start_from(self, source: TrainedModel) -> None:
-        assert isinstance(source, TrainedTokenizer)
-        for name, size in source.network.config.sizes.items():
-            if self.network.config.sizes[name] != size:
-                raise UserError(
-                    f"The model in init_from has {name} {size}. Leave out model.{name}: the sizes come from it."
-                )
-        super().start_from(source)
+        return TrainedTokenizer(self.network, self.data.record())
 
     @torch.no_grad()
     def pictures(self) -> dict[str, "Figure"]:
         from lmtrain.kline import pictures  # matplotlib is slow to import
 
-        windows = self._data.splits["val"]
+        windows = self.data.splits["val"]
         raw = windows.raw(np.unique([0, len(windows) - 1]))
         mean, std = windows.spec.statistics(raw)
-        coarse, full, _ = self.network.eval()(windows.spec.scale(raw).to(self.device))
+        coarse, full, _ = self.network(windows.spec.scale(raw).to(self.device))
         versions = {"Real (validation split)": raw}
         for title, scaled in (("Rebuilt from both tokens", full), ("Rebuilt from the coarse token", coarse)):
             versions[title] = make_valid(unscale(scaled.cpu().numpy(), mean, std))
@@ -66,7 +58,3 @@ class TokenizerModule(TaskModule):
 
     def next_verb(self, run_dir: str, data: KlineData) -> list[str]:
         return ["encode", run_dir, data.source, "-o", "tokens.csv"]
-
-    @property
-    def _data(self) -> KlineData:
-        return self.trainer.datamodule  # type: ignore[attr-defined]

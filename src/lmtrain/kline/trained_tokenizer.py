@@ -12,7 +12,7 @@ import torch
 from lmtrain.core.batches import scoring_batches
 from lmtrain.core.errors import UserError
 from lmtrain.core.settings import parameters
-from lmtrain.core.stored import TrainedModel, check_weights
+from lmtrain.core.stored import TrainedModel, load_weights
 from lmtrain.kline import token_table
 from lmtrain.kline.reader import read_candles
 from lmtrain.kline.splits import MAX_SCORED_WINDOWS, longest_symbol, read_splits, short_symbols, warn_of_overlap
@@ -27,15 +27,13 @@ BASELINE = "repeating the previous candle"
 
 
 class TrainedTokenizer(TrainedModel):
-    kind = "kline_tokenizer"
+    kind = TokenizerConfig.kind
     network: KlineTokenizer
 
     @classmethod
     def from_checkpoint(cls, checkpoint: dict[str, Any], path: Path) -> Self:
         network = KlineTokenizer(TokenizerConfig(**checkpoint["model"]))
-        weights = {name.removeprefix("network."): weight for name, weight in checkpoint["state_dict"].items()}
-        check_weights(weights, network.state_dict(), path)
-        network.load_state_dict(weights)
+        load_weights(network, checkpoint["state_dict"], path)
         return cls(network.eval(), checkpoint["data"])
 
     @classmethod

@@ -1,0 +1,20 @@
+_target_: lmtrain.text.data.TextData
+path: null # null, with no hub: Python's own documentation
+val_path: null
+test_path: null
+hub: null # a dataset's name; `path` wins over it
+subset: null
+split: null # such as train[:5%]; null: the dataset's own splits
+text_column: text
+encoding: utf-8
+val_ratio: 0.1
+test_ratio: 0.0
+held_out_megabytes: 4.0
+tokenizer: bpe # or bytes, a tokenizer.json, a run or a hub name
+vocab_size: 1024
+mode: packed # or lines, or documents
+context: 128
+batch_size: 16
+val_limit: 128 # samples in each validation during training
+workers: 0
+cache_dir: null # null: ~/.cache/lmtrain

@@ -1,0 +1,1 @@
+"""Language models: a Transformer, causal or masked, and Mixture-of-Recursions."""

@@ -1,0 +1,62 @@
+"""The quality filter of line mode."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from lmtrain.core.settings import Count, Natural, Share
+
+
+@dataclass(frozen=True)
+class LineFilter:
+    """None turns a rule off. A dropped line counts against the first rule that it breaks."""
+
+    min_chars: Natural | None = None
+    max_chars: Count | None = None
+    min_spaces: Natural | None = None
+    bad_starts: list[str] | None = None  # in any case
+    max_full_stops: Share | None = None  # of the characters
+    unique_prefix: Count | None = None  # drop a line whose first so many characters came before
+    min_tokens: Natural | None = None  # both counts include the end token
+    max_tokens: Count | None = None  # None: the context
+    max_examples: Count | None = None  # in the training split
+
+    def sift(self, lines: Iterable[str], seen: set[str], dropped: Counter[str]) -> Iterator[str]:
+        """Apply the rules that need no tokenizer."""
+        for line in lines:
+            if rule := self._broken_rule(line.strip(), seen):
+                dropped[rule] += 1
+            else:
+                yield line
+
+    def broken_token_rule(self, tokens: int, context: int, kept_for_training: int) -> str | None:
+        if tokens < (self.min_tokens or 0):
+            return "min_tokens"
+        if tokens > (self.max_tokens or context):
+            return "max_tokens"
+        return "max_examples" if self.max_examples and kept_for_training >= self.max_examples else None
+
+    def report(self, dropped: dict[str, int], context: int) -> str:
+        """Every rule in force, with the lines that it dropped."""
+        rules = vars(self) | {"max_tokens": self.max_tokens or context}
+        counts = [f"{dropped.get(rule, 0):,} by {rule}={value}" for rule, value in rules.items() if value is not None]
+        return ", ".join([f"{dropped.get('blank', 0):,} blank", *counts])
+
+    def _broken_rule(self, line: str, seen: set[str]) -> str | None:
+        if not line:
+            return "blank"
+        if len(line) < (self.min_chars or 0):
+            return "min_chars"
+        if self.max_chars and len(line) > self.max_chars:
+            return "max_chars"
+        if self.min_spaces and line.count(" ") < self.min_spaces:
+            return "min_spaces"
+        if self.bad_starts and line.lower().startswith(tuple(map(str.lower, self.bad_starts))):
+            return "bad_starts"
+        if self.max_full_stops is not None and line.count(".") / len(line) > self.max_full_stops:
+            return "max_full_stops"
+        if self.unique_prefix:
+            if (prefix := line[: self.unique_prefix]) in seen:
+                return "unique_prefix"
+            seen.add(prefix)
+        return None

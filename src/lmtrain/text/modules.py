@@ -1,0 +1,123 @@
+"""The LightningModules that train the text networks."""
+
+import re
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+import torch.nn.functional as F
+from torch import Tensor
+
+from lmtrain.core.module import TaskModule
+from lmtrain.core.optim import OptimizerFactory
+from lmtrain.core.schedules import ScheduleFactory
+from lmtrain.text.config import ClassicConfig, MaskedConfig, RecursiveConfig, TextConfig, TransformerConfig
+from lmtrain.text.data import MaskedTextData, TextData
+from lmtrain.text.examples import Batch
+from lmtrain.text.scoring import TextScores, predict
+from lmtrain.text.tokenizer import TextTokenizer
+from lmtrain.text.trained import BASELINE, new_network
+from lmtrain.text.trained_causal import TrainedLanguageModel
+from lmtrain.text.trained_masked import MASK, TrainedMaskedModel
+from lmtrain.text.transformer import TextNetwork
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+class TextModule(TaskModule):
+    monitor = "loss"
+    baseline = BASELINE
+    data_type = TextData
+    network: TextNetwork
+    data: TextData
+
+    def __init__(
+        self,
+        config: TextConfig,
+        optimizer: OptimizerFactory,
+        schedule: ScheduleFactory,
+        tokenizer: TextTokenizer,
+        token_counts: list[int],
+        seed: int = 0,
+    ) -> None:
+        metric = TextScores(config, tokenizer, token_counts)
+        super().__init__(new_network(config, tokenizer.size), metric, optimizer, schedule, seed)
+        self.tokenizer = tokenizer
+
+    def losses(self, batch: Batch) -> dict[str, Tensor]:
+        logits_SV, targets_S, hidden = predict(self.network, batch)
+        cross_entropy = F.cross_entropy(logits_SV, targets_S)
+        terms = {"cross_entropy": cross_entropy, **hidden.terms} if hidden.terms else {}
+        return {"loss": cross_entropy + hidden.penalty, **terms}
+
+    def score(self, batch: Batch) -> None:
+        self.metric.update(self.network, batch)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        checkpoint["tokenizer"] = self.tokenizer.definition
+
+    def excerpt(self, data: TextData, tokens: int) -> str:
+        """The start of the validation split's middle example."""
+        examples = data.spans["val"]
+        row = examples[np.array([len(examples) // 2])].targets[0, :tokens].tolist()
+        return self.tokenizer.decode(row).strip("\ufffd")
+
+    def opening(self, data: TextData) -> str:
+        """A few words of it, with nothing that a shell would need escaped."""
+        words = re.findall(r"\w+", self.excerpt(data, 32))
+        return " ".join(words[1:6] or words)[:40]
+
+
+class LanguageModule(TextModule):
+    headline = "bits_per_byte"
+    kinds: ClassVar[tuple[str, ...]] = (TransformerConfig.kind, ClassicConfig.kind)
+
+    def trained_model(self) -> TrainedLanguageModel:
+        return TrainedLanguageModel(self.network, self.tokenizer, self.data.record())
+
+    def samples(self) -> dict[str, str]:
+        prompts = ["", self.excerpt(self.data, min(12, self.data.context // 2))]
+        texts = self.trained_model().generate(prompts, max_tokens=64, seed=0)
+        return dict(zip(("from_nothing", "from_validation_text"), texts, strict=True))
+
+    def next_verb(self, run_dir: str, data: TextData) -> list[str]:
+        return ["generate", run_dir, self.opening(data)]
+
+
+class RecursiveModule(LanguageModule):
+    kinds = (RecursiveConfig.kind,)
+
+    def samples(self) -> dict[str, str]:
+        raised = str.maketrans("0123456789", "⁰¹²³⁴⁵⁶⁷⁸⁹")
+        return super().samples() | {
+            "depths": "".join(text + str(depth).translate(raised) for text, depth in self._depths())
+        }
+
+    def pictures(self) -> dict[str, "Figure"]:
+        from lmtrain.text import pictures  # matplotlib is slow to import
+
+        shares = [share for name, share in self.scores.items() if name.startswith("val/share_at_depth")]
+        return {"depth": pictures.depth_use(self._depths(), shares)}
+
+    def _depths(self) -> list[tuple[str, int]]:
+        return self.trained_model().depths(self.excerpt(self.data, 256))
+
+
+class MaskedModule(TextModule):
+    kinds = (MaskedConfig.kind,)
+    data_type = MaskedTextData
+
+    def trained_model(self) -> TrainedMaskedModel:
+        return TrainedMaskedModel(self.network, self.tokenizer, self.data.record())
+
+    def samples(self) -> dict[str, str]:
+        text = self.excerpt(self.data, 48).replace(MASK, "")
+        masked = re.sub(r"((?:\s+\S+){4} )\w+", rf"\1{MASK}", text)
+        masked = masked if MASK in masked else text[:-1] + MASK
+        return {"fill": f"{text}\n\n{masked}\n\n{self.trained_model().fill(masked)}"}
+
+    def next_verb(self, run_dir: str, data: TextData) -> list[str]:
+        words = self.opening(data).split() or [""]
+        words[len(words) // 2] = MASK
+        return ["fill", run_dir, " ".join(words)]

@@ -1,0 +1,70 @@
+"""How well a network predicts text. Shapes: N a batch's real tokens, S those with a target, V vocabulary."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torchmetrics import Metric
+
+from lmtrain.text.config import MaskedConfig, RecursiveConfig, TextConfig
+from lmtrain.text.examples import UNSCORED, Batch
+from lmtrain.text.tokenizer import TextTokenizer
+from lmtrain.text.transformer import Hidden, TextNetwork, real_part
+
+
+def predict(network: TextNetwork, batch: Batch) -> tuple[Tensor, Tensor, Hidden]:
+    """The logits and targets of the scored tokens, and the states behind them."""
+    hidden = network.hidden(batch.tokens, batch.lengths)
+    targets_N = real_part(batch.targets, batch.lengths)
+    scored_S = (targets_N != UNSCORED).nonzero()[:, 0]
+    return network.logits(hidden.states_ND.index_select(0, scored_S)), targets_N[scored_S], hidden
+
+
+class TextScores(Metric):
+    """Sums over tokens, so each weighs alike. The baseline knows only how often training had each token."""
+
+    full_state_update = False
+    nats: Tensor  # the network's and the baseline's
+    hits: Tensor  # likewise
+    tokens: Tensor
+    bytes: Tensor
+    depth_counts: Tensor
+    unigram_V: Tensor
+    bytes_V: Tensor
+
+    def __init__(self, config: TextConfig, tokenizer: TextTokenizer, token_counts: list[int]) -> None:
+        super().__init__()
+        self.masked = isinstance(config, MaskedConfig)
+        self.recursions = config.recursions if isinstance(config, RecursiveConfig) else 0
+        smoothed = torch.tensor(token_counts) + 1
+        self.register_buffer("unigram_V", -(smoothed / smoothed.sum()).log(), persistent=False)
+        self.register_buffer("bytes_V", torch.from_numpy(tokenizer.byte_counts()), persistent=False)
+        self.add_state("nats", torch.zeros(2), "sum")
+        for name, shape in (("hits", (2,)), ("tokens", ()), ("bytes", ()), ("depth_counts", (self.recursions + 1,))):
+            self.add_state(name, torch.zeros(shape, dtype=torch.long), "sum")
+
+    def update(self, network: TextNetwork, batch: Batch) -> None:
+        logits_SV, targets_S, hidden = predict(network, batch)
+        self.nats += torch.stack(
+            [F.cross_entropy(logits_SV, targets_S, reduction="sum"), self.unigram_V[targets_S].sum()]
+        )
+        self.tokens += len(targets_S)
+        self.bytes += self.bytes_V[targets_S].sum()
+        if self.masked:
+            self.hits += torch.stack([logits_SV.argmax(-1) == targets_S, self.unigram_V.argmin() == targets_S]).sum(1)
+        if hidden.depth_N is not None:
+            self.depth_counts += hidden.depth_N.bincount(minlength=self.recursions + 1)
+
+    def compute(self) -> dict[str, Tensor]:
+        loss, baseline_loss = self.nats / self.tokens
+        if self.masked:
+            accuracy, baseline = self.hits / self.tokens
+            return {"loss": loss, "accuracy": accuracy, "baseline_loss": baseline_loss, "baseline_accuracy": baseline}
+        bits, baseline_bits = self.nats / self.bytes / math.log(2)
+        scores = {"loss": loss, "perplexity": loss.clamp(max=80).exp(), "bits_per_byte": bits}  # float32 ends at e^88
+        if self.recursions:
+            shares = {depth: self.depth_counts[depth] / self.tokens for depth in range(1, self.recursions + 1)}
+            scores["mean_depth"] = torch.stack([depth * share for depth, share in shares.items()]).sum()
+            scores |= {f"share_at_depth_{depth}": share for depth, share in shares.items()}
+        return scores | {"baseline_loss": baseline_loss, "baseline_bits_per_byte": baseline_bits}

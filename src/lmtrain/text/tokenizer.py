@@ -1,0 +1,146 @@
+"""Byte-level tokenizers. Each token stands for known bytes, so any string comes back exactly."""
+
+import codecs
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
+
+from lmtrain.core.errors import UserError, first_line
+from lmtrain.core.files import user_path
+from lmtrain.core.stored import BEST_MODEL
+
+FILE = "tokenizer.json"
+END = "<|endoftext|>"
+_OTHER_ENDS = ("<|end_of_text|>", "</s>", "<eos>")
+# Like GPT-2's words, but with their combining marks, and bounded: BPE is quadratic in a word, and DNA has no spaces.
+_WORDS = r"[ ']?[\p{L}\p{M}]{1,24}| ?\p{N}{1,3}| ?[^\s\p{L}\p{M}\p{N}]{1,24}|\s{1,24}(?!\S)|\s"
+_PROBE = "Ab  c\t\r\n\x00e\u0301 \ufb01 漢🙂 <|endoftext|> "
+
+# Byte-level vocabularies spell a printable byte as itself, and the others as the characters from U+0100 on.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE}
+_BYTE_OF |= {chr(256 + place): byte for place, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))}
+
+
+class TextTokenizer:
+    def __init__(self, definition: str) -> None:
+        """From the content of a `tokenizer.json`."""
+        self.definition = definition
+        self._backend = backend = Tokenizer.from_str(definition)
+        backend.encode_special_tokens = True  # so a literal <|endoftext|> stays text; it is not saved with the rest
+        vocabulary = backend.get_vocab()
+        self.size = max(vocabulary.values()) + 1
+        self.end = next(vocabulary[name] for name in (END, *_OTHER_ENDS) if name in vocabulary)
+        self.spellings = [b""] * self.size
+        added = backend.get_added_tokens_decoder()
+        for name, token in vocabulary.items():
+            if token not in added:
+                self.spellings[token] = bytes(map(_BYTE_OF.__getitem__, name))
+            elif not added[token].special:
+                self.spellings[token] = name.encode()
+
+    @classmethod
+    def train(cls, texts: Iterable[str], vocab_size: int, min_frequency: int) -> Self:
+        backend = Tokenizer(models.BPE())
+        backend.pre_tokenizer = pre_tokenizers.Sequence(
+            [
+                pre_tokenizers.Split(Regex(_WORDS), "isolated"),
+                pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+            ]
+        )
+        backend.decoder = decoders.ByteLevel()
+        trainer = trainers.BpeTrainer(
+            vocab_size=vocab_size,
+            min_frequency=min_frequency,
+            special_tokens=[END],
+            initial_alphabet=list(_BYTE_OF),
+            show_progress=False,
+        )
+        backend.train_from_iterator(texts, trainer)
+        return cls(backend.to_str())
+
+    @classmethod
+    def named(cls, name: str) -> Self:
+        """`bytes`, a `tokenizer.json`, a folder or run that has one, or a hub name."""
+        if name == "bytes":
+            return cls.train([], vocab_size=0, min_frequency=0)
+        path = _locate(name)
+        try:
+            definition = _made_lossless(json.loads(path.read_bytes()))
+        except Exception as error:  # `tokenizers` raises nothing narrower
+            raise UserError(f"Cannot read {path} as a tokenizer: {first_line(error)}. Name a {FILE}.") from error
+        try:
+            tokenizer = cls(definition)
+            if tokenizer.decode(tokenizer.encode(_PROBE)) == _PROBE:
+                return tokenizer
+        except KeyError:  # a token that is not spelt in bytes
+            pass
+        raise UserError(
+            f"The tokenizer {name} is not byte-level, so it cannot give every text back exactly. "
+            "Use data.tokenizer=bpe, or a byte-level one such as openai-community/gpt2."
+        )
+
+    def encode(self, text: str) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise UserError(f"The text holds {text[error.start]!a}, which is no character. Give it as UTF-8.") from None
+        return self.encode_batch([text])[0]
+
+    def encode_batch(self, texts: list[str]) -> list[list[int]]:
+        return [encoding.ids for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def decode(self, tokens: Iterable[int]) -> str:
+        return "".join(self.decode_stream(tokens))
+
+    def decode_stream(self, tokens: Iterable[int]) -> Iterator[str]:
+        """A string for each token, and one more. A character that spans several tokens comes with the last."""
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        yield from (decoder.decode(self.spellings[token]) for token in tokens)
+        yield decoder.decode(b"", final=True)
+
+    def byte_counts(self) -> np.ndarray:
+        """The end token counts as one byte, like the line feed that it replaces in line mode."""
+        return np.array([len(spelling) or 1 for spelling in self.spellings])
+
+
+def _locate(name: str) -> Path:
+    path = user_path(name)
+    for candidate in (path, path / FILE, path / BEST_MODEL / FILE):
+        if candidate.is_file():
+            return candidate
+    remedy = f"data.tokenizer takes bpe, bytes, a {FILE} or a hub name."
+    if path.exists() or path.suffix == ".json":
+        raise UserError(f"There is no tokenizer at {path}. {remedy}")
+    from huggingface_hub import hf_hub_download  # slow to import, and seldom needed
+
+    try:
+        return Path(hf_hub_download(name, FILE))
+    except Exception as error:  # its own, the system's and its HTTP client's errors share no base
+        raise UserError(
+            f"{name} is not a file here, and the Hugging Face hub did not give it: {first_line(error)}\n{remedy}"
+        ) from error
+
+
+def _made_lossless(definition: dict) -> str:
+    """Take out the steps that would change or cut a text, and add the bytes and the end token if they are missing."""
+    definition |= dict.fromkeys(("normalizer", "truncation", "padding", "post_processor"))
+    steps = definition["pre_tokenizer"] or {}
+    for step in steps.get("pretokenizers", [steps]):
+        if step.get("type") == "ByteLevel":
+            step["add_prefix_space"] = False
+    if isinstance(vocabulary := definition["model"]["vocab"], dict):
+        for added in definition["added_tokens"]:
+            added |= {"lstrip": False, "rstrip": False}
+            vocabulary[added["content"]] = added["id"]  # or the new bytes would shift it
+        missing = [letter for letter in _BYTE_OF if letter not in vocabulary]
+        vocabulary |= {letter: token for token, letter in enumerate(missing, max(vocabulary.values()) + 1)}
+    backend = Tokenizer.from_str(json.dumps(definition))
+    backend.add_special_tokens(
+        [next((end for end in (END, *_OTHER_ENDS) if backend.token_to_id(end) is not None), END)]
+    )
+    return backend.to_str()
