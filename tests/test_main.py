@@ -1,11 +1,12 @@
 import json
+import os
 import subprocess
 import sys
 
 import pandas as pd
 import pytest
 from pandas.testing import assert_frame_equal
-from samples import random_candles, save
+from samples import command, random_candles, save
 
 import lmtrain
 from lmtrain.__main__ import main
@@ -66,6 +67,11 @@ def test_generate_and_fill_print_what_python_gives(run, language_model, masked_m
     status, out, err = run("fill", masked_model, "the owl <mask> at 3")
     assert (status, out) == (0, "the owl hoots at 3\n")
     assert err.startswith("Mask 1: 'hoots'")
+
+
+def test_text_is_printed_as_utf8_in_any_locale(language_model):
+    done = command("lmtrain", "generate", language_model, "猫", env=os.environ | {"PYTHONIOENCODING": "cp1252"})
+    assert (done.returncode, done.stdout[0]) == (0, "猫")
 
 
 def test_evaluate_reads_text_as_it_is_told(run, language_model, tmp_path):

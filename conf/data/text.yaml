@@ -11,10 +11,10 @@ val_ratio: 0.1
 test_ratio: 0.0
 held_out_megabytes: 4.0
 tokenizer: bpe # or bytes, a tokenizer.json, a run or a hub name
-vocab_size: 1024
+vocab_size: 2048
 mode: packed # or lines, or documents
 context: 128
-batch_size: 16
+batch_size: 12
 val_limit: 128 # samples in each validation during training
 workers: 0
 cache_dir: null # null: ~/.cache/lmtrain

@@ -13,7 +13,7 @@ import typer
 from lmtrain import load
 from lmtrain.core.errors import UserError, exit_on_user_error
 from lmtrain.core.files import find_files, write_text
-from lmtrain.core.logs import routed
+from lmtrain.core.logs import print_in_utf8, routed
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -130,6 +130,7 @@ def _write_table(table: "DataFrame", output: Path | None) -> None:
 
 
 def main() -> None:
+    print_in_utf8()
     with exit_on_user_error(), routed():
         app(prog_name="lmtrain")
 

@@ -13,6 +13,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from lmtrain.core.errors import UserError, exit_on_user_error, first_line
+from lmtrain.core.logs import print_in_utf8
 from lmtrain.overrides import CONF, choices, for_hydra, typed_keys, unknown_choice
 
 if TYPE_CHECKING:
@@ -63,6 +64,7 @@ def _plain_errors() -> Iterator[None]:
 
 def main() -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # or Hydra prints errors in its own way
+    print_in_utf8()
     with exit_on_user_error(), _plain_errors():
         sys.argv[1:] = for_hydra(sys.argv[1:], sweep=bool({"-m", "--multirun"} & set(sys.argv)))
         _job()

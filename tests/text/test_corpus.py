@@ -69,6 +69,15 @@ def test_one_text_becomes_documents_at_blank_lines_or_else_at_lines():
         assert found["train"] + found["val"] == expected
 
 
+def test_a_title_does_not_make_the_rest_one_document():
+    found = documents(write("a.txt", ["Title", "", *sentences(100)]), mode="documents")
+    assert found["train"] + found["val"] == ["Title", *sentences(100)]
+
+
+def test_a_cells_lines_lose_their_carriage_returns():
+    assert documents(jsonl(["a\r\nb\r\nc"]), mode="lines") == {"train": ["a", "b"], "val": ["c"]}
+
+
 def test_each_rule_drops_and_counts_its_own_lines(monkeypatch):
     monkeypatch.setattr(spool, "PIECE", 16)
     dropped = {
@@ -84,20 +93,20 @@ def test_each_rule_drops_and_counts_its_own_lines(monkeypatch):
         "max_examples": "one too many lines",
     }
     kept = ["the first line", "a second\u2028line. Yes"]
-    rules = LineFilter(5, 50, 2, ["http"], 0.1, 10, 10, None, 2)
-    settings = {"val_path": write("val.txt", ["held out line"] * 2), "mode": "lines", "filter": rules, "context": 30}
+    rules = LineFilter(5, 50, 2, ["http"], 0.1, 10, 10, 30, 2)
+    settings = {"val_path": write("val.txt", ["held out line"] * 2), "mode": "lines", "filter": rules}
     path = write("a.txt", kept + list(dropped.values()))
     assert documents(path, tokenizer="bytes", **settings) == {"train": kept, "val": ["held out line"]}
     counts = Corpus(path, tokenizer="bytes", **settings).prepare().dropped
     assert counts == dict.fromkeys(dropped, 1) | {"unique_prefix": 2}
-    assert "1 by max_tokens=30" in rules.report(counts, 30)
+    assert "1 by max_tokens=30" in rules.report(counts)
 
 
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"mode": "lines", "filter": LineFilter(min_chars=99)}, "filter left no line.*1,000 by min_chars=99"),
-        ({"mode": "lines", "context": 2}, "by max_tokens=2"),
+        ({"mode": "lines", "filter": LineFilter(3, min_spaces=99)}, "(?s)Loosen data.filter.min_spaces.*1,000 by"),
+        ({"mode": "lines", "filter": LineFilter(max_tokens=2)}, "by max_tokens=2"),
         ({"val_ratio": 0}, "leaves no validation tokens"),
         ({"val_ratio": 0.5, "test_ratio": 0.5}, "nothing to train on"),
         ({"mode": "documents", "tokenizer_min_chars": 100}, "Lower data.tokenizer_min_chars"),

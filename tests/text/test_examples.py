@@ -22,7 +22,7 @@ def scored(batch):
 
 
 def test_scoring_has_each_token_once_after_the_one_before_it(file):
-    for examples in (Examples.blocks(file, 8), Examples.rows(file, 8, cut=False)):
+    for examples in (Examples.of(file, mode, 8) for mode in ("packed", "lines", "documents")):
         batch = examples[np.arange(len(examples))]
         assert scored(batch) == file[slice(1, None)].tolist()
         assert batch.tokens[batch.targets != UNSCORED].tolist() == file[slice(0, -1)].tolist()
@@ -31,7 +31,7 @@ def test_scoring_has_each_token_once_after_the_one_before_it(file):
 
 
 def test_each_training_pass_covers_everything_with_new_cuts(file):
-    examples, firsts = Examples.blocks(file, 16, training=True), set()
+    examples, firsts = Examples.of(file, "packed", 16, training=True), set()
     for number in range(5):
         batch = examples[np.arange(len(examples)) + number * len(examples)]
         assert set(scored(batch)) == set(file[slice(None)])
@@ -41,15 +41,21 @@ def test_each_training_pass_covers_everything_with_new_cuts(file):
 
 
 def test_a_row_is_one_document_with_its_end_token_if_that_fits(file):
-    examples = Examples.rows(file, 16)
+    examples = Examples.of(file, "documents", 16, training=True)
     batch = examples[np.arange(20)]
     assert len(examples) == 20
     assert not batch.tokens[:, 0].any()
     assert (batch.targets == 0).sum(1).tolist() == (np.diff(file.ends()) <= 16).tolist()
 
 
+def test_a_long_line_goes_on_in_further_samples(file):
+    examples = Examples.of(file, "lines", 8, training=True)
+    assert len(examples) == np.ceil(np.diff(file.ends()) / 8).sum()
+    assert scored(examples[np.arange(len(examples))]) == file[slice(1, None)].tolist()
+
+
 def test_masks_follow_the_seed_and_the_index_alone(file):
-    examples, indices = Examples.rows(file, 32), np.arange(20)
+    examples, indices = Examples.of(file, "lines", 32), np.arange(20)
     text, batch = examples[indices].targets, Masked(examples)[indices]
     hidden = batch.targets != UNSCORED
     assert hidden.sum(1).tolist() == [max(1, round(0.15 * (length - 1))) for length in batch.lengths.tolist()]

@@ -54,6 +54,11 @@ def test_a_bad_option_is_refused_at_once(language_model, options):
         lmtrain.load(language_model).stream("the", **options)
 
 
+def test_an_unknown_option_is_refused_with_the_known_ones(language_model):
+    with pytest.raises(UserError, match=r"no option max_new_tokens\. The options are max_tokens"):
+        lmtrain.load(language_model).generate("the", max_new_tokens=2)
+
+
 def test_fill_uses_both_sides_and_keeps_the_rest_as_typed(masked_model):
     model = lmtrain.load(masked_model)
     for animal, sound in SOUNDS.items():

@@ -45,11 +45,11 @@ def test_every_format_gives_the_same_documents(name):
 @pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "a.tsv", "a.parquet"])
 def test_random_documents_survive_any_chunking(name, monkeypatch):
     rng = random.Random(0)
+    texts = [random_string(rng, rng.randrange(1, 40)).replace("\r", "r") for _ in range(200)]
+    texts = [text.replace("\t", "t") if name == "a.tsv" else text for text in texts]
+    assert read(save_as(name, [*texts, "long " * 40_000])) == [*texts, "long " * 40_000]
     monkeypatch.setattr(readers, "CHUNK", 7)
-    texts = [random_string(rng, rng.randrange(1, 40)).replace("\r", "r") for _ in range(200)] + ["long " * 40_000]
-    assert read(save_as(name, texts[:-1])) == texts[:-1]
-    monkeypatch.undo()
-    assert read(save_as(Path(name).with_stem("b").name, texts)) == texts
+    assert read(save_as(name, texts)) == texts
 
 
 @pytest.mark.parametrize(
@@ -65,6 +65,7 @@ def test_a_file_means_the_same_however_it_was_saved(saved_as, named, newline):
     for name, text, expected in [
         ("a.txt", "café\nau lait\n", ["café\nau lait\n"]),
         ("a.csv", '\n Text ,id\n"café\nau lait",1\n\n,\nthé,2,,\n', ["café\nau lait", "thé"]),
+        ("b.csv", 'id, text\n1, "café, noir"\n  \n2, thé\n', ["café, noir", "thé"]),
         ("a.jsonl", '{"text": "café"}\n\n{"Text": "thé"}', ["café", "thé"]),
     ]:
         assert read(write(name, text.replace("\n", newline), saved_as), encoding=named) == expected
@@ -85,14 +86,43 @@ def test_each_file_of_a_folder_or_glob_is_a_document():
     [
         ("train.txt", "val.txt", "test.txt"),
         ("wiki.train.raw", "wiki.valid.raw", "wiki.test.raw"),
-        ("train/a.txt", "dev/a.txt", "test/a.txt"),
+        ("train/a.txt", "dev/b.txt", "test/c.txt"),
+        ("trainingData.txt", "evalData.txt", "testData.md"),
+        ("train-0-of-2.txt", "validation-0-of-1.txt", "test-0-of-1.txt"),
     ],
 )
 def test_a_folder_of_splits_is_used_as_split(names, caplog):
     for name, text in zip((*names, "README.md"), "abcd", strict=True):
         write(f"data/{name}", text)
-    assert documents("data") == {"train": ["a"], "val": ["b"], "test": ["c"]}
+    assert documents("data") == documents("data/**/*") == {"train": ["a"], "val": ["b"], "test": ["c"]}
     assert "left out: README.md" in caplog.text
+
+
+def test_stories_are_not_taken_for_splits(caplog):
+    for name in ("night_train", "the_test", "emma"):
+        write(f"books/{name}.txt", name)
+    assert documents("books", val_path=write("val.txt", "v"))["train"] == ["emma", "night_train", "the_test"]
+    assert "read as training text: the_test.txt" in caplog.text
+
+
+def test_a_folder_reports_what_it_leaves_out_and_skips_our_own(caplog):
+    for name in ("a.json", "b.png", "c.tar.gz", "runs/1/run.json", "runs/1/history.csv"):
+        write(name, '{"text": "0123456789"}')
+    for _ in range(2):
+        assert documents(".", cache_dir="cache") == {"train": ["012345678"], "val": ["9"]}
+    assert "left out: 1 .png, 1 .tar" in caplog.text
+
+
+def test_training_text_never_stands_in_for_a_held_out_split():
+    write("data/train.txt", "a")
+    write("data/test.txt", "b")
+    for settings, message in [
+        ({"val_path": "data"}, "data has no val split, only"),
+        ({"val_path": write("copy.txt", "a")}, "copy.txt is the training text over again"),
+        ({"split": "train[:5%]"}, "choose from a data.hub"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            documents("data", **settings)
 
 
 def test_a_saved_dataset_keeps_its_splits():
@@ -138,7 +168,10 @@ def test_an_unreachable_hub_is_named_with_a_way_on(monkeypatch):
         ("a.jsonl", b'{"text": "a"}\n{"body": "b"}', "Line 2 of a.jsonl has no column 'text'; it has 'body'"),
         ("a.jsonl", b'{"text": 5}', "holds 5, which is not text"),
         ("a.jsonl", b'{"text": "\\ud83d"}', "half a character"),
-        ("a.json", b'[{"text": "a"}]', "not an object"),
+        ("a.json", b'[{"text": "a"}]', "starts a JSON array"),
+        ("a.json", b'"a"', "not an object"),
+        ("a.txt", "a cup of tea".encode("utf-16-le"), "full of NULs"),
+        ("a.tsv", b'id\ttext\n1\t"so\n2\tb\n3\tend"', "line 2 of a.tsv: a quote at the start"),
         ("a.csv", b"id,body\n1,a", "it has 'id', 'body'.*data.text_column="),
         ("a.csv", b'id,text\n1,"a\nb"\n2,one, two', "Line 4 of a.csv has 3 fields, not 2"),
         ("a.csv", b"text,id\nbroken\nline,1", "Line 2 of a.csv has 1 fields, not 2"),

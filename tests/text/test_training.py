@@ -23,9 +23,9 @@ EXPERIMENTS = ["transformer_lm", "transformer_mlm", "mor_lm"]
 DIVISIBLE = ("data.mode=lines", "trainer.max_steps=3", "optim=adamw", "optim.eps=1e-3", "model.init_std=0.1")
 
 
-@pytest.fixture(params=["language_model", "recursive_model", "masked_model"])
-def run(request):
-    return request.getfixturevalue(request.param)
+@pytest.fixture(params=EXPERIMENTS)
+def run(request, language_model, masked_model, recursive_model):
+    return (language_model, masked_model, recursive_model)[EXPERIMENTS.index(request.param)]
 
 
 def test_every_stored_form_scores_what_the_run_reported(run):
@@ -45,7 +45,7 @@ def test_scores_are_what_their_names_say(language_model):
     size, loss = len(text.encode()) + 1, nats / (len(tokens) - 1)
     expected = {"loss": loss, "perplexity": math.exp(loss), "bits_per_byte": nats / math.log(2) / size}
     expected |= {"baseline_bits_per_byte": unigram_bits / size, "tokens": len(tokens) - 1}
-    for source in (text, [text], pd.DataFrame({"text": [text, None]}), write("a.txt", text)):
+    for source in (text, [text], {"text": [text]}, pd.DataFrame({"text": [text, None]}), write("a.txt", text)):
         scores = model.evaluate(source)
         assert {name: scores[name] for name in expected} == pytest.approx(expected, rel=1e-4)
 
@@ -60,7 +60,7 @@ def test_the_baseline_counts_the_training_split(text_file):
 def test_a_line_model_scores_every_token_of_new_text_and_reports_its_depths(recursive_model):
     model, line = lmtrain.load(recursive_model), "the cat purrs and then " * 30
     depths = model.depths(line)
-    scores = model.evaluate([line])
+    scores = model.evaluate(line)
     assert "".join(token for token, _ in depths) == line
     assert scores["tokens"] == len(depths) + 1
     assert scores["mean_depth"] == pytest.approx(sum(depth for _, depth in depths) / len(depths), abs=0.04)
@@ -157,7 +157,7 @@ def test_a_fine_tune_of_another_kind_or_size_is_refused(language_model, trained,
 
 def test_small_data_shortens_the_default_budget_but_not_a_typed_one():
     path = write("a.txt", "x" * 1000)
-    settings = (f"data.path={path}", "data.tokenizer=bytes", "model.width=8", "model.heads=1")
+    settings = (f"data.path={path}", "data.tokenizer=bytes", "model.width=8", "model.heads=1", "data.batch_size=16")
     assert lmtrain.train("transformer_lm", *settings).results["passes"] == 8
     assert lmtrain.train("transformer_lm", *settings, "trainer.max_steps=6").results["passes"] == 12
 

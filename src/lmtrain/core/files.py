@@ -17,12 +17,11 @@ def user_path(path: StrPath) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib's raises on a name such as ~draft)
 
 
-def find_files(pattern: StrPath, suffixes: Collection[str], recursive: bool = False) -> list[Path]:
+def find_files(pattern: StrPath, suffixes: Collection[str]) -> list[Path]:
     """The file itself, a folder's files with one of the suffixes, or a glob's matches."""
     path = user_path(pattern)
     if path.is_dir():
-        names = glob.glob("**" if recursive else "*", root_dir=path, recursive=True)  # noqa: PTH207 (it skips hidden ones)
-        files = [path / name for name in names if name.lower().endswith(tuple(suffixes)) and (path / name).is_file()]
+        files = [file for file in path.iterdir() if file.name.lower().endswith(tuple(suffixes)) and file.name[0] != "."]
         if not files:
             raise UserError(f"The folder {path} holds no {' or '.join(suffixes)} file. Name a file or a glob instead.")
     elif path.exists():  # before globbing, as a file's name may hold a bracket

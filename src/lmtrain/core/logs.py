@@ -1,5 +1,6 @@
 """Where messages go: ours to the terminal and the log, the libraries' to the log alone."""
 
+import io
 import logging
 import sys
 from collections.abc import Iterator
@@ -11,6 +12,12 @@ LOG_ONLY = {"log_only": True}  # the `extra` of a message that the terminal show
 MAX_LOG_BYTES = 5 << 20
 
 _LOGGERS = ("lmtrain", "lightning", "lightning.pytorch", "lightning.fabric", "py.warnings")
+
+
+def print_in_utf8() -> None:
+    """For entry points. Text may hold any character, and a locale's own encoding would refuse most."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
 
 
 class _Terminal(logging.Handler):

@@ -61,7 +61,7 @@ class Corpus:
     held_out_megabytes: Positive = 4.0  # the most that either ratio takes
 
     tokenizer: str = "bpe"
-    vocab_size: Annotated[Count, Field(ge=257, le=2**20)] = 1024
+    vocab_size: Annotated[Count, Field(ge=257, le=2**20)] = 2048
     min_frequency: Count = 2
     tokenizer_min_chars: Natural = 0  # BPE learns from documents longer than this
     tokenizer_megabytes: Positive = 10.0  # and from this much of them, which bounds its memory
@@ -84,8 +84,15 @@ class Corpus:
             log.warning(f"data.filter is for data.mode=lines, and does nothing to data.mode={self.mode}.")
         if given is None and self.tokenizer != "bpe":
             given = TextTokenizer.named(self.tokenizer)
+        if (self.split or self.subset) and not self.hub:
+            raise UserError("data.split and data.subset choose from a data.hub, and none is given. Leave them out.")
         found = self._sources()
         digests = {split: source.digest() for split, source in found.items()}
+        for split in found.keys() - {"train"}:
+            if digests[split] == digests["train"]:
+                raise UserError(
+                    f"{found[split].name} is the training text over again. Hold out other text for {split}."
+                )
 
         def build(folder: Path) -> dict[str, Any]:
             log.info(f"Turning {found['train'].name} into tokens")
@@ -94,7 +101,7 @@ class Corpus:
                 raise UserError("The text changed while it was being read. Run again once it is complete.")
             return notes
 
-        unused = (*_PATHS, "tokenizer", *(() if self.mode == "lines" else ("context", "filter")))
+        unused = (*_PATHS, "tokenizer", "context")
         settings = {name: value for name, value in self.settings().items() if name not in unused}
         folder, notes = cached(self.cache_dir, [digests, settings, given and given.definition], build)
         stored = TextTokenizer((folder / tokenizer.FILE).read_text("utf-8"))
@@ -106,6 +113,10 @@ class Corpus:
         for split, path in (("val", self.val_path), ("test", self.test_path)):
             if path:
                 parts = sources.from_path(path, self.text_column, self.encoding)
+                if len(parts) > 1 and split not in parts:
+                    raise UserError(
+                        f"{path} has no {split} split, only {', '.join(parts)}. Name a file in data.{split}_path."
+                    )
                 held_out[split] = parts.get(split, parts["train"])
         if self.path:
             taken = [file for source in held_out.values() for file in source.files]
@@ -164,7 +175,7 @@ class Corpus:
 
         def keep(tokens: int) -> bool:
             nonlocal kept
-            if self.mode == "lines" and (rule := self.filter.broken_token_rule(tokens, self.context, kept)):
+            if self.mode == "lines" and (rule := self.filter.broken_token_rule(tokens, kept)):
                 dropped[rule] += 1
                 return False
             kept += split == "train"
@@ -173,10 +184,10 @@ class Corpus:
         return keep
 
     def _refuse_empty(self, amount: int, name: str, dropped: Counter[str]) -> None:
-        if not amount and dropped.keys() - {"blank"}:
+        if not amount and (rules := dropped.keys() - {"blank"}):
             raise UserError(
-                f"The filter left no line of {name}. It dropped {self.filter.report(dropped, self.context)}.\n"
-                "Loosen a rule, as in data.filter.min_chars=null, raise data.context, or set data.mode=packed."
+                f"The filter left no line of {name}. Loosen data.filter.{max(rules, key=dropped.__getitem__)}, which "
+                f"dropped the most, or set it to null.\nLines dropped: {self.filter.report(dropped)}"
             )
         if not amount:
             raise UserError(f"There is no text in {name}. Name a file that holds some.")
@@ -189,10 +200,11 @@ def documents_of(
     if mode == "lines":
         lines = (line for document in source.documents() for line in split_at("\n", document))
         yield from ([line] for line in line_filter.sift(lines, seen, dropped))
-    elif mode == "documents" and source.is_one_text:  # its paragraphs, or its lines if it has no blank ones
+    elif mode == "documents" and source.is_one_text:  # its paragraphs, or its lines if hardly any are blank
         chunks = iter(next(source.documents()))
         start = next(chunks, "")
-        parts = split_at("\n\n" if "\n\n" in start.strip() else "\n", itertools.chain([start], chunks))
+        in_paragraphs = start.strip().count("\n\n") > start.count("\n") / 50
+        parts = split_at("\n\n" if in_paragraphs else "\n", itertools.chain([start], chunks))
         yield from ([part.strip("\n")] for part in parts)
     else:
         yield from source.documents()

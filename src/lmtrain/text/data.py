@@ -19,6 +19,8 @@ from lmtrain.text.trained import TrainedTextModel
 
 log = logging.getLogger(__name__)
 
+INHERITED = "init_from"  # what a fine-tune records as its `tokenizer`
+
 
 @dataclass(eq=False)
 class TextData(Corpus, TaskData):
@@ -27,7 +29,7 @@ class TextData(Corpus, TaskData):
     unit = "samples"
     varies_by_pass = True
 
-    batch_size: Count = 16
+    batch_size: Count = 12
     val_limit: Count = 128
     workers: Natural = 0
     seed: int = 0
@@ -42,7 +44,7 @@ class TextData(Corpus, TaskData):
         assert isinstance(source, TrainedTextModel)
         if self.tokenizer != "bpe":
             log.warning(f"A fine-tune keeps its model's tokenizer, so data.tokenizer={self.tokenizer} is not used.")
-        self._inherited, self.tokenizer = source.tokenizer, "init_from"
+        self._inherited, self.tokenizer = source.tokenizer, INHERITED
 
     @cached_property
     def prepared(self) -> Prepared:
@@ -56,10 +58,8 @@ class TextData(Corpus, TaskData):
 
     @cached_property
     def spans(self) -> dict[str, Examples]:
-        if self.mode == "packed":
-            files = self.prepared.splits
-            return {split: Examples.blocks(file, self.context, split == "train") for split, file in files.items()}
-        return {split: Examples.rows(file, self.context) for split, file in self.prepared.splits.items()}
+        files = self.prepared.splits
+        return {split: Examples.of(file, self.mode, self.context, split == "train") for split, file in files.items()}
 
     @property
     def splits(self) -> dict[str, Any]:
@@ -76,26 +76,29 @@ class TextData(Corpus, TaskData):
 
     def describe(self) -> list[str]:
         prepared = self.prepared
-        lines = [f"Data: {prepared.origins['train']}"]
-        for split, examples in self.spans.items():
-            tokens = len(examples.tokens)
-            line = f"  {split:5} {tokens:13,} tokens in {len(examples):,} {self.mode.replace('packed', 'blocks')}"
-            if (cut := tokens - examples.lengths.sum()) > 0:
-                line += f"; {cut / tokens:.1%} of them are past the context, and cut off"
-            lines.append(
-                line + (f", from {prepared.origins[split]}" if split in prepared.origins.keys() - {"train"} else "")
-            )
-        if self.mode == "lines":
-            lines.append(f"  Lines dropped: {self.filter.report(prepared.dropped, self.context)}")
-        origin = {"bpe": "a BPE of the training split", "init_from": "the model's own"}.get(
+        origin = {"bpe": "a BPE of the training split", INHERITED: "the model's own"}.get(
             self.tokenizer, self.tokenizer
         )
         bytes_a_token = np.average(prepared.tokenizer.byte_counts(), weights=prepared.token_counts)
         return [
-            *lines,
+            f"Data: {prepared.origins['train']}",
+            *map(self._describe_split, self.spans),
+            *([f"  Lines dropped: {self.filter.report(prepared.dropped)}"] if self.mode == "lines" else []),
             f"Tokenizer: {origin}; {prepared.tokenizer.size:,} tokens, {bytes_a_token:.2f} bytes a token",
             f"Token cache: {prepared.folder}",
         ]
+
+    def _describe_split(self, split: str) -> str:
+        examples = self.spans[split]
+        file = examples.tokens
+        facts = [f"  {split:5} {len(file):13,} tokens", f"{len(examples):,} samples of up to {self.context}"]
+        if self.mode != "packed":
+            facts.insert(1, f"{len(file.ends()) - 1:,} {self.mode}")
+        if (cut := len(file) - examples.lengths.sum()) > 0:
+            facts.append(f"which cuts off {cut / len(file):.1%} of the tokens")
+        if split != "train" and split in self.prepared.origins:
+            facts.append(f"from {self.prepared.origins[split]}")
+        return ", ".join(facts)
 
 
 @dataclass(eq=False)

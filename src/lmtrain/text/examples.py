@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lmtrain.text.corpus import Mode
 from lmtrain.text.token_files import TokenFile
 
 UNSCORED = -100  # a target that stays outside the loss
@@ -30,23 +31,22 @@ class Examples:
     shifting: bool = False
 
     @classmethod
-    def blocks(cls, tokens: TokenFile, context: int, training: bool = False) -> Self:
-        """Consecutive blocks. For training the file is a ring, and each pass cuts it in other places."""
-        starts = np.arange(0, len(tokens), context)
-        lengths = np.full_like(starts, context) if training else np.minimum(context, len(tokens) - starts)
-        return cls(tokens, starts, lengths, shifting=training)
-
-    @classmethod
-    def rows(cls, tokens: TokenFile, context: int, cut: bool = True) -> Self:
-        """A row for each document. What does not fit is cut off, or else goes on in further rows."""
+    def of(cls, tokens: TokenFile, mode: Mode, context: int, training: bool = False) -> Self:
+        """For scoring, every token is in exactly one span: what does not fit in the context goes on in the next."""
+        if mode == "packed":
+            starts = np.arange(0, len(tokens), context)
+            if training:  # the file is a ring, which each pass cuts in other places
+                return cls(tokens, starts, np.full_like(starts, context), shifting=True)
+            return cls(tokens, starts, np.minimum(context, len(tokens) - starts))
         ends = tokens.ends()
-        starts, stops = ends[:-1], ends[1:]
-        if not cut:
-            starts = np.concatenate(
-                [np.arange(start, stop, context) for start, stop in zip(starts, stops, strict=True)]
-            )
-            stops = ends[ends.searchsorted(starts, "right")]
-        return cls(tokens, starts, np.minimum(context, stops - starts))
+        starts, lengths = ends[:-1], np.diff(ends)
+        if mode == "documents" and training:
+            return cls(tokens, starts, np.minimum(context, lengths))
+        further = [
+            np.arange(ends[long] + context, ends[long + 1], context) for long in np.flatnonzero(lengths > context)
+        ]
+        starts = np.sort(np.concatenate([starts, *further]))
+        return cls(tokens, starts, np.diff(starts, append=ends[-1]))
 
     def __len__(self) -> int:
         return len(self.starts)

@@ -18,7 +18,7 @@ class LineFilter:
     max_full_stops: Share | None = None  # of the characters
     unique_prefix: Count | None = None  # drop a line whose first so many characters came before
     min_tokens: Natural | None = None  # both counts include the end token
-    max_tokens: Count | None = None  # None: the context
+    max_tokens: Count | None = None
     max_examples: Count | None = None  # in the training split
 
     def sift(self, lines: Iterable[str], seen: set[str], dropped: Counter[str]) -> Iterator[str]:
@@ -27,19 +27,19 @@ class LineFilter:
             if rule := self._broken_rule(line.strip(), seen):
                 dropped[rule] += 1
             else:
-                yield line
+                yield line.removesuffix("\r")  # which a JSON or Parquet cell may hold
 
-    def broken_token_rule(self, tokens: int, context: int, kept_for_training: int) -> str | None:
+    def broken_token_rule(self, tokens: int, kept_for_training: int) -> str | None:
         if tokens < (self.min_tokens or 0):
             return "min_tokens"
-        if tokens > (self.max_tokens or context):
+        if self.max_tokens and tokens > self.max_tokens:
             return "max_tokens"
         return "max_examples" if self.max_examples and kept_for_training >= self.max_examples else None
 
-    def report(self, dropped: dict[str, int], context: int) -> str:
+    def report(self, dropped: dict[str, int]) -> str:
         """Every rule in force, with the lines that it dropped."""
-        rules = vars(self) | {"max_tokens": self.max_tokens or context}
-        counts = [f"{dropped.get(rule, 0):,} by {rule}={value}" for rule, value in rules.items() if value is not None]
+        rules = {rule: value for rule, value in vars(self).items() if value is not None}
+        counts = [f"{dropped.get(rule, 0):,} by {rule}={value}" for rule, value in rules.items()]
         return ", ".join([f"{dropped.get('blank', 0):,} blank", *counts])
 
     def _broken_rule(self, line: str, seen: set[str]) -> str | None:

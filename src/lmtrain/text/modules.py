@@ -118,6 +118,7 @@ class MaskedModule(TextModule):
         return {"fill": f"{text}\n\n{masked}\n\n{self.trained_model().fill(masked)}"}
 
     def next_verb(self, run_dir: str, data: TextData) -> list[str]:
-        words = self.opening(data).split() or [""]
+        text = self.opening(data)
+        words = text.split() if " " in text else list(text or " ")
         words[len(words) // 2] = MASK
-        return ["fill", run_dir, " ".join(words)]
+        return ["fill", run_dir, (" " if " " in text else "").join(words)]

@@ -13,15 +13,17 @@ from lmtrain.core.errors import UserError, first_line
 
 Document = Iterable[str]  # in chunks of any size
 
-_JSON_LINES, _TABLES = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")
-_IN_A_FOLDER = (".txt", ".text", ".md", ".rst", ".raw", ".tokens", ".jsonl", ".ndjson", *_TABLES)
-SUFFIXES = (*_IN_A_FOLDER, ".parquet", ".gz")
+_JSON_LINES, _TABLES = (".jsonl", ".jsonlines", ".ndjson", ".json"), (".csv", ".tsv")
+SUFFIXES = (".txt", ".text", ".md", ".rst", ".raw", ".tokens", *_JSON_LINES, *_TABLES, ".parquet")
 CHUNK = 1 << 20
 
 
+def suffix_of(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
 def format_of(path: Path) -> str:
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    return suffix if suffix in (*_JSON_LINES, *_TABLES, ".parquet") else ".txt"
+    return suffix if (suffix := suffix_of(path)) in (*_JSON_LINES, *_TABLES, ".parquet") else ".txt"
 
 
 def read_documents(path: Path, column: str, encoding: str) -> Iterator[Document]:
@@ -75,12 +77,16 @@ def _alike(names: Iterable[str], column: str) -> list[str]:
 def _chunks(path: Path, encoding: str) -> Iterator[str]:
     try:
         with _open(path, encoding) as file:
-            while chunk := file.read(CHUNK):
+            chunk = file.read(CHUNK)
+            if chunk.count("\0", 0, 512) > max(8, len(chunk[:512]) / 4):  # as in a tar, or UTF-16 without a BOM
+                raise UnicodeError("it is full of NULs")
+            while chunk:
                 yield chunk
+                chunk = file.read(CHUNK)
     except UnicodeError as error:
         raise UserError(
             f"{path} is not {encoding} text ({getattr(error, 'reason', error)}). If it is text, name its encoding, "
-            "as in data.encoding=cp1252 or data.encoding=utf-16 (--encoding to evaluate)."
+            "as in data.encoding=cp1252 or data.encoding=utf-16 (--encoding to evaluate). Unpack an archive first."
         ) from None
     except LookupError:
         raise UserError(f"There is no text encoding {encoding}. Name one such as utf-16, cp1252 or gbk.") from None
@@ -99,6 +105,8 @@ def _json_lines(lines: Iterable[str], path: Path, column: str) -> Iterator[Docum
         if not line.strip():
             continue
         where, remedy = f"Line {number:,} of {path}", "Mend or delete it: each line must be one whole JSON object."
+        if line.lstrip().startswith("["):
+            raise UserError(f"{where} starts a JSON array. Save the file as JSON Lines, with one object on each line.")
         try:
             row = json.loads(line)
         except json.JSONDecodeError as error:
@@ -120,14 +128,17 @@ def _table(lines: Iterator[str], path: Path, column: str) -> Iterator[Document]:
     names = headers[delimiter]
     place = names.index(find_column(names, column, path))
     csv.field_size_limit(2**31 - 1)  # a document can be far longer than its usual 128 KB
-    rows = csv.reader((f"{line}\n" for line in lines), delimiter=delimiter, strict=True)
+    spaced = f"{delimiter} " in header  # as typed by hand
+    rows = csv.reader((f"{line}\n" for line in lines), delimiter=delimiter, skipinitialspace=spaced, strict=True)
     remedy = f'Put a text that holds {delimiter!r}, a quote or a line break in "quotes", and double the quotes inside.'
     start = number + 1
     try:
         for row in rows:
-            if any(row[len(names) :]) or (any(row) and len(row) < len(names)):
-                raise UserError(f"Line {start:,} of {path} has {len(row)} fields, not {len(names)}. {remedy}")
-            if any(row):
+            if any(map(str.strip, row)):
+                if len(row) < len(names) or any(row[len(names) :]):
+                    raise UserError(f"Line {start:,} of {path} has {len(row)} fields, not {len(names)}. {remedy}")
+                if delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in row):
+                    raise csv.Error("a quote at the start of a text takes in the rows below")
                 yield [row[place]]
             start = number + rows.line_num + 1
     except csv.Error as error:

@@ -2,22 +2,19 @@
 
 import hashlib
 import logging
-import re
 import sys
-from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from lmtrain.core.errors import UserError, first_line
-from lmtrain.core.files import StrPath, find_files, user_path
-from lmtrain.text import readers
+from lmtrain.core.files import StrPath, user_path
+from lmtrain.text import folders, readers
+from lmtrain.text.folders import SPLIT_NAMES
 from lmtrain.text.readers import Document
 
 log = logging.getLogger(__name__)
-
-_SPLITS = {"train": "train", "test": "test"} | dict.fromkeys(("val", "valid", "validation", "dev"), "val")
 
 
 @dataclass
@@ -41,15 +38,12 @@ def from_path(path: StrPath, column: str, encoding: str, without: Collection[Pat
     folder = user_path(path)
     if any((folder / marker).is_file() for marker in ("dataset_dict.json", "state.json")):
         return _from_saved_dataset(folder, column)
-    files = [
-        file for file in find_files(path, readers.SUFFIXES, recursive=True) if not any(map(file.samefile, without))
-    ]
-    if not files:
+    held_out = {file.resolve() for file in without}
+    if not (files := [file for file in folders.text_files(path) if file.resolve() not in held_out]):
         raise UserError(
             f"{path} is held out as well, so nothing is left to train on. Name other files for one of them."
         )
-    splits = _named_splits(files, folder) if folder.is_dir() else {}
-    return {split: _from_files(group, column, encoding) for split, group in (splits or {"train": files}).items()}
+    return {split: _from_files(group, column, encoding) for split, group in folders.by_split(files).items()}
 
 
 def from_hub(name: str, subset: str | None, split: str | None, column: str) -> dict[str, Source]:
@@ -61,20 +55,6 @@ def from_hub(name: str, subset: str | None, split: str | None, column: str) -> d
             "Check data.hub, data.subset, data.split and the connection, or download the text and set data.path."
         ) from error
     return _from_dataset(dataset, f"{name} {split or ''}".strip(), column, lambda part: part._fingerprint)
-
-
-def _named_splits(files: list[Path], folder: Path) -> dict[str, list[Path]]:
-    """Nothing, unless most files are named for a split: one story among many may have a train in its title."""
-    groups, others = defaultdict[str, list[Path]](list), list[Path]()
-    for file in files:
-        words = re.findall("[a-z]+", str(file.relative_to(folder)).lower())
-        named = {_SPLITS[word] for word in words if word in _SPLITS}
-        (groups[named.pop()] if len(named) == 1 else others).append(file)
-    if "train" not in groups or len(groups) == 1 or len(others) > len(files) / 2:
-        return {}
-    if others:
-        log.warning(f"Named for no split of {folder}, so left out: {', '.join(file.name for file in others[:8])}")
-    return groups
 
 
 def _from_files(files: list[Path], column: str, encoding: str) -> Source:
@@ -104,9 +84,15 @@ def _from_dataset(dataset: Any, name: str, column: str, digest: Callable[[Any], 
         return {"train": source(dataset, name)}
     if len(dataset) == 1:
         return {"train": source(*dataset.values(), name)}  # type: ignore[call-arg]
-    if "train" not in dataset:
-        raise UserError(f"{name} has no train split, only {', '.join(dataset)}. Name one: its folder, or data.split=.")
-    return {_SPLITS[split]: source(part, f"{name} {split}") for split, part in dataset.items() if split in _SPLITS}
+    named = {SPLIT_NAMES[split]: split for split in dataset if split in SPLIT_NAMES}
+    if "train" not in named:
+        raise UserError(
+            f"{name} has no train split, only {', '.join(dataset)}. "
+            "Name one's own folder in data.path, or with data.hub name it in data.split."
+        )
+    if others := [split for split in dataset if split not in named.values()]:
+        log.warning(f"These splits of {name} are left out: {', '.join(others)}")
+    return {ours: source(dataset[theirs], f"{name} {theirs}") for ours, theirs in named.items()}
 
 
 def _datasets() -> Any:

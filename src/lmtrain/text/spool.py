@@ -38,10 +38,11 @@ class Spool:
     def cut_off(self, size: float, whole_documents: bool) -> tuple[Self, Self]:
         """All but the last `size` bytes or so, and those. A document stays whole if one ends near the cut."""
         bounds, wanted = self.bounds, int(self.bounds[-1] - size)
-        inner = bounds[1:-1]
-        nearest = inner[np.abs(inner - wanted).argmin()] if len(inner) else bounds[-1]
+        after = int(bounds.searchsorted(wanted))
+        around = bounds[max(1, after - 1) : min(len(self), after + 1)]
+        nearest = min(around, key=lambda bound: abs(bound - wanted), default=bounds[-1])
         cut = nearest if whole_documents or abs(nearest - wanted) < size / 2 else self._character_start(wanted)
-        head, tail = np.append(bounds[bounds < cut], cut), np.append(cut, bounds[bounds > cut])
+        head, tail = np.append(bounds[: bounds.searchsorted(cut)], cut), np.append(cut, bounds[bounds > cut])
         return replace(self, bounds=head), replace(self, bounds=tail)
 
     def pieces(self) -> Iterator[tuple[str, bool]]:

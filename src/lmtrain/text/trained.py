@@ -1,11 +1,10 @@
 """What every trained text model can do: be stored, be opened, and score text."""
 
 import logging
-import sys
+import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import asdict, fields
-from os import PathLike
 from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
 from typing import Any, Self
@@ -91,10 +90,10 @@ class TrainedTextModel(TrainedModel):
         return asdict(self.network.config)
 
     def inherited_settings(self) -> dict[str, dict[str, Any]]:
-        return {"model": self.network.config.sizes, "data": {"context": self.context}}
+        return {"model": self.network.config.sizes, "data": {"context": self.context, "mode": self.data["mode"]}}
 
     def evaluate(self, source: Any = None, encoding: str = "utf-8", text_column: str | None = None) -> dict[str, Any]:
-        """On a path, a list of documents, a DataFrame, or a string of several lines. No filter applies to those."""
+        """On a path, a list of documents, a table, or a string of several lines. No filter applies to those."""
         if source is None:
             split, examples = self._held_out()
             return self._score(examples) | {"split": split}
@@ -104,9 +103,7 @@ class TrainedTextModel(TrainedModel):
             if not len(spool):
                 raise UserError(f"There is no text in {found.name}. Give some to score.")
             file = write_tokens(Path(folder, "tokens"), spool, self.tokenizer)
-            packed = mode == "packed"
-            examples = Examples.blocks(file, self.context) if packed else Examples.rows(file, self.context, cut=False)
-            return self._score(examples) | {"split": "file"}
+            return self._score(Examples.of(file, mode, self.context)) | {"split": "file"}
 
     def _held_out(self) -> tuple[str, Examples]:
         corpus = build(Corpus, {setting.name: self.data[setting.name] for setting in fields(Corpus)})
@@ -117,8 +114,7 @@ class TrainedTextModel(TrainedModel):
         if prepared.fingerprint != self.data["fingerprint"]:
             raise UserError("The data has changed since this model was trained. Name a file to evaluate it on.")
         split = "test" if "test" in prepared.splits else "val"
-        cut = Examples.blocks if corpus.mode == "packed" else Examples.rows
-        return split, cut(prepared.splits[split], self.context)
+        return split, Examples.of(prepared.splits[split], corpus.mode, self.context)
 
     @torch.no_grad()
     def _score(self, spans: Examples) -> dict[str, Any]:
@@ -137,14 +133,19 @@ def scored_text(metrics: dict[str, Any]) -> str:
 
 
 def _source(source: Any, encoding: str, column: str) -> sources.Source:
-    if isinstance(source, str) and "\n" in source:
+    if isinstance(source, str) and (
+        "\n" in source or max(map(len, os.fsencode(source).split(b"/"))) > 255
+    ):  # no path is
         return sources.from_texts("the string", [source])
-    if isinstance(source, str | PathLike):
+    if isinstance(source, str | os.PathLike):
         parts = sources.from_path(source, column, encoding)
         found = parts.get("test") or parts.get("val") or parts["train"]
         if len(parts) > 1:
             log.info(f"Scoring {found.name}")
         return found
-    if "pandas" in sys.modules and isinstance(source, sys.modules["pandas"].DataFrame):
-        source = source[readers.find_column(map(str, source.columns), column, "The DataFrame")].dropna()
-    return sources.from_texts("the texts", source if isinstance(source, Sequence) else list(source))
+    columns = (
+        source if isinstance(source, Mapping) else getattr(source, "columns", getattr(source, "column_names", None))
+    )
+    if columns is not None:  # a dict, a DataFrame or a Dataset
+        source = source[readers.find_column(map(str, columns), column, "The table")]
+    return sources.from_texts("the texts", list(source.dropna() if hasattr(source, "dropna") else source))

@@ -10,7 +10,7 @@ import torch
 from pydantic import Field
 
 from lmtrain.core.errors import UserError
-from lmtrain.core.settings import Count, Natural, NonNegative, Share, checked
+from lmtrain.core.settings import Count, Natural, NonNegative, Share, checked, parameters
 from lmtrain.nn.sampling import sample
 from lmtrain.text.generation import continue_prompts
 from lmtrain.text.trained import BASELINE, TrainedTextModel, scored_text
@@ -69,6 +69,8 @@ class TrainedLanguageModel(TrainedTextModel):
 
     def _steps(self, prompts: list[str], options: dict[str, Any]) -> Iterator[dict[int, int]]:
         """Checks its input at once, and generates as it is read."""
+        if unknown := options.keys() - (known := parameters(Sampling)):
+            raise UserError(f"There is no option {min(unknown)}. The options are {', '.join(known)}.")
         sampling, rows = Sampling(**checked(Sampling, options)), [self._prompt_tokens(prompt) for prompt in prompts]
         generator = torch.Generator(self.network.device)
         generator.manual_seed(generator.seed() if sampling.seed is None else sampling.seed)
