@@ -7,14 +7,10 @@ import argparse
 from pathlib import Path
 
 import numpy as np
-from processes import train
+from processes import report, train
 
 import lmtrain
 from lmtrain.kline import read_candles
-
-
-def report(name: str, value: float, limit: float) -> None:
-    print(f"{name:58} {value:10.4g}   at most {limit:<7.4g} {'met' if value <= limit else 'MISSED'}", flush=True)
 
 
 def default_run(name: str, out: Path, *overrides: str) -> dict[str, float]:

@@ -19,6 +19,8 @@ from lmtrain.overrides import choices
 def measure(out: Path, experiment: str, precision: str, compiled: bool, overrides: list[str]) -> str:
     name = f"{experiment} {precision} {'compiled' if compiled else 'eager'}"
     settings = f"experiment={experiment}", f"trainer.precision={precision}", f"compile={compiled}"
+    if experiment == "transformer_lm_classic":
+        settings += ("data.hub=null",)  # the sample text, in place of a download
     results = train(out / name, *settings, *overrides)
     score = results["metrics"][results["monitor"]]
     return f"{name:46} {results['monitor']} {score:.4f}  {results['train_seconds']:5.1f} s of training"

@@ -1,4 +1,4 @@
-"""Training runs as whole processes, timed from outside."""
+"""Training runs as whole processes, timed from outside and set beside their targets."""
 
 import json
 import os
@@ -22,3 +22,7 @@ def train(run_dir: Path, *overrides: str) -> dict:
         sys.exit(run_dir.with_name(f"{run_dir.name}.txt").read_text())
     measured = {"seconds": time.perf_counter() - began, "gigabytes": usage.ru_maxrss * 1024 / 1e9}  # Linux counts KiB
     return json.loads((run_dir / "results.json").read_text()) | measured
+
+
+def report(name: str, value: float, limit: float) -> None:
+    print(f"{name:58} {value:10.4g}   at most {limit:<7.4g} {'met' if value <= limit else 'MISSED'}", flush=True)

@@ -6,7 +6,7 @@ defaults:
   - override /schedule: hold_decay
 
 module: lmtrain.text.modules.LanguageModule
-epoch_limit: 8
+epoch_limit: 5
 eval_every: 200
 checkpoint_every: 200
 trainer:

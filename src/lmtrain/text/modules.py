@@ -4,12 +4,12 @@ import re
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
-import torch.nn.functional as F
 from torch import Tensor
 
 from lmtrain.core.module import TaskModule
 from lmtrain.core.optim import OptimizerFactory
 from lmtrain.core.schedules import ScheduleFactory
+from lmtrain.nn.loss import cross_entropy
 from lmtrain.text.config import ClassicConfig, MaskedConfig, RecursiveConfig, TextConfig, TransformerConfig
 from lmtrain.text.data import MaskedTextData, TextData
 from lmtrain.text.examples import Batch
@@ -46,9 +46,9 @@ class TextModule(TaskModule):
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         logits_SV, targets_S, hidden = predict(self.network, batch)
-        cross_entropy = F.cross_entropy(logits_SV, targets_S)
-        terms = {"cross_entropy": cross_entropy, **hidden.terms} if hidden.terms else {}
-        return {"loss": cross_entropy + hidden.penalty, **terms}
+        loss = cross_entropy(logits_SV, targets_S)
+        terms = {"cross_entropy": loss, **hidden.terms} if hidden.terms else {}
+        return {"loss": loss + hidden.penalty, **terms}
 
     def score(self, batch: Batch) -> None:
         self.metric.update(self.network, batch)

@@ -66,8 +66,10 @@ class MixtureOfRecursions(Transformer):
 
     def _recur(self, blocks: list[nn.Module], x_ND: Tensor, rotation: Rotation, route: Route, scope: Scope) -> Tensor:
         """Gather the route's tokens, and add to each a gated share of what the blocks would add."""
-        x_MD, cos, sin = (part.index_select(0, route.index_M) for part in (x_ND, *rotation))
         gate_M1 = self.config.gate_scale * route.gate_M[:, None]
+        if len(gate_M1) == len(x_ND):
+            return x_ND.lerp(_run(blocks, x_ND, rotation, scope), gate_M1)
+        x_MD, cos, sin = (part.index_select(0, route.index_M) for part in (x_ND, *rotation))
         return x_ND.index_add(0, route.index_M, gate_M1 * (_run(blocks, x_MD, (cos, sin), scope) - x_MD))
 
 

@@ -4,6 +4,7 @@ Shapes: N the tokens of a batch, C those that took the recursion before, M those
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -24,9 +25,11 @@ class Route:
     kept_C: Tensor | None = None  # its decisions, for those that came from the recursion before
 
 
-def _scores(linear: nn.Module, x_CD: Tensor) -> Tensor:
+def _scores(linear: Any, x_CD: Tensor) -> Tensor:
+    """`linear` of the RMS-normalised states. Scaling its few outputs is cheaper than scaling its inputs."""
     with torch.autocast(x_CD.device.type, enabled=False):  # 16 bits would tie many tokens
-        return linear(F.rms_norm(x_CD, x_CD.shape[-1:]))
+        rms_C1 = torch.linalg.vector_norm(x_CD, dim=-1, keepdim=True).clamp(min=1e-6) / x_CD.size(-1) ** 0.5
+        return F.linear(x_CD, linear.weight) / rms_C1 + linear.bias
 
 
 class ExpertChoice(nn.Module):
