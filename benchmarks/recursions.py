@@ -23,9 +23,11 @@ from lmtrain.text.scoring import predict
 SEEDS = (0, 1, 2)
 
 
-def backward(network: torch.nn.Module, batch: Batch) -> None:
-    logits, targets, hidden = predict(network.train(), batch)
-    (cross_entropy(logits, targets) + hidden.penalty).backward()
+def backward(network: torch.nn.Module, batch: Batch, bf16: bool = False) -> None:
+    with torch.autocast("cpu", enabled=bf16):
+        logits, targets, hidden = predict(network.train(), batch)
+        loss = cross_entropy(logits, targets) + hidden.penalty
+    loss.backward()
 
 
 def flops(network: torch.nn.Module, batch: Batch) -> int:
@@ -35,7 +37,7 @@ def flops(network: torch.nn.Module, batch: Batch) -> int:
     return counter.get_total_flops()
 
 
-def step_seconds(networks: dict[str, torch.nn.Module], batch: Batch, rounds: int = 200) -> dict[str, float]:
+def step_seconds(networks: dict[str, torch.nn.Module], batch: Batch, bf16: bool, rounds: int = 200) -> dict[str, float]:
     """The median of whole optimiser steps, taken in turn so that the machine's noise falls on both alike."""
     hardware.keep_freed_memory()
     optimizers = {name: optim.muon(lr=1e-6)(network, True) for name, network in networks.items()}
@@ -43,7 +45,7 @@ def step_seconds(networks: dict[str, torch.nn.Module], batch: Batch, rounds: int
     for name, network in [*networks.items()] * rounds:
         began = time.perf_counter()
         network.zero_grad()
-        backward(network, batch)
+        backward(network, batch, bf16)
         torch.nn.utils.clip_grad_norm_(network.parameters(), 1.0)
         optimizers[name].step()
         times[name].append(time.perf_counter() - began)
@@ -64,10 +66,11 @@ def main() -> None:
     model, steps = lmtrain.load(arguments.out / "mor0"), runs["mor"][0]["step"]
     sizes = model.network.config.sizes
     plain = "experiment=transformer_lm", *(f"model.{size}={sizes[size]}" for size in ("width", "heads", "layers"))
+    rows = OmegaConf.load(arguments.out / "mor0/config.yaml").data.batch_size
+    plain += f"data.context={model.context}", f"data.batch_size={rows}"
     run("probe", *plain, "trainer.max_steps=1")
     networks = {"mor": model.network, "plain": lmtrain.load(arguments.out / "probe").network}
 
-    rows = OmegaConf.load(arguments.out / "mor0/config.yaml").data.batch_size
     tokens = torch.randint(model.tokenizer.size, (rows, model.context))
     batch = Batch(tokens, torch.full((rows,), model.context), tokens)
     cost = {name: flops(network, batch) for name, network in networks.items()}
@@ -75,7 +78,7 @@ def main() -> None:
     runs["plain"] = [run(f"plain{seed}", *plain, budget, f"seed={seed}") for seed in SEEDS]
 
     networks["plain"] = lmtrain.load(arguments.out / "plain0").network
-    seconds, loss, weights = step_seconds(networks, batch), {}, {}
+    loss, weights = {}, {}
     for name, results in runs.items():
         losses = [result["metrics"]["val/loss"] for result in results]
         loss[name], weights[name] = (
@@ -84,13 +87,16 @@ def main() -> None:
         )
         bits = statistics.mean(result["metrics"]["val/bits_per_byte"] for result in results)
         print(
-            f"{name:5} {results[0]['step']} steps of {cost[name] / 1e9:.2f} GFLOP and {seconds[name] * 1e3:.0f} ms; "
+            f"{name:5} {results[0]['step']} steps of {cost[name] / 1e9:.2f} GFLOP; "
             f"{weights[name]:,} weights outside the embedding; val/loss {', '.join(f'{x:.4f}' for x in losses)}, "
             f"mean {loss[name]:.4f}; {bits:.4f} bits a byte"
         )
     report("loss, over the plain Transformer's", loss["mor"] / loss["plain"], 1.01)
     report("weights outside the embedding, likewise", weights["mor"] / weights["plain"], 0.6)
-    report("time of a step, likewise", seconds["mor"] / seconds["plain"], 1 / 1.15)
+    for bf16 in sorted({False, hardware.has_fast_bf16("cpu")}):
+        mor, plain = step_seconds(networks, batch, bf16).values()
+        name = f"a step in {'bf16' if bf16 else 'float32'}, {mor * 1e3:.0f} ms over {plain * 1e3:.0f} ms"
+        report(name, mor / plain, 1 / 1.15)
 
 
 if __name__ == "__main__":
