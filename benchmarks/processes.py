@@ -24,5 +24,6 @@ def train(run_dir: Path, *overrides: str) -> dict:
     return json.loads((run_dir / "results.json").read_text()) | measured
 
 
-def report(name: str, value: float, limit: float) -> None:
-    print(f"{name:58} {value:10.4g}   at most {limit:<7.4g} {'met' if value <= limit else 'MISSED'}", flush=True)
+def report(name: str, value: float, limit: float, at_least: bool = False) -> None:
+    bound, met = ("at least", value >= limit) if at_least else ("at most", value <= limit)
+    print(f"{name:58} {value:10.4g}   {bound} {limit:<7.4g} {'met' if met else 'MISSED'}", flush=True)

@@ -16,7 +16,7 @@ seed: 0
 epochs: null # the budget, where trainer.max_steps is not given
 epoch_limit: null # shortens an experiment's own budget on small data
 eval_every: 500 # optimiser steps, or `epoch`
-checkpoint_every: 500
+checkpoint_every: 500 # likewise
 compile: auto
 
 early_stopping:

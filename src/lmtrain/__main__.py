@@ -12,7 +12,7 @@ import typer
 
 from lmtrain import load
 from lmtrain.core.errors import UserError, exit_on_user_error
-from lmtrain.core.files import find_files, write_text
+from lmtrain.core.files import find_files, user_path, write_text
 from lmtrain.core.logs import print_in_utf8, routed
 
 if TYPE_CHECKING:
@@ -28,6 +28,7 @@ app = typer.Typer(
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A run folder, checkpoint, exported folder or hub name.")]
 Output = Annotated[Path | None, typer.Option("--output", "-o", help="Write to this file, not to standard output.")]
+Encoding = Annotated[str | None, typer.Option(help="For text that is not UTF-8.")]
 
 
 @app.command(epilog="Example: lmtrain encode runs/btc candles.csv -o tokens.csv")
@@ -58,28 +59,56 @@ def generate(
     """Print the prompt, and the model's continuation as it comes."""
     stream = _verb(load(model), "generate", method="stream")
     pieces = stream(prompt, max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
-    _write_text(itertools.chain([prompt], pieces), output)
+    _write_text(itertools.chain([prompt], pieces, ["\n"]), output)
 
 
 @app.command(epilog='Example: lmtrain fill runs/plays "to be or <mask> to be"')
 def fill(model: Model, text: str, output: Output = None) -> None:
     """Put the likeliest token in place of each <mask>. The runners-up go to standard error."""
     loaded = load(model)
-    _write_text([_verb(loaded, "fill")(text)], output)
+    _write_text([_verb(loaded, "fill")(text), "\n"], output)
     for number, candidates in enumerate(loaded.candidates(text), 1):
         print(f"Mask {number}:", ", ".join(f"{word!r} {chance:.1%}" for word, chance in candidates), file=sys.stderr)
+
+
+@app.command(epilog="Example: lmtrain translate runs/de-en news.de -o news.en")
+def translate(
+    model: Model,
+    file: Annotated[str | None, typer.Argument(help="Standard input by default.", show_default=False)] = None,
+    beam: Annotated[int | None, typer.Option(help="Hypotheses kept for a sentence: 5, or 1 for greedy.")] = None,
+    length_penalty: Annotated[float | None, typer.Option(help="1, or more for longer translations.")] = None,
+    encoding: Encoding = None,
+    output: Output = None,
+) -> None:
+    """Write a line of translation for each line read."""
+    from lmtrain.core.text_files import read_lines
+
+    path = None if file in (None, "-") else user_path(str(file))
+    if path and output and output.exists() and path.exists() and output.samefile(path):
+        raise _overwrites_input(output)
+    stream = _verb(load(model), "translate", method="stream")
+    options = _given(beam=beam, length_penalty=length_penalty)
+    if path is None and sys.stdin.isatty():
+        print("Type a sentence on each line. Ctrl-D ends.", file=sys.stderr)
+        options["at_once"] = 1
+    _write_text((f"{line}\n" for line in stream(read_lines(path, encoding or "utf-8"), **options)), output)
 
 
 @app.command(epilog="Example: lmtrain evaluate runs/btc other.csv")
 def evaluate(
     model: Model,
     file: Annotated[str | None, typer.Argument()] = None,
-    encoding: Annotated[str | None, typer.Option(help="For text that is not UTF-8.")] = None,
+    encoding: Encoding = None,
     text_column: Annotated[str | None, typer.Option(help="For a table of text, if not the one of training.")] = None,
+    source_lang: Annotated[str | None, typer.Option(help="For pairs: a suffix, column or number from 1.")] = None,
+    target_lang: Annotated[str | None, typer.Option(help="Likewise.")] = None,
+    beam: Annotated[int | None, typer.Option(help="For pairs, as in translate.")] = None,
 ) -> None:
     """Print the metrics on a file, or on the model's own held-out split, as JSON."""
     loaded = load(model)
-    options = {name: value for name, value in (("encoding", encoding), ("text_column", text_column)) if value}
+    options = _given(
+        encoding=encoding, text_column=text_column, source_lang=source_lang, target_lang=target_lang, beam=beam
+    )
     if strays := options.keys() - inspect.signature(loaded.evaluate).parameters:
         raise UserError(f"A {loaded.kind} model takes no --{min(strays).replace('_', '-')}. Leave it out.")
     metrics = loaded.evaluate(file, **options)
@@ -97,6 +126,10 @@ def export(
     print(f"Wrote {load(model).export(folder, overwrite)}", file=sys.stderr)
 
 
+def _given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
 def _verb(model: Any, verb: str, method: str | None = None) -> Callable[..., Any]:
     if not hasattr(model, verb):
         verbs = [command.callback.__name__ for command in app.registered_commands if command.callback]
@@ -108,9 +141,9 @@ def _verb(model: Any, verb: str, method: str | None = None) -> Callable[..., Any
 
 def _write_text(pieces: Iterable[str], output: Path | None) -> None:
     if output:
-        write_text(output, "".join(pieces) + "\n")
+        write_text(output, "".join(pieces))
     else:
-        for piece in itertools.chain(pieces, ["\n"]):
+        for piece in pieces:
             print(piece, end="", flush=True)
 
 
@@ -118,7 +151,11 @@ def _protect_input(file: str, output: Path | None) -> None:
     from lmtrain.kline.tables import SUFFIXES
 
     if output and output.exists() and any(output.samefile(source) for source in find_files(file, SUFFIXES)):
-        raise UserError(f"Writing {output} would overwrite the input. Give -o another name.")
+        raise _overwrites_input(output)
+
+
+def _overwrites_input(output: Path) -> UserError:
+    return UserError(f"Writing {output} would overwrite the input. Give -o another name.")
 
 
 def _write_table(table: "DataFrame", output: Path | None) -> None:

@@ -11,6 +11,7 @@ from lightning.pytorch.utilities import rank_zero_only
 from omegaconf import OmegaConf
 
 from lmtrain.core import hardware, logs
+from lmtrain.core.data import TaskData
 from lmtrain.core.errors import UserError
 from lmtrain.core.files import user_path, write_text
 from lmtrain.core.history import EarlyStopping
@@ -27,7 +28,7 @@ from lmtrain.core.settings import (
     suggestion,
 )
 from lmtrain.core.stored import TrainedModel, weights_fingerprint
-from lmtrain.core.trainer import examples_per_step, resolve_hardware, steps_for, trainer_setting_names
+from lmtrain.core.trainer import parts_per_step, resolve_hardware, steps_for, trainer_setting_names
 from lmtrain.core.training import Training
 from lmtrain.loading import load_model
 from lmtrain.overrides import groups, is_path
@@ -55,7 +56,7 @@ def _top_level(
     epochs: Positive | None,
     epoch_limit: Positive | None,
     eval_every: Count | Literal["epoch"],
-    checkpoint_every: Count,
+    checkpoint_every: Count | Literal["epoch"],
     compile: Literal["auto"] | bool,
 ) -> None:
     """The names and ranges of the settings outside any section."""
@@ -86,7 +87,7 @@ def run_experiment(experiment: str, settings: Settings, typed: set[str]) -> Run:
 
         identity = _identity(experiment, settings, data.record()["fingerprint"], source)
         run = Run(user_path(settings["run_dir"] or default_run_dir(experiment, identity)))
-        _resolve_autos(settings, len(data.splits["train"]), data.batch_size)
+        _resolve_autos(settings, data)
         training = Training(
             experiment=experiment,
             run=run,
@@ -191,18 +192,19 @@ def _identity(experiment: str, settings: Settings, data_fingerprint: str, source
     }
 
 
-def _resolve_autos(settings: Settings, examples: int, batch_size: int) -> None:
+def _resolve_autos(settings: Settings, data: TaskData) -> None:
     trainer = settings["trainer"]
     trainer |= resolve_hardware(**trainer)
-    per_step = examples_per_step(trainer, batch_size)
+    examples, per_step = len(data.splits["train"]), data.examples_per_step(parts_per_step(trainer))
     if trainer["max_steps"] is None:
         if settings["epochs"] is None:
             raise UserError("The run has no budget. Set trainer.max_steps or epochs.")
         trainer["max_steps"] = steps_for(settings["epochs"], examples, per_step)
     if settings["epoch_limit"]:
         trainer["max_steps"] = min(trainer["max_steps"], steps_for(settings["epoch_limit"], examples, per_step))
-    if settings["eval_every"] == "epoch":
-        settings["eval_every"] = steps_for(1, examples, per_step)
+    for name in ("eval_every", "checkpoint_every"):
+        if settings[name] == "epoch":
+            settings[name] = steps_for(1, examples, per_step)
     if settings["compile"] == "auto":
         settings["compile"] = trainer["max_steps"] >= COMPILE_FROM_STEPS and hardware.has_compiler()
     elif settings["compile"] and trainer["accelerator"] == "cpu" and not hardware.has_compiler():

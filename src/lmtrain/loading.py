@@ -14,6 +14,7 @@ KINDS = {
     "transformer_lm_classic": "lmtrain.text.trained_causal:TrainedLanguageModel",
     "mor_lm": "lmtrain.text.trained_causal:TrainedLanguageModel",
     "transformer_mlm": "lmtrain.text.trained_masked:TrainedMaskedModel",
+    "seq2seq": "lmtrain.translation.trained:TrainedTranslator",
 }
 
 

@@ -29,7 +29,8 @@ def is_path(key: str) -> bool:
 
 def _is_verbatim(key: str) -> bool:
     """Whether the value is text that may hold anything, as `train[:5%]` does."""
-    return is_path(key) or key in ("data.hub", "data.subset", "data.split", "data.text_column")
+    names = ("hub", "subset", "split", "text_column", "source_lang", "target_lang")
+    return is_path(key) or key in (f"data.{name}" for name in names)
 
 
 def for_hydra(arguments: list[str], sweep: bool = False) -> list[str]:

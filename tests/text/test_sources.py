@@ -9,6 +9,7 @@ import pytest
 from texts import documents, random_string, sentences, write
 
 from lmtrain import UserError
+from lmtrain.core import text_files
 from lmtrain.text import readers
 from lmtrain.text.sample import python_documentation
 
@@ -48,7 +49,7 @@ def test_random_documents_survive_any_chunking(name, monkeypatch):
     texts = [random_string(rng, rng.randrange(1, 40)).replace("\r", "r") for _ in range(200)]
     texts = [text.replace("\t", "t") if name == "a.tsv" else text for text in texts]
     assert read(save_as(name, [*texts, "long " * 40_000])) == [*texts, "long " * 40_000]
-    monkeypatch.setattr(readers, "CHUNK", 7)
+    monkeypatch.setattr(text_files, "CHUNK", 7)
     assert read(save_as(name, texts)) == texts
 
 

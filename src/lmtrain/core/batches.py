@@ -38,6 +38,10 @@ class TrainingBatches:
         for micro_batch in range(self.first_step * self.accumulation, len(self)):
             yield self.indices(micro_batch, self.rank)
 
+    @property
+    def examples_per_step(self) -> float:
+        return self.batch_size * self.accumulation * self.ranks
+
     def indices(self, micro_batch: int, rank: int) -> np.ndarray:
         start = (micro_batch * self.ranks + rank) * self.batch_size
         epochs, places = np.divmod(np.arange(start, start + self.batch_size), self.examples)

@@ -57,6 +57,14 @@ class TaskData(LightningDataModule, ABC):
         """The module's arguments that the data decides, such as a vocabulary."""
         return {}
 
+    def examples_per_step(self, parts: int) -> float:
+        """On average, when a step has so many micro-batches over all its ranks."""
+        plan = {"examples": len(self.splits["train"]), "batch_size": self.batch_size, "accumulation": parts}
+        return self.training_batches(**plan, steps=1, seed=0).examples_per_step
+
+    def training_batches(self, **plan: Any) -> TrainingBatches:
+        return TrainingBatches(**plan)
+
     def weigh(self, indices: np.ndarray) -> int:
         """How many things the loss of these training examples is a mean of."""
         return len(indices)
@@ -77,7 +85,7 @@ class TaskData(LightningDataModule, ABC):
         trainer = self._trainer()
         if trainer.max_steps < 1:
             raise UserError("lmtrain trains in one long epoch, counted in steps. Give the Trainer max_steps.")
-        self._batches = TrainingBatches(
+        self._batches = self.training_batches(
             examples=len(self.splits["train"]),
             batch_size=self.batch_size,
             steps=trainer.max_steps,

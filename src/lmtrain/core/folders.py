@@ -1,15 +1,13 @@
-"""Which files a path stands for, and which split each is named for."""
+"""The files in a folder, and the split that each is named for."""
 
 import logging
 import os
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
+from collections.abc import Collection
 from pathlib import Path
 
-from lmtrain.core.errors import UserError
-from lmtrain.core.files import StrPath, find_files, user_path
 from lmtrain.core.stored import RECORD_FILE
-from lmtrain.text.readers import SUFFIXES, suffix_of
 
 log = logging.getLogger(__name__)
 
@@ -21,27 +19,20 @@ SPLIT_NAMES = {
 _OUR_OWN = {"run.json", RECORD_FILE, "train.bin"}  # these mark a run, an export and a token cache
 
 
-def text_files(path: StrPath) -> list[Path]:
-    folder = user_path(path)
-    if not folder.is_dir():
-        return find_files(path, SUFFIXES)
+def files_below(folder: Path) -> list[Path]:
+    """In its subfolders too, without hidden files and our own folders."""
     found = []
     for parent, children, names in os.walk(folder):
         ours = bool(_OUR_OWN.intersection(names)) and Path(parent) != folder
         children[:] = [] if ours else [name for name in children if name[0] != "."]
         found += [Path(parent, name) for name in names if name[0] != "." and not ours]
-    if not (files := sorted(file for file in found if suffix_of(file) in SUFFIXES)):
-        raise UserError(f"The folder {folder} holds no {', '.join(SUFFIXES)} file. Name a file or a glob instead.")
-    if others := Counter(suffix_of(file) or "with no suffix" for file in {*found} - {*files}):
-        listing = ", ".join(f"{count:,} {suffix}" for suffix, count in sorted(others.items()))
-        log.warning(f"Files of {folder} that are left out: {listing}. A glob reads files of any name.")
-    return files
+    return sorted(found)
 
 
-def by_split(files: list[Path]) -> dict[str, list[Path]]:
+def by_split(files: list[Path], suffixes: Collection[str]) -> dict[str, list[Path]]:
     """Splits are files or folders whose names differ in the split alone, so a story about a train is none."""
     root = os.path.commonpath([file.absolute().parent for file in files])
-    labels = {file: label for file in files if (label := _label(file.absolute().relative_to(root)))}
+    labels = {file: label for file in files if (label := _label(file.absolute().relative_to(root), suffixes))}
     families = defaultdict(set)
     for split, family in labels.values():
         families[family].add(split)
@@ -52,23 +43,23 @@ def by_split(files: list[Path]) -> dict[str, list[Path]]:
 
     if not splits:
         if {split for split, _ in labels.values()} > {"train"}:
-            held_out = _listing([file for file, (split, _) in labels.items() if split != "train"])
+            held_out = listing([file for file, (split, _) in labels.items() if split != "train"])
             log.warning(f"These are read as training text: {held_out}. If they are held out, set data.val_path.")
         return {"train": files}
     if others := sorted({*files}.difference(*splits.values())):
-        log.warning(f"Other files are named for the splits, so these are left out: {_listing(others)}")
+        log.warning(f"Other files are named for the splits, so these are left out: {listing(others)}")
     return dict(splits)
 
 
-def _label(path: Path) -> tuple[str, str] | None:
+def _label(path: Path, suffixes: Collection[str]) -> tuple[str, str] | None:
     """The first split that the path names, and the words around it, without numbers or suffixes."""
     for depth, part in enumerate(path.parts):
         words = [word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+", part)]
         if len(named := {SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES}) == 1:
-            rest = [word for word in words if word not in SPLIT_NAMES and f".{word}" not in (*SUFFIXES, ".gz")]
+            rest = [word for word in words if word not in SPLIT_NAMES and f".{word}" not in (*suffixes, ".gz")]
             return named.pop(), "/".join([*path.parts[:depth], *rest])
     return None
 
 
-def _listing(files: list[Path]) -> str:
+def listing(files: list[Path]) -> str:
     return ", ".join(file.name for file in files[:8]) + (f" and {len(files) - 8:,} more" if len(files) > 8 else "")

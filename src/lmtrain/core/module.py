@@ -70,17 +70,23 @@ class TaskModule(LightningModule, ABC):
         """Texts by name, for TensorBoard. Called after each validation."""
         return {}
 
+    def notes(self) -> dict[str, Any]:
+        """What `results.json` must say for its metrics to be understood."""
+        return {}
+
     def setup(self, stage: str) -> None:
         self.data = self.trainer.datamodule  # type: ignore[attr-defined]
 
     def start_from(self, source: TrainedModel) -> None:
         self.network.load_state_dict(source.network.state_dict())
 
-    def compile_blocks(self) -> None:
+    def compile_blocks(self) -> bool:
+        """Whether the network has any."""
+        blocks = [module for module in self.network.modules() if isinstance(module, Block)]
         # Alike blocks share one compilation, and compiling in place keeps `_orig_mod.` out of checkpoints.
-        for module in self.network.modules():
-            if isinstance(module, Block):
-                module.compile()
+        for block in blocks:
+            block.compile()
+        return bool(blocks)
 
     @contextmanager
     def as_loaded(self) -> Iterator[None]:

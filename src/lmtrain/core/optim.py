@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from lmtrain.core.muon import Muon
 from lmtrain.core.settings import NonNegative, Positive, ShareBelowOne
-from lmtrain.nn.block import Block
+from lmtrain.nn.block import HiddenLayer
 
 OptimizerFactory = Callable[[nn.Module, bool], Optimizer]  # (network, whether to fuse the update)
 Betas = tuple[ShareBelowOne, ShareBelowOne]
@@ -34,11 +34,11 @@ def muon(
     betas: Betas = (0.9, 0.99),
     eps: Positive = 1e-8,
 ) -> OptimizerFactory:
-    """Muon for the matrices inside blocks. The other weights get AdamW at `adamw_lr_ratio * lr`, without decay."""
+    """Muon for the matrices of hidden layers. Other weights get AdamW at `adamw_lr_ratio * lr`, without decay."""
 
     def build(network: nn.Module, fused: bool) -> Optimizer:
-        blocks = nn.ModuleList(module for module in network.modules() if isinstance(module, Block))
-        matrices = dict.fromkeys(weight for weight in blocks.parameters() if weight.ndim == 2)
+        layers = nn.ModuleList(module for module in network.modules() if isinstance(module, HiddenLayer))
+        matrices = dict.fromkeys(weight for weight in layers.parameters() if weight.ndim == 2)
         others = [weight for weight in network.parameters() if weight not in matrices]
         groups = [
             {"params": list(matrices), "muon_momentum": momentum, "weight_decay": weight_decay},

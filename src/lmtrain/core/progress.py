@@ -28,7 +28,7 @@ def chart(trainer: Trainer, values: dict[str, float], step: int) -> None:
 class Reporter(Callback):
     """Averages the loss terms over `every` steps, so that the device is seldom waited for."""
 
-    def __init__(self, history: History, examples_per_step: int, unit: str, every: int) -> None:
+    def __init__(self, history: History, examples_per_step: float, unit: str, every: int) -> None:
         self.history = history
         self.examples_per_step = examples_per_step
         self.unit = unit

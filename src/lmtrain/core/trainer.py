@@ -65,13 +65,14 @@ def resolve_hardware(
     return {"accelerator": device_type, "devices": devices, "precision": precision}
 
 
-def examples_per_step(settings: dict[str, Any], batch_size: int) -> int:
+def parts_per_step(settings: dict[str, Any]) -> int:
+    """The micro-batches of one optimiser step, over all ranks."""
     devices = settings["devices"] if isinstance(settings["devices"], int) else len(settings["devices"])
-    return batch_size * devices * settings["num_nodes"] * settings["accumulate_grad_batches"]
+    return devices * settings["num_nodes"] * settings["accumulate_grad_batches"]
 
 
-def steps_for(epochs: float, examples: int, per_step: int) -> int:
-    return math.ceil(epochs * examples / per_step)
+def steps_for(epochs: float, examples: int, per_step: float) -> int:
+    return max(1, math.ceil(round(epochs * examples / per_step, 6)))  # or rounding in `per_step` could add a step
 
 
 def build_trainer(settings: dict[str, Any], eval_every: int, callbacks: list[Callback], logger: Logger) -> Trainer:

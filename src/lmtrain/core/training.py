@@ -19,7 +19,7 @@ from lmtrain.core.progress import Reporter, Sampler, chart
 from lmtrain.core.run_folder import Run
 from lmtrain.core.stored import BEST_CHECKPOINT, read_checkpoint
 from lmtrain.core.summary import STILL_IMPROVING, summarise
-from lmtrain.core.trainer import build_trainer, examples_per_step
+from lmtrain.core.trainer import build_trainer, parts_per_step
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ class Training:
     fine_tune: bool
 
     def __post_init__(self) -> None:
-        self.per_step = examples_per_step(self.trainer_settings, self.data.batch_size)
+        self.per_step = self.data.examples_per_step(parts_per_step(self.trainer_settings))
         self.parameters = sum(weight.numel() for weight in self.module.parameters())
         monitor = f"val/{self.module.monitor}"
         self.keeper = Keeper(self.run.path, monitor, self.eval_every, self.checkpoint_every, self.early_stopping)
@@ -57,12 +57,11 @@ class Training:
         """Train, or go on from the last checkpoint; then score the best one. Any ending is put on record."""
         self._announce()
         hardware.keep_freed_memory()
-        if self.compile:
+        if self.compile and self.module.compile_blocks():
             log.info("Compiling: the first step can take a minute")
-            self.module.compile_blocks()
         try:
             self.trainer.fit(self.module, self.data, ckpt_path=self.run.last_checkpoint, weights_only=True)
-            outcome = self._outcome() | {"metrics": self._score_best()}
+            outcome = self._outcome() | {"metrics": self._score_best()} | self.module.notes()
         except (Interrupted, SystemExit, KeyboardInterrupt):  # Lightning turns Ctrl-C outside the steps into an exit
             self._record({"status": "interrupted"})
             step = self.trainer.global_step
@@ -90,7 +89,7 @@ class Training:
         log.info(f"Device: {trainer.world_size} x {device}; precision {trainer.precision}")
         for line in self.data.describe():
             log.info(line)
-        log.info(f"Budget: {trainer.max_steps:,} steps of {self.per_step:,} {self.data.unit}")
+        log.info(f"Budget: {trainer.max_steps:,} steps of {self.per_step:,.0f} {self.data.unit}")
         log.info(f"{'Continuing in' if self.run.last_checkpoint else 'Run folder:'} {self.run}")
         if trainer.precision == "bf16-mixed" and not hardware.has_fast_bf16(trainer.strategy.root_device.type):
             log.warning("This device only emulates bf16, which can be 100 times slower. Prefer trainer.precision=auto.")

@@ -7,7 +7,11 @@ from torch import Tensor, nn
 from lmtrain.nn.attention import NORM_EPS, Attention, Rotation, Scope, rotation_at
 
 
-class Block(nn.Module):
+class HiddenLayer(nn.Module):
+    """Marks a layer between the embeddings and the output, whose matrices suit Muon."""
+
+
+class Block(HiddenLayer):
     def __init__(
         self,
         width: int,

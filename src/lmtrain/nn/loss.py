@@ -11,18 +11,22 @@ class _CrossEntropy(torch.autograd.Function):
     """torch's backward fills two more (N, V) tensors, which costs a small model a tenth of its step."""
 
     @staticmethod
-    def forward(context: Any, logits_NV: Tensor, targets_N: Tensor) -> Tensor:
+    def forward(context: Any, logits_NV: Tensor, targets_N: Tensor, smoothing: float) -> Tensor:
         log_chances_NV = logits_NV.log_softmax(-1)
         context.save_for_backward(log_chances_NV, targets_N)
-        return F.nll_loss(log_chances_NV, targets_N)
+        context.smoothing = smoothing
+        loss = F.nll_loss(log_chances_NV, targets_N)
+        return loss.lerp(-log_chances_NV.mean(), smoothing) if smoothing else loss
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         log_chances_NV, targets_N = context.saved_tensors
         errors_NV = log_chances_NV.exp_()
-        errors_NV[torch.arange(len(targets_N), device=targets_N.device), targets_N] -= 1
-        return errors_NV.mul_(gradient / len(targets_N)), None
+        if context.smoothing:
+            errors_NV -= context.smoothing / errors_NV.size(1)
+        errors_NV[torch.arange(len(targets_N), device=targets_N.device), targets_N] -= 1 - context.smoothing
+        return errors_NV.mul_(gradient / len(targets_N)), None, None
 
 
-def cross_entropy(logits_NV: Tensor, targets_N: Tensor) -> Tensor:
-    return _CrossEntropy.apply(logits_NV, targets_N)
+def cross_entropy(logits_NV: Tensor, targets_N: Tensor, smoothing: float = 0.0) -> Tensor:
+    return _CrossEntropy.apply(logits_NV, targets_N, smoothing)

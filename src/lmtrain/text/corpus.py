@@ -16,9 +16,10 @@ from pydantic import Field
 from lmtrain.core.errors import UserError
 from lmtrain.core.files import user_path, write_text
 from lmtrain.core.settings import Count, Natural, Positive, ShareBelowOne
+from lmtrain.core.text_files import split_at
 from lmtrain.text import sample, sources, tokenizer
 from lmtrain.text.line_filter import LineFilter
-from lmtrain.text.readers import Document, split_at
+from lmtrain.text.readers import Document
 from lmtrain.text.sources import Source
 from lmtrain.text.spool import Spool
 from lmtrain.text.token_cache import cached

@@ -1,41 +1,35 @@
 """From one file, or one `datasets` table, to its documents. Nothing here holds a whole file in memory."""
 
-import codecs
 import csv
-import gzip
-import json
-import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from lmtrain.core.errors import UserError, first_line
+from lmtrain.core.text_files import CHUNK, JSON_LINES, json_objects, read_chunks, split_at, suffix_of, whole_characters
 
 Document = Iterable[str]  # in chunks of any size
 
-_JSON_LINES, _TABLES = (".jsonl", ".jsonlines", ".ndjson", ".json"), (".csv", ".tsv")
-SUFFIXES = (".txt", ".text", ".md", ".rst", ".raw", ".tokens", *_JSON_LINES, *_TABLES, ".parquet")
-CHUNK = 1 << 20
-
-
-def suffix_of(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+_TABLES = (".csv", ".tsv")
+SUFFIXES = (".txt", ".text", ".md", ".rst", ".raw", ".tokens", *JSON_LINES, *_TABLES, ".parquet")
 
 
 def format_of(path: Path) -> str:
-    return suffix if (suffix := suffix_of(path)) in (*_JSON_LINES, *_TABLES, ".parquet") else ".txt"
+    return suffix if (suffix := suffix_of(path)) in (*JSON_LINES, *_TABLES, ".parquet") else ".txt"
 
 
 def read_documents(path: Path, column: str, encoding: str) -> Iterator[Document]:
     """A text file is one document. In the other formats each row is one."""
     suffix = format_of(path)
     if suffix == ".txt":
-        yield _chunks(path, encoding)
+        yield read_chunks(path, encoding)
     elif suffix == ".parquet":
         yield from _parquet(path, column)
+    elif suffix in JSON_LINES:
+        for where, row in json_objects(split_at("\n", read_chunks(path, encoding)), path):
+            yield _document(row[column if column in row else find_column(row, column, where)], where)
     else:
-        lines = split_at("\n", _chunks(path, encoding))
-        yield from (_json_lines if suffix in _JSON_LINES else _table)(lines, path, column)
+        yield from _table(split_at("\n", read_chunks(path, encoding)), path, column)
 
 
 def dataset_documents(dataset: Any, name: str, column: str) -> Iterator[Document]:
@@ -47,16 +41,6 @@ def dataset_documents(dataset: Any, name: str, column: str) -> Iterator[Document
 
 def cell_documents(cells: Iterable[Any], name: str | Path) -> Iterator[Document]:
     return (_document(cell, f"Row {row:,} of {name}") for row, cell in enumerate(cells, 1))
-
-
-def split_at(separator: str, chunks: Iterable[str]) -> Iterator[str]:
-    """`str.split`, for text that comes in chunks, and with no empty part after a final separator."""
-    rest = ""
-    for chunk in chunks:
-        *whole, rest = (rest + chunk).split(separator)
-        yield from whole
-    if rest:
-        yield rest
 
 
 def find_column(names: Iterable[str], column: str, where: str | Path) -> str:
@@ -72,50 +56,6 @@ def find_column(names: Iterable[str], column: str, where: str | Path) -> str:
 
 def _alike(names: Iterable[str], column: str) -> list[str]:
     return [name for name in names if name.strip().casefold() == column.casefold()]
-
-
-def _chunks(path: Path, encoding: str) -> Iterator[str]:
-    try:
-        with _open(path, encoding) as file:
-            chunk = file.read(CHUNK)
-            if chunk.count("\0", 0, 512) > max(8, len(chunk[:512]) / 4):  # as in a tar, or UTF-16 without a BOM
-                raise UnicodeError("it is full of NULs")
-            while chunk:
-                yield chunk
-                chunk = file.read(CHUNK)
-    except UnicodeError as error:
-        raise UserError(
-            f"{path} is not {encoding} text ({getattr(error, 'reason', error)}). If it is text, name its encoding, "
-            "as in data.encoding=cp1252 or data.encoding=utf-16 (--encoding to evaluate). Unpack an archive first."
-        ) from None
-    except LookupError:
-        raise UserError(f"There is no text encoding {encoding}. Name one such as utf-16, cp1252 or gbk.") from None
-    except (OSError, EOFError, zlib.error) as error:
-        raise UserError(f"Cannot read {path}: {first_line(error)}. Check the file, or copy it again.") from error
-
-
-def _open(path: Path, encoding: str) -> IO[str]:
-    """Windows's line ends become line feeds, so a file means the same wherever it was saved."""
-    encoding = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
-    return gzip.open(path, "rt", encoding=encoding) if path.suffix.lower() == ".gz" else path.open(encoding=encoding)
-
-
-def _json_lines(lines: Iterable[str], path: Path, column: str) -> Iterator[Document]:
-    for number, line in enumerate(lines, 1):
-        if not line.strip():
-            continue
-        where, remedy = f"Line {number:,} of {path}", "Mend or delete it: each line must be one whole JSON object."
-        if line.lstrip().startswith("["):
-            raise UserError(f"{where} starts a JSON array. Save the file as JSON Lines, with one object on each line.")
-        try:
-            row = json.loads(line)
-        except json.JSONDecodeError as error:
-            raise UserError(
-                f"{where} is not JSON: {error.msg.removesuffix(' at')} at column {error.colno}. {remedy}"
-            ) from None
-        if not isinstance(row, dict):
-            raise UserError(f"{where} is not an object. {remedy}")
-        yield _document(row[column if column in row else find_column(row, column, where)], where)
 
 
 def _table(lines: Iterator[str], path: Path, column: str) -> Iterator[Document]:
@@ -163,8 +103,4 @@ def _document(cell: Any, where: str) -> Document:
         raise UserError(
             f"{where} holds {str(cell)[:40]}, which is not text. Name a column of text in data.text_column=."
         )
-    try:
-        cell.encode()
-    except UnicodeEncodeError as error:
-        raise UserError(f"{where} holds half a character, {cell[error.start]!a}. Mend or delete it.") from None
-    return [cell]
+    return [whole_characters(cell, where)]

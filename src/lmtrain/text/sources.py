@@ -2,16 +2,18 @@
 
 import hashlib
 import logging
-import sys
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from lmtrain.core.errors import UserError, first_line
-from lmtrain.core.files import StrPath, user_path
-from lmtrain.text import folders, readers
-from lmtrain.text.folders import SPLIT_NAMES
+from lmtrain.core import datasets, folders
+from lmtrain.core.errors import UserError
+from lmtrain.core.files import StrPath, find_files, user_path
+from lmtrain.core.text_files import suffix_of
+from lmtrain.text import readers
 from lmtrain.text.readers import Document
 
 log = logging.getLogger(__name__)
@@ -35,26 +37,32 @@ def from_texts(name: str, texts: Collection[Any]) -> Source:
 
 def from_path(path: StrPath, column: str, encoding: str, without: Collection[Path] = ()) -> dict[str, Source]:
     """By split. Text that names no splits is all `train`."""
-    folder = user_path(path)
-    if any((folder / marker).is_file() for marker in ("dataset_dict.json", "state.json")):
-        return _from_saved_dataset(folder, column)
+    if datasets.is_saved(user_path(path)):
+        return _from_dataset(datasets.from_disk(user_path(path)), column, _digest_saved)
     held_out = {file.resolve() for file in without}
-    if not (files := [file for file in folders.text_files(path) if file.resolve() not in held_out]):
+    if not (files := [file for file in _text_files(path) if file.resolve() not in held_out]):
         raise UserError(
             f"{path} is held out as well, so nothing is left to train on. Name other files for one of them."
         )
-    return {split: _from_files(group, column, encoding) for split, group in folders.by_split(files).items()}
+    groups = folders.by_split(files, readers.SUFFIXES)
+    return {split: _from_files(group, column, encoding) for split, group in groups.items()}
 
 
 def from_hub(name: str, subset: str | None, split: str | None, column: str) -> dict[str, Source]:
-    try:
-        dataset = _datasets().load_dataset(name, subset, split=split)
-    except Exception as error:  # its own, the system's and its HTTP client's errors share no base
-        raise UserError(
-            f"Cannot load the dataset {name}: {first_line(error)}\n"
-            "Check data.hub, data.subset, data.split and the connection, or download the text and set data.path."
-        ) from error
-    return _from_dataset(dataset, f"{name} {split or ''}".strip(), column, lambda part: part._fingerprint)
+    return _from_dataset(datasets.from_hub(name, subset, split), column, lambda part: part._fingerprint)
+
+
+def _text_files(path: StrPath) -> list[Path]:
+    folder, suffixes = user_path(path), readers.SUFFIXES
+    if not folder.is_dir():
+        return find_files(path, suffixes)
+    found = folders.files_below(folder)
+    if not (files := [file for file in found if suffix_of(file) in suffixes]):
+        raise UserError(f"The folder {folder} holds no {', '.join(suffixes)} file. Name a file or a glob instead.")
+    if others := Counter(suffix_of(file) or "with no suffix" for file in {*found} - {*files}):
+        listing = ", ".join(f"{count:,} {suffix}" for suffix, count in sorted(others.items()))
+        log.warning(f"Files of {folder} that are left out: {listing}. A glob reads files of any name.")
+    return files
 
 
 def _from_files(files: list[Path], column: str, encoding: str) -> Source:
@@ -66,41 +74,15 @@ def _from_files(files: list[Path], column: str, encoding: str) -> Source:
     )
 
 
-def _from_saved_dataset(folder: Path, column: str) -> dict[str, Source]:
-    try:
-        dataset = _datasets().load_from_disk(str(folder.absolute()))
-    except Exception as error:
-        raise UserError(f"Cannot read the dataset in {folder}: {first_line(error)}. Save it again.") from error
-    return _from_dataset(
-        dataset, str(folder), column, lambda part: _digest_files([Path(file["filename"]) for file in part.cache_files])
-    )
+def _from_dataset(parts: datasets.Parts, column: str, digest: Callable[[Any], str]) -> dict[str, Source]:
+    return {
+        split: Source(name, partial(readers.dataset_documents, part, name, column), partial(digest, part))
+        for split, (name, part) in parts.items()
+    }
 
 
-def _from_dataset(dataset: Any, name: str, column: str, digest: Callable[[Any], str]) -> dict[str, Source]:
-    def source(part: Any, label: str) -> Source:
-        return Source(label, lambda: readers.dataset_documents(part, label, column), lambda: digest(part))
-
-    if not isinstance(dataset, dict):
-        return {"train": source(dataset, name)}
-    if len(dataset) == 1:
-        return {"train": source(*dataset.values(), name)}  # type: ignore[call-arg]
-    named = {SPLIT_NAMES[split]: split for split in dataset if split in SPLIT_NAMES}
-    if "train" not in named:
-        raise UserError(
-            f"{name} has no train split, only {', '.join(dataset)}. "
-            "Name one's own folder in data.path, or with data.hub name it in data.split."
-        )
-    if others := [split for split in dataset if split not in named.values()]:
-        log.warning(f"These splits of {name} are left out: {', '.join(others)}")
-    return {ours: source(dataset[theirs], f"{name} {theirs}") for ours, theirs in named.items()}
-
-
-def _datasets() -> Any:
-    import datasets  # slow to import, and plain files need none of it
-
-    if not sys.stderr.isatty():
-        datasets.disable_progress_bars()
-    return datasets
+def _digest_saved(part: Any) -> str:
+    return _digest_files([Path(file["filename"]) for file in part.cache_files])
 
 
 def _digest_files(files: list[Path]) -> str:

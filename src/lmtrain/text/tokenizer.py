@@ -7,17 +7,15 @@ from pathlib import Path
 from typing import Self
 
 import numpy as np
-from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
+from tokenizers import Tokenizer
 
+from lmtrain.core.byte_level import END, train_bpe
 from lmtrain.core.errors import UserError, first_line
 from lmtrain.core.files import user_path
 from lmtrain.core.stored import BEST_MODEL
 
 FILE = "tokenizer.json"
-END = "<|endoftext|>"
 _OTHER_ENDS = ("<|end_of_text|>", "</s>", "<eos>")
-# Like GPT-2's words, but with their combining marks, and bounded: BPE is quadratic in a word, and DNA has no spaces.
-_WORDS = r"[ ']?[\p{L}\p{M}]{1,24}| ?\p{N}{1,3}| ?[^\s\p{L}\p{M}\p{N}]{1,24}|\s{1,24}(?!\S)|\s"
 _PROBE = "Ab  c\t\r\n\x00e\u0301 \ufb01 漢🙂 <|endoftext|> "
 
 # Byte-level vocabularies spell a printable byte as itself, and the others as the characters from U+0100 on.
@@ -45,23 +43,7 @@ class TextTokenizer:
 
     @classmethod
     def train(cls, texts: Iterable[str], vocab_size: int, min_frequency: int) -> Self:
-        backend = Tokenizer(models.BPE())
-        backend.pre_tokenizer = pre_tokenizers.Sequence(
-            [
-                pre_tokenizers.Split(Regex(_WORDS), "isolated"),
-                pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-            ]
-        )
-        backend.decoder = decoders.ByteLevel()
-        trainer = trainers.BpeTrainer(
-            vocab_size=vocab_size,
-            min_frequency=min_frequency,
-            special_tokens=[END],
-            initial_alphabet=list(_BYTE_OF),
-            show_progress=False,
-        )
-        backend.train_from_iterator(texts, trainer)
-        return cls(backend.to_str())
+        return cls(train_bpe(texts, vocab_size, min_frequency).to_str())
 
     @classmethod
     def named(cls, name: str) -> Self:

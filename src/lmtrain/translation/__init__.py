@@ -1,0 +1,1 @@
+"""Translation: a parallel corpus in, a GRU encoder-decoder, translations out."""

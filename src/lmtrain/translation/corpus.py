@@ -1,0 +1,85 @@
+"""From a person's parallel corpus to its three splits, as text."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+from lmtrain.core import datasets
+from lmtrain.core.errors import UserError
+from lmtrain.core.files import user_path
+from lmtrain.core.settings import Count, ShareBelowOne
+from lmtrain.translation import sample, sources
+from lmtrain.translation.pairs import Pairs, hold_out, identity
+from lmtrain.translation.readers import read_records
+from lmtrain.translation.sides import Sides
+
+SPLITS = ("train", "val", "test")
+
+
+@dataclass(eq=False)
+class Corpus:
+    """Every setting that decides the pairs in each split."""
+
+    path: str | None = None
+    val_path: str | None = None
+    test_path: str | None = None
+    hub: str | None = None
+    subset: str | None = None
+    split: str | None = None
+    source_lang: str | None = None
+    target_lang: str | None = None
+    encoding: str = "utf-8"
+    val_ratio: ShareBelowOne = 0.05
+    test_ratio: ShareBelowOne = 0.05
+    held_out_pairs: Count = 1000  # the most that either ratio takes
+
+    def settings(self) -> dict[str, Any]:
+        """As plain data, with paths that hold from any folder."""
+        settings = {setting.name: getattr(self, setting.name) for setting in fields(Corpus)}
+        paths = ("path", "val_path", "test_path")
+        return settings | {name: str(user_path(settings[name]).absolute()) for name in paths if settings[name]}
+
+    def read(self, languages: Sequence[str] = ()) -> tuple[dict[str, Pairs], list[str]]:
+        """The splits, and the names of their sides. `languages` are those to prefer, as a trained model's."""
+        sides = Sides(self.source_lang, self.target_lang, languages)
+        splits = self._main(sides)
+        for split, path in (("val", self.val_path), ("test", self.test_path)):
+            if path:
+                parts = sources.from_path(path, sides, self.encoding)
+                if len(parts) > 1 and split not in parts:
+                    raise UserError(f"{path} has no {split} split. Name its files in data.{split}_path.")
+                splits[split] = parts.get(split, parts["train"])
+        splits |= self._missing_splits(splits)
+        return {split: splits[split] for split in SPLITS if split in splits}, list(sides.settled)
+
+    def _main(self, sides: Sides) -> dict[str, Pairs]:
+        if (self.split or self.subset) and not self.hub:
+            raise UserError("data.split and data.subset choose from a data.hub, and none is given. Leave them out.")
+        if self.path:
+            paths = [path for path in (self.val_path, self.test_path) if path]
+            taken = [file for path in paths if not user_path(path).is_dir() for file in sources.files_of(path, sides)]
+            return sources.from_path(self.path, sides, self.encoding, without=taken)
+        if self.hub:
+            return sources.from_dataset(datasets.from_hub(self.hub, self.subset, self.split), sides)
+        return {"train": sources.joined([(sample.NAME, read_records(sample.dates_in_words(), "The sample", sides))])}
+
+    def _missing_splits(self, splits: dict[str, Pairs]) -> dict[str, Pairs]:
+        train, ratios = splits["train"], {"val": self.val_ratio, "test": self.test_ratio}
+        if "val" not in splits and not self.val_ratio:
+            raise UserError("data.val_ratio=0 leaves no validation pairs. Raise it, or set data.val_path.")
+        sizes = {
+            split: min(max(1, round(ratio * len(train))), self.held_out_pairs)
+            for split, ratio in ratios.items()
+            if ratio and split not in splits
+        }
+        if not sizes:
+            return {}
+        barred = {identity(source) for split in splits.keys() - {"train"} for source in splits[split].sources}
+        parts = hold_out(train, sizes, barred)
+        if empty := [split for split, part in parts.items() if not len(part)]:
+            raise UserError(
+                f"{train.origin} has {len(train):,} pairs with {len({*map(identity, train.sources)}):,} different "
+                f"sources, which leaves none for the {empty[0]} split. "
+                "Give more pairs, other values of data.val_ratio and data.test_ratio, or data.val_path."
+            )
+        return parts

@@ -1,0 +1,151 @@
+"""The LightningDataModule for translation."""
+
+import logging
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from pydantic import Field
+
+from lmtrain.core.batches import TrainingBatches
+from lmtrain.core.data import TaskData
+from lmtrain.core.errors import UserError
+from lmtrain.core.settings import Count, Natural
+from lmtrain.core.stored import TrainedModel
+from lmtrain.translation import scoring
+from lmtrain.translation.batches import LengthBatches, TokenPairs
+from lmtrain.translation.corpus import Corpus
+from lmtrain.translation.pairs import Pairs, fingerprint, identity
+from lmtrain.translation.trained import LINES_AT_ONCE, TrainedTranslator
+from lmtrain.translation.vocabulary import Unit, Vocabularies, Vocabulary
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class TranslationData(Corpus, TaskData):
+    """Reads its corpus when first asked, by which time `follow` may have given it a model's vocabularies."""
+
+    unit = "pairs"
+
+    vocabulary: Unit = "subwords"
+    vocab_size: Annotated[Count, Field(ge=257, le=2**20)] = 4000  # of each side
+    min_frequency: Count = 2
+    max_length: Annotated[Count, Field(ge=2)] = 128  # tokens on either side of a training pair
+    batch_tokens: Count | None = 1000  # with padding; None: `batch_size` pairs of any lengths
+    batch_size: Count = 512
+    bleu_tokenizer: Literal["auto"] | scoring.BleuTokenizer = "auto"
+    val_limit: Count = 500
+    workers: Natural = 0
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        TaskData.__init__(self, self.batch_size, LINES_AT_ONCE, self.val_limit, self.workers, self.seed)
+        self._start: TrainedTranslator | None = None
+
+    def follow(self, source: TrainedModel) -> None:
+        assert isinstance(source, TrainedTranslator)
+        self._start = source
+        self.vocabularies.warn_if_swapped(self.pairs["train"])
+
+    @cached_property
+    def _corpus(self) -> tuple[dict[str, Pairs], list[str]]:
+        return self.read(self._start.data["languages"] if self._start else ())
+
+    @property
+    def pairs(self) -> dict[str, Pairs]:
+        return self._corpus[0]
+
+    @cached_property
+    def vocabularies(self) -> Vocabularies:
+        if self._start:
+            return self._start.vocabularies
+        sides = self.pairs["train"].sources, self.pairs["train"].targets
+        return Vocabularies(*(Vocabulary.train(s, self.vocabulary, self.vocab_size, self.min_frequency) for s in sides))
+
+    @cached_property
+    def tokens(self) -> TokenPairs:
+        """The training pairs that are short enough."""
+        train = self.pairs["train"]
+        tokens = TokenPairs.encode(train.sources, train.targets, self.vocabularies)
+        if not (kept := tokens.lengths <= self.max_length).any():
+            raise UserError(
+                f"Every training pair has over data.max_length={self.max_length} tokens on a side; the shortest has "
+                f"{tokens.lengths.min():,}. Raise it, or put one sentence on each line."
+            )
+        if kept.mean() < 0.9:
+            log.warning(f"data.max_length={self.max_length} drops {1 - kept.mean():.0%} of the training pairs.")
+        return TokenPairs(tokens.sources.only(kept), tokens.targets.only(kept))
+
+    @property
+    def splits(self) -> dict[str, Any]:
+        """The held-out ones stay text, to be scored as `translate` would translate them."""
+        return self.pairs | {"train": self.tokens}
+
+    def training_batches(self, **plan: Any) -> TrainingBatches:
+        if self.batch_tokens is None:
+            return super().training_batches(**plan)
+        return LengthBatches(**plan, lengths=self.tokens.lengths, batch_tokens=self.batch_tokens)
+
+    def weigh(self, indices: np.ndarray) -> int:
+        return int(self.tokens.targets.lengths[indices].sum())
+
+    def for_module(self) -> dict[str, Any]:
+        return {
+            "vocabularies": self.vocabularies,
+            "target_counts": np.bincount(self.tokens.targets.tokens, minlength=self.vocabularies.target.size),
+            "bleu_tokenizer": self.record()["bleu_tokenizer"],
+        }
+
+    def record(self) -> dict[str, Any]:
+        return self._record
+
+    @cached_property
+    def _record(self) -> dict[str, Any]:
+        sources, targets = self.tokens.sources.lengths, self.tokens.targets.lengths
+        bounds = {
+            "longest_source": max(32, int(sources.max())),  # `translate` divides a longer line
+            "stretch": max(1.5, float(np.quantile(targets / sources, 0.99))),  # tokens out for each one in, at most
+        }
+        if self._start:
+            bounds = {name: max(bound, self._start.data[name]) for name, bound in bounds.items()}
+        auto = scoring.tokenizer_for(self.pairs["train"].targets)
+        return {
+            **self.settings(),
+            **bounds,
+            "languages": self._corpus[1],
+            "bleu_tokenizer": auto if self.bleu_tokenizer == "auto" else self.bleu_tokenizer,
+            "fingerprint": fingerprint(self.pairs),
+        }
+
+    def describe(self) -> list[str]:
+        train, (source, target) = self.pairs["train"], self.vocabularies.sizes
+        sources, targets = train[np.unique(np.arange(3) * len(train) // 3)]
+        origin = "the model's own" if self._start else f"{self.vocabulary} of the training split"
+        seen = {*map(identity, train.sources)}
+        return [
+            f"Data: {train.origin}",
+            f"Direction: {train.direction} (data.source_lang and data.target_lang choose it)",
+            *(f"  {_short(source)}\n    -> {_short(target)}" for source, target in zip(sources, targets, strict=True)),
+            *(self._describe_split(split, seen) for split in self.pairs),
+            f"Vocabularies: {origin}; {source:,} source and {target:,} target tokens",
+        ]
+
+    def _describe_split(self, split: str, training_sources: set[bytes]) -> str:
+        pairs = self.pairs[split]
+        facts = [f"  {split:5} {len(self.splits[split]):9,} pairs"]
+        if split != "train" and pairs.origin:
+            facts.append(f"from {pairs.origin} ({pairs.direction})")
+            if leaked := sum(identity(source) in training_sources for source in pairs.sources):
+                facts.append(f"{leaked:,} with a source that is also in training")
+        if pairs.blank:
+            facts.append(f"{pairs.blank:,} dropped for a blank side")
+        if long := len(pairs) - len(self.splits[split]):
+            facts.append(f"{long:,} dropped for over {self.max_length} tokens")
+        return ", ".join(facts)
+
+
+def _short(sentence: str) -> str:
+    shown = "".join(letter if letter.isprintable() else " " for letter in sentence[:110])
+    return shown + "..." * (len(sentence) > 110)

@@ -1,0 +1,116 @@
+"""The LightningModule that trains the translator."""
+
+import json
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+from torchmetrics.utilities import dim_zero_cat
+
+from lmtrain.core.module import TaskModule
+from lmtrain.core.optim import OptimizerFactory
+from lmtrain.core.schedules import ScheduleFactory
+from lmtrain.nn.loss import cross_entropy
+from lmtrain.translation.batches import Padded
+from lmtrain.translation.config import TranslatorConfig
+from lmtrain.translation.data import TranslationData
+from lmtrain.translation.network import Translator
+from lmtrain.translation.scoring import BASELINE, BleuTokenizer, Scorer
+from lmtrain.translation.trained import BEAM, TrainedTranslator
+from lmtrain.translation.vocabulary import Vocabularies
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+class TranslationScores(Metric):
+    """BLEU is no mean of its parts, so the ranks pool their texts: as bytes, which torchmetrics can gather."""
+
+    full_state_update = False
+    nats: Tensor
+    tokens: Tensor
+    texts: list[Tensor]
+
+    def __init__(self, scorer: Scorer) -> None:
+        super().__init__()
+        self.scorer = scorer
+        self.add_state("nats", torch.zeros(()), "sum")
+        self.add_state("tokens", torch.zeros((), dtype=torch.long), "sum")
+        self.add_state("texts", [], "cat")
+
+    def update(self, model: TrainedTranslator, sources: list[str], references: list[str], beam: int) -> None:
+        nats, tokens = model.nats(sources, references)
+        self.nats += nats
+        self.tokens += tokens
+        rows = zip(sources, model.translate(sources, beam), references, strict=True)
+        lines = "".join(json.dumps(row) + "\n" for row in rows)
+        self.texts.append(torch.frombuffer(bytearray(lines, "ascii"), dtype=torch.uint8).to(self.device))
+
+    def compute(self) -> dict[str, Tensor]:
+        rows = map(json.loads, dim_zero_cat(self.texts).cpu().numpy().tobytes().splitlines())
+        scores = {name: torch.tensor(score) for name, score in self.scorer(*zip(*rows, strict=True)).items()}
+        return {"loss": self.nats / self.tokens} | scores
+
+
+class TranslationModule(TaskModule):
+    monitor = "loss"
+    headline = "bleu"
+    baseline = BASELINE
+    kinds = (TranslatorConfig.kind,)
+    data_type = TranslationData
+    network: Translator
+    data: TranslationData
+
+    def __init__(
+        self,
+        config: TranslatorConfig,
+        optimizer: OptimizerFactory,
+        schedule: ScheduleFactory,
+        vocabularies: Vocabularies,
+        target_counts: np.ndarray,
+        bleu_tokenizer: BleuTokenizer = "13a",
+        seed: int = 0,
+    ) -> None:
+        scorer = Scorer(bleu_tokenizer)
+        super().__init__(Translator(config, *vocabularies.sizes), TranslationScores(scorer), optimizer, schedule, seed)
+        self.network.bias.data.copy_(torch.tensor(target_counts).log1p())  # it starts out knowing the frequencies
+        self.vocabularies = vocabularies
+        self.scorer = scorer
+
+    def losses(self, batch: tuple[Padded, Padded]) -> dict[str, Tensor]:
+        return {"loss": cross_entropy(*self.network.predict(*batch), self.network.config.label_smoothing)}
+
+    def score(self, batch: tuple[list[str], list[str]]) -> None:
+        self.metric.update(self.trained_model(), *batch, beam=1 if self.trainer.state.fn == "fit" else BEAM)
+
+    def trained_model(self) -> TrainedTranslator:
+        return TrainedTranslator(self.network, self.vocabularies, self.data.record())
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        checkpoint["tokenizers"] = [vocabulary.definition for vocabulary in self.vocabularies]
+
+    def notes(self) -> dict[str, Any]:
+        return {"signature": self.scorer.signature(), "beam": BEAM}
+
+    def samples(self) -> dict[str, str]:
+        sources, references = self._examples(5)
+        rows = zip(sources, self.trained_model().translate(sources, beam=1), references, strict=True)
+        return {"translations": "\n\n".join("source:    {}\noutput:    {}\nreference: {}".format(*row) for row in rows)}
+
+    def pictures(self) -> dict[str, "Figure"]:
+        if not self.network.config.attention:
+            return {}
+        from lmtrain.translation import pictures  # matplotlib is slow to import
+
+        sources = sorted(self._examples(9)[0], key=len)
+        return {"attention": pictures.attention_map(*self.trained_model().attention(sources[len(sources) // 2]))}
+
+    def next_verb(self, run_dir: str, data: TranslationData) -> list[str]:
+        return ["translate", run_dir]
+
+    def _examples(self, count: int) -> tuple[list[str], list[str]]:
+        pairs = self.data.pairs["val"]
+        return pairs[np.unique(np.arange(count) * len(pairs) // count)]

@@ -1,0 +1,150 @@
+"""From files or a dataset to rows of two sentences. Only a line feed ends a line, so pairs never shift."""
+
+import csv
+import itertools
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from lmtrain.core.errors import UserError, first_line
+from lmtrain.core.text_files import JSON_LINES, json_objects, read_lines, suffix_of, whole_characters
+from lmtrain.translation.sides import Sides, is_label, place_of
+
+TABLES = (".tsv", ".csv", ".tab", *JSON_LINES, ".parquet")
+_LOOK_AHEAD = 50  # rows, to tell the delimiter and the header
+
+Reading = tuple[str, Iterator[tuple[str, str]]]  # the direction in words, and the rows
+Rows = Iterator[tuple[int, list[str]]]  # each with the line that it starts on
+
+
+def read_aligned(files: Mapping[str, Path], where: str, sides: Sides, encoding: str) -> Reading:
+    names = sorted(files)
+    chosen = [names[place] for place in sides.choose(names, where)]
+    source, target = (files[name] for name in chosen)
+    sources, targets = (list(_lines(file, encoding)) for file in (source, target))
+    if len(sources) != len(targets):
+        raise UserError(
+            f"{source} has {len(sources):,} lines and {target} has {len(targets):,}, so they are not aligned. "
+            "Mend them, so that each line translates the same line of the other."
+        )
+    return " -> ".join(chosen), zip(sources, targets, strict=True)
+
+
+def read_table(path: Path, sides: Sides, encoding: str) -> Reading:
+    if suffix_of(path) == ".parquet":
+        return read_records(_parquet(path), path, sides)
+    lines = _lines(path, encoding)
+    if suffix_of(path) in JSON_LINES:
+        return _from_records(json_objects(lines, path), sides)
+    if suffix_of(path) == ".csv":
+        return _from_rows(_csv_rows(lines, path), path, sides, 'Put a text that holds the delimiter in "quotes".')
+    rows = enumerate((line.split("\t") for line in lines), 1)  # a quote is text
+    return _from_rows(rows, path, sides, "Give each line a source, a tab and a target, with no tab inside either.")
+
+
+def read_records(records: Iterable[Mapping[str, Any]], name: object, sides: Sides) -> Reading:
+    return _from_records(((f"Row {number:,} of {name}", record) for number, record in enumerate(records, 1)), sides)
+
+
+def _lines(path: Path, encoding: str) -> Iterator[str]:
+    lines = read_lines(path, encoding)
+    start = list(itertools.islice(lines, 2))
+    if len(start) == 1 and start[0].strip().count("\r") > 1:
+        raise UserError(f"The lines of {path} end in a carriage return alone. Save it with line feeds.")
+    return itertools.chain(start, lines)
+
+
+def _csv_rows(lines: Iterator[str], path: Path) -> Rows:
+    lines = (line.removesuffix("\r").replace("\r", " ") + "\n" for line in lines)  # csv would end a row at a CR
+    start = list(itertools.islice(lines, _LOOK_AHEAD))
+    csv.field_size_limit(2**31 - 1)
+
+    def evenness(delimiter: str) -> int:
+        widths = [len(row) for row in csv.reader(start, delimiter=delimiter, skipinitialspace=True) if any(row)]
+        return widths.count(widths[0]) if widths and widths[0] > 1 else 0
+
+    delimiter = max("\t;," if any(map(evenness, "\t;")) else ",", key=evenness)
+    rows, line = csv.reader(itertools.chain(start, lines), delimiter=delimiter, skipinitialspace=True, strict=True), 1
+    try:
+        for row in rows:
+            yield line, row
+            line = rows.line_num + 1
+    except csv.Error as error:
+        raise UserError(
+            f"Cannot read the row from line {line:,} of {path}: {error}. "
+            'Put a text that holds a quote in "quotes", and double the quotes inside.'
+        ) from None
+
+
+def _from_rows(rows: Rows, path: Path, sides: Sides, remedy: str) -> Reading:
+    rows = itertools.dropwhile(lambda row: not "".join(row[1]).strip(), rows)
+    if not (start := list(itertools.islice(rows, _LOOK_AHEAD))):
+        return "", iter(())
+    line, first = start[0]
+    if (width := len(first)) < 2:
+        raise UserError(
+            f"Line {line:,} of {path} has 1 column, and a pair needs 2. {remedy} Delete any title above the rows."
+        )
+    below = [row for _, row in start[1:] if len(row) == width]
+    if has_header := _is_header(first, below, sides):
+        names, numeric = first, []
+    else:
+        names = [str(number) for number in range(1, width + 1)]
+        numeric = [place for place in range(width) if all(row[place].strip().isdecimal() for row in [first, *below])]
+    source, target = sides.choose(names, path if has_header else f"{path}, with no header,", numeric)
+
+    def pairs() -> Iterator[tuple[str, str]]:
+        for line, row in itertools.chain(start[has_header:], rows):
+            if not "".join(row).strip():
+                yield "", ""
+            elif len(row) < width or "".join(row[width:]).strip():
+                raise UserError(f"Line {line:,} of {path} has {len(row)} columns, not {width}. {remedy}")
+            else:
+                yield row[source], row[target]
+
+    return f"{'' if has_header else 'column '}{names[source].strip()} -> {names[target].strip()}", pairs()
+
+
+def _is_header(row: list[str], below: list[list[str]], sides: Sides) -> bool:
+    named = [side for side in (sides.source, sides.target, *sides.settled) if side and not side.isdecimal()]
+    if any(place_of(side, row) is not None for side in named) or sum(map(is_label, row)) >= 2:
+        return True
+    # Bare names, above a column of sentences with not one lone word.
+    in_sentences = [all(" " in other[place].strip() for other in below) for place in range(len(row))]
+    return len(below) > 1 and any(in_sentences) and all(re.fullmatch(r"\s*([A-Za-z][\w-]*)?\s*", cell) for cell in row)
+
+
+def _from_records(records: Iterator[tuple[str, Mapping[str, Any]]], sides: Sides) -> Reading:
+    records = ((where, _languages(record)) for where, record in records)
+    if (first := next(records, None)) is None:
+        return "", iter(())
+    names = list(first[1])
+    source, target = (names[place] for place in sides.choose(names, first[0]))
+    rows = itertools.chain([first], records)
+    return f"{source} -> {target}", ((_text(*row, source), _text(*row, target)) for row in rows)
+
+
+def _languages(record: Mapping[str, Any]) -> Mapping[str, Any]:
+    return record["translation"] if isinstance(record.get("translation"), dict) else record
+
+
+def _text(where: str, record: Mapping[str, Any], key: str) -> str:
+    if key not in record:
+        raise UserError(f"{where} has no {key!r}; it has {', '.join(map(repr, record)) or 'none'}. Mend or delete it.")
+    if record[key] is None:
+        return ""
+    if type(record[key]) not in (str, int):
+        raise UserError(f"{where} holds {str(record[key])[:40]} as {key!r}, which is not text. Mend or delete it.")
+    return whole_characters(str(record[key]), where)
+
+
+def _parquet(path: Path) -> Iterator[dict[str, Any]]:
+    import pyarrow.parquet  # slow to import
+
+    try:
+        with pyarrow.parquet.ParquetFile(path) as file:
+            for batch in file.iter_batches(4096):
+                yield from batch.to_pylist()
+    except (OSError, pyarrow.ArrowException) as error:
+        raise UserError(f"Cannot read {path} as Parquet: {first_line(error)} Copy it again.") from error

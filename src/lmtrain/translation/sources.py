@@ -1,0 +1,109 @@
+"""Where pairs come from: aligned files, tables, a `datasets` folder or the hub, sorted into the splits they have."""
+
+import glob
+import logging
+import re
+from collections import defaultdict
+from collections.abc import Collection
+from pathlib import Path
+
+from lmtrain.core import datasets, folders
+from lmtrain.core.errors import UserError
+from lmtrain.core.files import StrPath, find_files, user_path
+from lmtrain.core.text_files import suffix_of
+from lmtrain.translation.pairs import Pairs
+from lmtrain.translation.readers import TABLES, Reading, read_aligned, read_records, read_table
+from lmtrain.translation.sides import Sides, is_label, place_of
+
+log = logging.getLogger(__name__)
+
+
+def from_path(path: StrPath, sides: Sides, encoding: str, without: Collection[Path] = ()) -> dict[str, Pairs]:
+    """By split, `train` first. A corpus that names no splits is all `train`."""
+    if datasets.is_saved(user_path(path)):
+        return from_dataset(datasets.from_disk(user_path(path)), sides)
+    held_out = {file.resolve() for file in without}
+    if not (files := [file for file in files_of(path, sides) if file.resolve() not in held_out]):
+        raise UserError(
+            f"{path} is held out as well, so nothing is left to train on. Name other files for one of them."
+        )
+    if user_path(path).is_file() and len(files) > 1 and not (sides.source or sides.target or sides.settled):
+        sides.source = _stem_and_side(user_path(path), sides)[1]
+    groups = folders.by_split(files, (*TABLES, ".txt"))
+    return {split: _from_files(groups[split], sides, encoding) for split in sorted(groups, key="train".__ne__)}
+
+
+def from_dataset(parts: datasets.Parts, sides: Sides) -> dict[str, Pairs]:
+    def read(name: str) -> Pairs:
+        origin, dataset = parts[name]
+        rows = (row for batch in dataset.with_format("arrow").iter(4096) for row in batch.to_pylist())
+        return joined([(origin, read_records(rows, origin, sides))])
+
+    return {split: read(split) for split in sorted(parts, key="train".__ne__)}
+
+
+def files_of(path: StrPath, sides: Sides) -> list[Path]:
+    """Of a folder, a glob, a table, a stem, or one of a stem's files."""
+    path = user_path(path)
+    if path.is_dir():
+        found = folders.files_below(path)
+        aligned = {file for files in _by_stem(found, sides).values() if len(files) > 1 for file in files.values()}
+        tables = {file for file in found if suffix_of(file) in (*TABLES, ".txt") and not _is_note(file)}
+        if not (files := sorted(aligned | tables)):
+            raise UserError(
+                f"The folder {path} holds no table of pairs, and no two files such as train.de and train.en. "
+                f"It has: {folders.listing(found) or 'nothing'}."
+            )
+        if others := sorted({*found} - {*files}):
+            log.warning(f"Files of {path} that are left out: {folders.listing(others)}")
+        return files
+    stem = Path(_stem_and_side(path, sides)[0]) if path.is_file() else path
+    siblings = _by_stem(sorted(stem.parent.glob(f"{glob.escape(stem.name)}[._]*")), sides)
+    return [*siblings[str(stem)].values()] if str(stem) in siblings else find_files(path, TABLES)
+
+
+def joined(readings: list[tuple[str, Reading]]) -> Pairs:
+    name, (direction, _) = readings[0]
+    pairs = Pairs(name + (f" and {len(readings) - 1:,} more" if len(readings) > 1 else ""), direction)
+    for _, (_, rows) in readings:
+        pairs.extend(rows)
+    if not len(pairs):
+        cause = f": all {pairs.blank:,} have a blank side" if pairs.blank else ""
+        raise UserError(f"There are no pairs in {pairs.origin}{cause}. Name a corpus that holds some.")
+    return pairs
+
+
+def _from_files(files: list[Path], sides: Sides, encoding: str) -> Pairs:
+    readings, tables = [], set(files)
+    for stem, by_side in _by_stem(files, sides).items():
+        if len(by_side) > 1:
+            readings.append((stem, read_aligned(by_side, stem, sides, encoding)))
+            tables -= {*by_side.values()}
+        elif is_label(side := next(iter(by_side))) and suffix_of(by_side[side]) != ".txt":
+            raise UserError(f"{stem} has only one side, {by_side[side].name}. Put the other language's file beside it.")
+    return joined(readings + [(str(file), read_table(file, sides, encoding)) for file in sorted(tables)])
+
+
+def _by_stem(files: list[Path], sides: Sides) -> dict[str, dict[str, Path]]:
+    stems: dict[str, dict[str, Path]] = defaultdict(dict)
+    for file in files:
+        stem, side = _stem_and_side(file, sides)
+        if side and stems[stem].setdefault(side, file) != file:
+            raise UserError(f"{stems[stem][side]} and {file} are both the {side} side. Move one of them away.")
+    return stems
+
+
+def _stem_and_side(file: Path, sides: Sides) -> tuple[str, str]:
+    """As in `corpus.de`, `corpus.de.txt.gz`, `corpus_de.txt` or `de.txt`. A table has no side."""
+    name = re.sub(r"(?i)(\.txt)?(\.gz)?$", "", file.name, count=1)
+    stem, dot, side = name.rpartition(".")
+    if not dot:
+        stem, _, side = name.rpartition("_")
+    is_named = is_label(side) or place_of(side, [sides.source or "", sides.target or ""]) is not None
+    if suffix_of(file) in TABLES or not (dot or is_named):
+        return str(file), ""
+    return str(file.parent / stem), side
+
+
+def _is_note(file: Path) -> bool:
+    return bool(re.match(r"(?i)_about|readme|licen[cs]e", file.name))

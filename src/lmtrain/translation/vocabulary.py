@@ -1,0 +1,77 @@
+"""One language's tokens: subwords, or words."""
+
+import logging
+from collections.abc import Iterable, Sequence
+from typing import Literal, NamedTuple, Self
+from unicodedata import normalize
+
+from tokenizers import Tokenizer, models, trainers
+
+from lmtrain.core import byte_level
+from lmtrain.translation.pairs import Pairs, tidy
+
+log = logging.getLogger(__name__)
+
+Unit = Literal["subwords", "words"]
+END = 0  # it also starts a target, and pads
+_UNKNOWN = "Ġ<unk>"  # with its space in front, as bytes spell it
+_TRAINING_CHARACTERS = 10_000_000  # bounds the time and memory of learning subwords
+
+
+class Vocabulary:
+    def __init__(self, definition: str) -> None:
+        """From the content of a `tokenizer.json`."""
+        self.definition = definition
+        self._backend = Tokenizer.from_str(definition)
+        self._backend.encode_special_tokens = True  # so that a literal end token stays text
+        self.size: int = self._backend.get_vocab_size()
+        self.unknown: int | None = self._backend.token_to_id(_UNKNOWN)
+
+    @classmethod
+    def train(cls, sentences: Sequence[str], unit: Unit, size: int, min_frequency: int) -> Self:
+        if unit == "subwords":
+            spread = sentences[:: 1 + sum(map(len, sentences)) // _TRAINING_CHARACTERS]
+            return cls(byte_level.train_bpe(map(_prepared, spread), size, min_frequency).to_str())
+        tokenizer = byte_level.untrained(models.WordLevel(unk_token=_UNKNOWN))
+        trainer = trainers.WordLevelTrainer(
+            vocab_size=size, min_frequency=min_frequency, special_tokens=[byte_level.END, _UNKNOWN], show_progress=False
+        )
+        tokenizer.train_from_iterator(map(_prepared, sentences), trainer)
+        return cls(tokenizer.to_str())
+
+    def encode(self, sentences: Iterable[str]) -> list[list[int]]:
+        """Each with the end token."""
+        encodings = self._backend.encode_batch_fast(list(map(_prepared, sentences)), add_special_tokens=False)
+        return [[*encoding.ids, END] for encoding in encodings]
+
+    def decode(self, tokens: Iterable[int]) -> str:
+        return tidy(self._backend.decode([token for token in tokens if token != END], skip_special_tokens=False))
+
+    def spell(self, tokens: Iterable[int]) -> list[str]:
+        return [self.decode([token]) if token != END else "<end>" for token in tokens]
+
+    def strangeness(self, sentences: Iterable[str]) -> int:
+        """More for another language's text: its tokens, with an unknown word counted as the several it stands for."""
+        return sum(4 if token == self.unknown else 1 for tokens in self.encode(sentences) for token in tokens)
+
+
+class Vocabularies(NamedTuple):
+    source: Vocabulary
+    target: Vocabulary
+
+    @property
+    def sizes(self) -> tuple[int, int]:
+        return self.source.size, self.target.size
+
+    def warn_if_swapped(self, pairs: Pairs) -> None:
+        sides = pairs.sources[:200], pairs.targets[:200]
+        as_given, swapped = (sum(map(Vocabulary.strangeness, self, order)) for order in (sides, sides[::-1]))
+        if swapped < 0.8 * as_given:
+            log.warning(
+                f"{pairs.origin} is read as {pairs.direction}, but suits this model better the other way round. "
+                "Choose the sides with data.source_lang= and data.target_lang= (--source-lang and --target-lang)."
+            )
+
+
+def _prepared(sentence: str) -> str:
+    return " " + normalize("NFC", sentence)  # with the space, a first word has the same tokens as elsewhere
