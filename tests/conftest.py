@@ -7,6 +7,7 @@ from texts import sentences, train_text, write
 
 from lmtrain.kline.tokenizer_module import TokenizerModule
 from lmtrain.text.modules import RecursiveModule
+from lmtrain.translation.module import TranslationModule
 
 LEARN = ("model.width=32", "data.batch_size=16", "trainer.max_steps=150", "eval_every=75", "checkpoint_every=75")
 
@@ -26,7 +27,7 @@ def _in_a_scratch_folder(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def _no_pictures(monkeypatch):
     """They take longer than a smoke run. The shared runs are made before this applies, and have them."""
-    for module in (TokenizerModule, RecursiveModule):
+    for module in (TokenizerModule, RecursiveModule, TranslationModule):
         monkeypatch.setattr(module, "pictures", lambda self: {})
 
 

@@ -11,6 +11,7 @@ from lmtrain.core.stored import RECORD_FILE
 
 log = logging.getLogger(__name__)
 
+SPLITS = ("train", "val", "test")
 SPLIT_NAMES = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "dev", "eval"), "val"),

@@ -15,6 +15,7 @@ from pydantic import Field
 
 from lmtrain.core.errors import UserError
 from lmtrain.core.files import user_path, write_text
+from lmtrain.core.folders import SPLITS
 from lmtrain.core.settings import Count, Natural, Positive, ShareBelowOne
 from lmtrain.core.text_files import split_at
 from lmtrain.text import sample, sources, tokenizer
@@ -29,7 +30,6 @@ from lmtrain.text.tokenizer import TextTokenizer
 log = logging.getLogger(__name__)
 
 Mode = Literal["packed", "lines", "documents"]
-SPLITS = ("train", "val", "test")
 _PATHS = ("path", "val_path", "test_path", "cache_dir")
 
 

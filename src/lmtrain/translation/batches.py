@@ -88,9 +88,9 @@ def cuts(falling_lengths: np.ndarray, tokens: int, rows: int | None = None) -> l
     return places
 
 
-def by_length(lengths: np.ndarray, tokens: int) -> list[np.ndarray]:
+def by_length(lengths: np.ndarray, tokens: int, rows: int | None = None) -> list[np.ndarray]:
     order = np.argsort(-lengths, kind="stable")
-    return [order[start:stop] for start, stop in pairwise(cuts(lengths[order], tokens))]
+    return [order[start:stop] for start, stop in pairwise(cuts(lengths[order], tokens, rows))]
 
 
 @dataclass

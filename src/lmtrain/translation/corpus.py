@@ -7,13 +7,12 @@ from typing import Any
 from lmtrain.core import datasets
 from lmtrain.core.errors import UserError
 from lmtrain.core.files import user_path
+from lmtrain.core.folders import SPLITS
 from lmtrain.core.settings import Count, ShareBelowOne
 from lmtrain.translation import sample, sources
 from lmtrain.translation.pairs import Pairs, hold_out, identity
 from lmtrain.translation.readers import read_records
 from lmtrain.translation.sides import Sides
-
-SPLITS = ("train", "val", "test")
 
 
 @dataclass(eq=False)

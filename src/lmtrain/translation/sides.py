@@ -36,7 +36,8 @@ class Sides:
 
     source: str | None = None
     target: str | None = None
-    settled: Sequence[str] = ()  # the names in the first file, or in the corpus that a model was trained on
+    settled: Sequence[str] = ()  # the names in the first file, and until then those that a model was trained on
+    _is_first = True
 
     def choose(self, names: Sequence[str], where: object, numeric: Sequence[int] = ()) -> tuple[int, int]:
         """The places of both sides. Columns that are `numeric` are not taken unasked."""
@@ -64,7 +65,9 @@ class Sides:
         source, target = places.get(0), places.get(1)
         if source is None or target is None:
             raise UserError(f"Cannot tell the source and the target of {where}, which has {found}. {remedy}.")
-        self.settled = self.settled or (names[source].strip(), names[target].strip())
+        if self._is_first and not (self.settled and names[source].isdecimal()):  # numbers say less than names
+            self.settled = names[source].strip(), names[target].strip()
+        self._is_first = False
         return source, target
 
 

@@ -10,10 +10,11 @@ from pathlib import Path
 from lmtrain.core import datasets, folders
 from lmtrain.core.errors import UserError
 from lmtrain.core.files import StrPath, find_files, user_path
+from lmtrain.core.folders import SPLITS
 from lmtrain.core.text_files import suffix_of
 from lmtrain.translation.pairs import Pairs
 from lmtrain.translation.readers import TABLES, Reading, read_aligned, read_records, read_table
-from lmtrain.translation.sides import Sides, is_label, place_of
+from lmtrain.translation.sides import Sides, is_label
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +31,7 @@ def from_path(path: StrPath, sides: Sides, encoding: str, without: Collection[Pa
     if user_path(path).is_file() and len(files) > 1 and not (sides.source or sides.target or sides.settled):
         sides.source = _stem_and_side(user_path(path), sides)[1]
     groups = folders.by_split(files, (*TABLES, ".txt"))
-    return {split: _from_files(groups[split], sides, encoding) for split in sorted(groups, key="train".__ne__)}
+    return {split: _from_files(groups[split], sides, encoding) for split in SPLITS if split in groups}
 
 
 def from_dataset(parts: datasets.Parts, sides: Sides) -> dict[str, Pairs]:
@@ -39,7 +40,7 @@ def from_dataset(parts: datasets.Parts, sides: Sides) -> dict[str, Pairs]:
         rows = (row for batch in dataset.with_format("arrow").iter(4096) for row in batch.to_pylist())
         return joined([(origin, read_records(rows, origin, sides))])
 
-    return {split: read(split) for split in sorted(parts, key="train".__ne__)}
+    return {split: read(split) for split in SPLITS if split in parts}
 
 
 def files_of(path: StrPath, sides: Sides) -> list[Path]:
@@ -58,8 +59,9 @@ def files_of(path: StrPath, sides: Sides) -> list[Path]:
             log.warning(f"Files of {path} that are left out: {folders.listing(others)}")
         return files
     stem = Path(_stem_and_side(path, sides)[0]) if path.is_file() else path
-    siblings = _by_stem(sorted(stem.parent.glob(f"{glob.escape(stem.name)}[._]*")), sides)
-    return [*siblings[str(stem)].values()] if str(stem) in siblings else find_files(path, TABLES)
+    siblings = _by_stem(sorted(stem.parent.glob(f"{glob.escape(stem.name)}[._]*")), sides, only=str(stem))
+    files = [*siblings[str(stem)].values()]
+    return files if files and (path in files or not path.is_file()) else find_files(path, TABLES)
 
 
 def joined(readings: list[tuple[str, Reading]]) -> Pairs:
@@ -84,11 +86,11 @@ def _from_files(files: list[Path], sides: Sides, encoding: str) -> Pairs:
     return joined(readings + [(str(file), read_table(file, sides, encoding)) for file in sorted(tables)])
 
 
-def _by_stem(files: list[Path], sides: Sides) -> dict[str, dict[str, Path]]:
+def _by_stem(files: list[Path], sides: Sides, only: str | None = None) -> dict[str, dict[str, Path]]:
     stems: dict[str, dict[str, Path]] = defaultdict(dict)
     for file in files:
         stem, side = _stem_and_side(file, sides)
-        if side and stems[stem].setdefault(side, file) != file:
+        if side and only in (None, stem) and stems[stem].setdefault(side, file) != file:
             raise UserError(f"{stems[stem][side]} and {file} are both the {side} side. Move one of them away.")
     return stems
 
@@ -99,8 +101,9 @@ def _stem_and_side(file: Path, sides: Sides) -> tuple[str, str]:
     stem, dot, side = name.rpartition(".")
     if not dot:
         stem, _, side = name.rpartition("_")
-    is_named = is_label(side) or place_of(side, [sides.source or "", sides.target or ""]) is not None
-    if suffix_of(file) in TABLES or not (dot or is_named):
+    is_named = is_label(side) or side in (sides.source, sides.target)
+    is_suffix = dot and (suffix_of(file) != ".txt" or re.fullmatch("[a-z]{2,3}", side))
+    if suffix_of(file) in TABLES or side.lower() in folders.SPLIT_NAMES or not (is_suffix or is_named):
         return str(file), ""
     return str(file.parent / stem), side
 

@@ -36,7 +36,7 @@ log = logging.getLogger(__name__)
 BEAM, LENGTH_PENALTY = 5, 1.0
 MAX_BEAM = 256
 LINES_AT_ONCE = 2048
-_TOKENS_AT_ONCE = 16_384  # of the source, over all hypotheses
+_HYPOTHESES_AT_ONCE, _TOKENS_AT_ONCE = 1024, 4096
 _FILES = ("source_tokenizer.json", "target_tokenizer.json")
 _SENTENCE_END = re.compile(r"(?<=[.!?]) |(?<=[\u3002\uff01\uff1f\u0964])")
 
@@ -128,7 +128,7 @@ class TrainedTranslator(TrainedModel):
     @torch.no_grad()
     def _search(self, rows: list[list[int]], beam: int, length_penalty: float) -> list[list[int]]:
         sentences, outputs = Sentences.of(rows), dict[int, list[int]]()
-        for indices in by_length(sentences.lengths, _TOKENS_AT_ONCE // beam):
+        for indices in by_length(sentences.lengths, _TOKENS_AT_ONCE, _HYPOTHESES_AT_ONCE // beam):
             source = sentences[indices].to(self.network.device)
             limits = (source.lengths * self.data["stretch"]).long() + 10
             found = beam_search(self.network.decoding(source), limits, beam, length_penalty)
@@ -150,7 +150,7 @@ class TrainedTranslator(TrainedModel):
     def nats(self, sentences: Sequence[str], references: Sequence[str]) -> tuple[float, int]:
         """The summed loss of the references, without smoothing, and the number of their tokens."""
         pairs, total = TokenPairs.encode(sentences, references, self.vocabularies), 0.0
-        for indices in by_length(pairs.lengths, 4096):
+        for indices in by_length(pairs.lengths, _TOKENS_AT_ONCE):
             logits, targets = self.network.predict(*(side.to(self.network.device) for side in pairs[indices]))
             total += F.cross_entropy(logits, targets, reduction="sum").item()
         return total, int(pairs.targets.lengths.sum())
