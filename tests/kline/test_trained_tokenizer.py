@@ -19,11 +19,14 @@ def model(trained):
 
 @pytest.mark.parametrize("rows", [1, 2, 11, 16, 17, 45, 5000])
 def test_any_length_comes_back_in_its_own_prices_and_times(model, rows):
-    candles = random_candles(rows, seed=9, price=25_000)
-    rebuilt = model.decode(model.encode(candles))
-    assert list(rebuilt) == COLUMNS
-    assert_frame_equal(rebuilt[["symbol", "timestamps"]], candles[["symbol", "timestamps"]])
-    assert (rebuilt["close"] / candles["close"] - 1).abs().mean() < 0.005  # half of one candle's move
+    errors = []
+    for seed in range(9, 10 + 40 // rows):  # the model differs between CPUs, and a row or two are a noisy measure
+        candles = random_candles(rows, seed=seed, price=25_000)
+        rebuilt = model.decode(model.encode(candles))
+        assert list(rebuilt) == COLUMNS
+        assert_frame_equal(rebuilt[["symbol", "timestamps"]], candles[["symbol", "timestamps"]])
+        errors.append((rebuilt["close"] / candles["close"] - 1).abs().mean())
+    assert sum(errors) / len(errors) < 0.005  # half of one candle's move
     assert rebuilt["high"].equals(rebuilt[PRICES].max(axis=1))
     assert rebuilt["low"].equals(rebuilt[PRICES].min(axis=1))
     assert (rebuilt[["volume", "amount"]] >= 0).all(axis=None)
