@@ -139,6 +139,15 @@ def test_a_held_out_file_is_never_trained_on():
         documents("data/b.txt", val_path="data/b.txt")
 
 
+def test_a_folder_of_held_out_files_alone_keeps_them_apart():
+    write("held/val.txt", "to validate")
+    write("held/test.txt", "to test")
+    found = documents(write("a.txt", "to train"), val_path="held", test_path="held")
+    assert found == {"train": ["to train"], "val": ["to validate"], "test": ["to test"]}
+    with pytest.raises(UserError, match="held has no train split"):
+        documents("held")
+
+
 def test_a_hub_dataset_is_sliced(tmp_path, monkeypatch):
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
     monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)

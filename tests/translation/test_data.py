@@ -4,7 +4,7 @@ from datetime import datetime
 import numpy as np
 import pytest
 from parallel import reversed_numbers, write_aligned
-from texts import random_string
+from texts import random_string, write
 
 from lmtrain import UserError
 from lmtrain.translation.batches import LengthBatches
@@ -50,6 +50,12 @@ def test_long_pairs_leave_training_alone_and_vocabularies_come_from_it():
     assert data.vocabularies.target.decode(*data.vocabularies.target.encode(["one zebra two"])) == "one <unk> two"
     with pytest.raises(UserError, match="Every training pair has over"):
         TranslationData("data", max_length=2).describe()
+
+
+def test_a_held_out_file_that_runs_the_other_way_is_refused():
+    val = write("val.tsv", [f"{target}\t{source}" for source, target in reversed_numbers(5)])
+    with pytest.raises(UserError, match=r"val.tsv, read as column 1 -> 2, runs the other way"):
+        TranslationData(write_aligned("a", reversed_numbers(50)), val).describe()
 
 
 def test_subwords_give_any_sentence_back():

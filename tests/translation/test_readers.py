@@ -39,6 +39,7 @@ WRITERS = {
     "stem": lambda pairs: write_aligned("corpus [v2].de-en", pairs),
     "txt": lambda pairs: write_aligned("corpus", pairs, (".de.txt", ".en.txt")),
     "underscore": lambda pairs: write_aligned("corpus", pairs, ("_de.txt", "_en.txt")),
+    "hyphen": lambda pairs: write_aligned("corpus", pairs, ("-de.txt", "-en.txt")) + "-*",
     "roles": lambda pairs: write_aligned("corpus", pairs, (".src", ".tgt")),
     "bare folder": lambda pairs: write_aligned("folder/", pairs, ("de.txt", "en.txt")),
     "glob": lambda pairs: write_aligned("corpus", pairs) + ".*",
@@ -102,7 +103,13 @@ def test_naming_one_of_two_files_makes_it_the_source():
 
 @pytest.mark.parametrize(
     ("name", "neighbour"),
-    [("a.tsv", "a.tsv.bak"), ("a.v1.txt", "a.v2.txt"), ("a.dev", "a.test"), ("deu.txt", "fra.txt")],
+    [
+        ("a.tsv", "a.tsv.bak"),
+        ("a.v1.txt", "a.v2.txt"),
+        ("a.dev", "a.test"),
+        ("deu.txt", "fra.txt"),
+        ("a.new.txt", "a.old.txt"),
+    ],
 )
 def test_a_table_is_not_taken_for_a_side_of_its_neighbour(name, neighbour):
     write(neighbour, ["\t".join(row) for row in SWAPPED])
@@ -133,6 +140,27 @@ def test_a_folder_gives_its_splits_all_in_one_direction():
     assert Corpus("data", val_path="val.csv").read()[0]["val"].sources == ["NA", "007"]
 
 
+@pytest.mark.parametrize("sides", [{}, {"source_lang": "1", "target_lang": "2"}, {"source_lang": "de"}])
+def test_a_held_out_file_follows_the_languages_not_their_spelling_or_order(sides):
+    train = write_csv("train.csv", [("German sentences", "English sentences"), *PAIRS])
+    val = write_csv("val.csv", [("source", "en", "de"), ("the web", "yes", "ja")])
+    splits, _ = Corpus(train, val, test_ratio=0, **sides).read()
+    assert (splits["train"].sources[2], splits["val"].sources, splits["val"].targets) == ("NA", ["ja"], ["yes"])
+
+
+def test_held_out_files_stay_out_of_training_and_apart(caplog):
+    write_aligned("data/corpus", PAIRS[:2])
+    write_aligned("data/held/val", PAIRS[2:3])
+    write_aligned("data/held/test", PAIRS[3:])
+    splits, _ = Corpus("data", "data/held", "data/held").read()
+    assert [len(splits["train"]), splits["val"].sources, splits["test"].sources] == [2, ["NA"], ["007"]]
+    with pytest.raises(UserError, match="no train split, only val, test"):
+        Corpus("data/held").read()
+    write_aligned("wmt/train", PAIRS)
+    read(Path(write_aligned("wmt/newstest2014", PAIRS)).parent)
+    assert "not set apart: newstest2014.de" in caplog.text
+
+
 def test_a_hub_dataset_is_sliced(tmp_path, monkeypatch):
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
     monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
@@ -153,10 +181,10 @@ def test_a_hub_dataset_is_sliced(tmp_path, monkeypatch):
         ({"a.de": "x\n \n", "a.en": "\ny\n"}, "a", (), "all 2 have a blank side"),
         ({"a.de": "x\ry\rz\r", "a.en": "x\ry\rz\r"}, "a", (), "carriage return alone"),
         ({"a.de": "x\n" * 9000 + "\udcfc\n", "a.en": "y"}, "a", (), r"a.de is not utf-8.*line 9,001.*data.encoding"),
-        ({"a.tsv": "x\ty\nx\n"}, "a.tsv", (), "Line 2 of a.tsv has 1 columns, not 2"),
+        ({"a.tsv": "x\ty\nx\n"}, "a.tsv", (), "Line 2 of a.tsv has 1 column, not 2"),
         ({"a.tsv": "x\ty\nx\tin\tside\n"}, "a.tsv", (), "Line 2 of a.tsv has 3 columns, not 2"),
         ({"a.tsv": "\nMy corpus\nx\ty\n"}, "a.tsv", (), "Line 2 of a.tsv has 1 column.*title"),
-        ({"a.tsv": "x\ty\n"}, "a.tsv", ("de", "en"), "no header, has no 'de'; it has '1', '2'"),
+        ({"a.tsv": "x\ty\n"}, "a.tsv", ("de", "en"), r"\(no header\) has no 'de'; it has '1', '2'"),
         ({"a.tsv": "x\ty\n"}, "a.tsv", ("0", "1"), "number them from 1"),
         ({"a.tsv": "1\tGo.\t22\tGeh.\n3\tHi.\t44\tHallo.\n"}, "a.tsv", (), "Cannot tell"),
         ({"a.csv": 'de,en\n"x,y\nx,y\n'}, "a.csv", (), "row from line 2 of a.csv"),
@@ -165,6 +193,11 @@ def test_a_hub_dataset_is_sliced(tmp_path, monkeypatch):
         ({"a.jsonl": '{"de": ["x"], "en": "y"}\n'}, "a.jsonl", (), "Line 1 of a.jsonl.*not text"),
         ({"a.jsonl": '{"de": "\\ud83d", "en": "y"}\n'}, "a.jsonl", (), "half a character"),
         ({"a/notes.md": "x"}, "a", (), "holds no table of pairs.*notes.md"),
+        ({"a/deu.txt": "Go.\tGeh.", "a/fra.txt": "Go.\tVa !"}, "a", (), "like two tables"),
+        ({"a/train.de": "x", "a/train.en": "y", "a/val.de": "z"}, "a", (), "only one side, val.de"),
+        ({"a/1.de": "x", "a/1.en": "y", "a/2.en": "y", "a/2.fr": "z"}, "a", (), "fr -> en, and the rest as de -> en"),
+        ({"a.tsv": "1.03\tGo.\tGeh.\n0.9\tHi.\tHallo.\n"}, "a.tsv", (), "Cannot tell"),
+        ({"a.csv": "en_id,en,sw\n7,Go.,Nenda.\n"}, "a.csv", ("en",), "Cannot tell"),
         ({}, "a", (), "no file a"),
     ],
 )

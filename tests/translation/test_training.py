@@ -93,6 +93,10 @@ def test_python_takes_strings_and_lists_and_refuses_the_rest(model):
     assert model.translate("eins zwei\n\ndrei vier\n") == "two one\n\nfour three\n"
     assert model.translate([]) == []
     assert model.translate(pd.Series(["", "eins\nzwei"]), beam=1) == ["", "two one"]
+    with pytest.raises(UserError, match="not a table"):
+        model.translate(pd.DataFrame({"de": ["eins"]}))
+    with pytest.raises(UserError, match="not a pair"):
+        model.evaluate(("eins", "one"))
     for text, options, message in [([None], {}, "not text"), ("a", {"beam": 0}, "beam=0"), ("a", {"beam": 999}, "256")]:
         with pytest.raises(UserError, match=message):
             model.translate(text, **options)
@@ -102,11 +106,12 @@ def test_evaluate_finds_the_models_direction_in_a_new_corpus_or_warns(model, cap
     pairs = reversed_numbers(30, seed=2)
     table = pd.DataFrame(pairs, columns=["de", "en"])[["en", "de"]]
     table.to_csv("new.csv", index=False)
-    scores = [model.evaluate(source)["bleu"] for source in (pairs, table, "new.csv", write_aligned("new", pairs))]
-    assert scores == [scores[0]] * 4
+    forms = (pairs, table, table.to_dict("list"), pd.DataFrame(pairs), "new.csv", write_aligned("new", pairs))
+    scores = [model.evaluate(source)["bleu"] for source in forms]
+    assert scores == [scores[0]] * 6
     assert scores[0] > 90
     assert not caplog.text
-    assert model.evaluate("new.csv", source_lang="en")["bleu"] < 10
+    assert model.evaluate("new.csv", source_lang=1)["bleu"] < 10
     assert "the other way round" in caplog.text
 
 

@@ -4,12 +4,16 @@ import logging
 import os
 import re
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
+from typing import TypeVar
 
+from lmtrain.core.errors import UserError
 from lmtrain.core.stored import RECORD_FILE
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 SPLITS = ("train", "val", "test")
 SPLIT_NAMES = {
@@ -39,7 +43,7 @@ def by_split(files: list[Path], suffixes: Collection[str]) -> dict[str, list[Pat
         families[family].add(split)
     splits = defaultdict(list)
     for file, (split, family) in labels.items():
-        if families[family] > {"train"}:
+        if families[family] > {"train"} or (len(labels) == len(files) and families[family] == {"val", "test"}):
             splits[split].append(file)
 
     if not splits:
@@ -50,6 +54,13 @@ def by_split(files: list[Path], suffixes: Collection[str]) -> dict[str, list[Pat
     if others := sorted({*files}.difference(*splits.values())):
         log.warning(f"Other files are named for the splits, so these are left out: {listing(others)}")
     return dict(splits)
+
+
+def pick(parts: Mapping[str, T], split: str, path: object) -> T:
+    """A split of what the path holds, or all of it if it names none."""
+    if split not in parts and parts.keys() != {"train"}:
+        raise UserError(f"{path} has no {split} split, only {', '.join(parts)}. Name the files to use for it.")
+    return parts[split] if split in parts else parts["train"]
 
 
 def _label(path: Path, suffixes: Collection[str]) -> tuple[str, str] | None:

@@ -15,7 +15,7 @@ from pydantic import Field
 
 from lmtrain.core.errors import UserError
 from lmtrain.core.files import user_path, write_text
-from lmtrain.core.folders import SPLITS
+from lmtrain.core.folders import SPLITS, pick
 from lmtrain.core.settings import Count, Natural, Positive, ShareBelowOne
 from lmtrain.core.text_files import split_at
 from lmtrain.text import sample, sources, tokenizer
@@ -113,15 +113,11 @@ class Corpus:
         held_out = {}
         for split, path in (("val", self.val_path), ("test", self.test_path)):
             if path:
-                parts = sources.from_path(path, self.text_column, self.encoding)
-                if len(parts) > 1 and split not in parts:
-                    raise UserError(
-                        f"{path} has no {split} split, only {', '.join(parts)}. Name a file in data.{split}_path."
-                    )
-                held_out[split] = parts.get(split, parts["train"])
+                held_out[split] = pick(sources.from_path(path, self.text_column, self.encoding), split, path)
         if self.path:
             taken = [file for source in held_out.values() for file in source.files]
-            return sources.from_path(self.path, self.text_column, self.encoding, without=taken) | held_out
+            parts = sources.from_path(self.path, self.text_column, self.encoding, without=taken)
+            return parts | {"train": pick(parts, "train", self.path)} | held_out
         if self.hub:
             return sources.from_hub(self.hub, self.subset, self.split, self.text_column) | held_out
         return {"train": sources.from_texts(sample.CREDIT, sample.python_documentation())} | held_out

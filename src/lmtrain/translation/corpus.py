@@ -7,7 +7,7 @@ from typing import Any
 from lmtrain.core import datasets
 from lmtrain.core.errors import UserError
 from lmtrain.core.files import user_path
-from lmtrain.core.folders import SPLITS
+from lmtrain.core.folders import SPLITS, pick
 from lmtrain.core.settings import Count, ShareBelowOne
 from lmtrain.translation import sample, sources
 from lmtrain.translation.pairs import Pairs, hold_out, identity
@@ -44,10 +44,7 @@ class Corpus:
         splits = self._main(sides)
         for split, path in (("val", self.val_path), ("test", self.test_path)):
             if path:
-                parts = sources.from_path(path, sides, self.encoding)
-                if len(parts) > 1 and split not in parts:
-                    raise UserError(f"{path} has no {split} split. Name its files in data.{split}_path.")
-                splits[split] = parts.get(split, parts["train"])
+                splits[split] = pick(sources.from_path(path, sides, self.encoding), split, path)
         splits |= self._missing_splits(splits)
         return {split: splits[split] for split in SPLITS if split in splits}, list(sides.settled)
 
@@ -55,9 +52,10 @@ class Corpus:
         if (self.split or self.subset) and not self.hub:
             raise UserError("data.split and data.subset choose from a data.hub, and none is given. Leave them out.")
         if self.path:
-            paths = [path for path in (self.val_path, self.test_path) if path]
-            taken = [file for path in paths if not user_path(path).is_dir() for file in sources.files_of(path, sides)]
-            return sources.from_path(self.path, sides, self.encoding, without=taken)
+            paths = [user_path(path) for path in (self.val_path, self.test_path) if path]
+            taken = [file for path in paths if not datasets.is_saved(path) for file in sources.files_of(path, sides)]
+            parts = sources.from_path(self.path, sides, self.encoding, without=taken)
+            return parts | {"train": pick(parts, "train", self.path)}
         if self.hub:
             return sources.from_dataset(datasets.from_hub(self.hub, self.subset, self.split), sides)
         return {"train": sources.joined([(sample.NAME, read_records(sample.dates_in_words(), "The sample", sides))])}
@@ -77,8 +75,8 @@ class Corpus:
         parts = hold_out(train, sizes, barred)
         if empty := [split for split, part in parts.items() if not len(part)]:
             raise UserError(
-                f"{train.origin} has {len(train):,} pairs with {len({*map(identity, train.sources)}):,} different "
-                f"sources, which leaves none for the {empty[0]} split. "
-                "Give more pairs, other values of data.val_ratio and data.test_ratio, or data.val_path."
+                f"{train.origin}, read as {train.direction}, has {len(train):,} pairs with "
+                f"{len({*map(identity, train.sources)}):,} different sources, which leaves none for the {empty[0]} "
+                "split. Give more pairs, other values of data.val_ratio and data.test_ratio, or data.val_path."
             )
         return parts

@@ -68,6 +68,12 @@ class TranslationData(Corpus, TaskData):
     def tokens(self) -> TokenPairs:
         """The training pairs that are short enough."""
         train = self.pairs["train"]
+        for pairs in self.pairs.values():
+            if pairs.origin and self.vocabularies.leaning(pairs) * self.vocabularies.leaning(train) < 0:
+                raise UserError(
+                    f"{pairs.origin}, read as {pairs.direction}, runs the other way from the training pairs. "
+                    "Give its sides the same names, or the same order, as theirs."
+                )
         tokens = TokenPairs.encode(train.sources, train.targets, self.vocabularies)
         if not (kept := tokens.lengths <= self.max_length).any():
             raise UserError(

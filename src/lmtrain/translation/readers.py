@@ -9,9 +9,10 @@ from typing import Any
 
 from lmtrain.core.errors import UserError, first_line
 from lmtrain.core.text_files import JSON_LINES, json_objects, read_lines, suffix_of, whole_characters
-from lmtrain.translation.sides import Sides, is_label, place_of
+from lmtrain.translation.sides import Sides, meaning, place_of
 
 TABLES = (".tsv", ".csv", ".tab", *JSON_LINES, ".parquet")
+_ID = re.compile(r"\S*\d\S*")  # or a score
 _LOOK_AHEAD = 50  # rows, to tell the delimiter and the header
 
 Reading = tuple[str, Iterator[tuple[str, str]]]  # the direction in words, and the rows
@@ -23,6 +24,8 @@ def read_aligned(files: Mapping[str, Path], where: str, sides: Sides, encoding: 
     chosen = [names[place] for place in sides.choose(names, where)]
     source, target = (files[name] for name in chosen)
     sources, targets = (list(_lines(file, encoding)) for file in (source, target))
+    if sources and targets and all("\t" in line.strip() for line in sources[:_LOOK_AHEAD] + targets[:_LOOK_AHEAD]):
+        raise UserError(f"{source} and {target} have tabs, like two tables of pairs. Name one of them in data.path.")
     if len(sources) != len(targets):
         raise UserError(
             f"{source} has {len(sources):,} lines and {target} has {len(targets):,}, so they are not aligned. "
@@ -84,22 +87,24 @@ def _from_rows(rows: Rows, path: Path, sides: Sides, remedy: str) -> Reading:
     line, first = start[0]
     if (width := len(first)) < 2:
         raise UserError(
-            f"Line {line:,} of {path} has 1 column, and a pair needs 2. {remedy} Delete any title above the rows."
+            f"Line {line:,} of {path} has 1 column, and a pair needs 2. {remedy} Delete any title above the rows. "
+            "If this is one side, name the files as in corpus.de and corpus.en, and give their stem."
         )
     below = [row for _, row in start[1:] if len(row) == width]
     if has_header := _is_header(first, below, sides):
-        names, numeric = first, []
+        names, ids = first, []
     else:
         names = [str(number) for number in range(1, width + 1)]
-        numeric = [place for place in range(width) if all(row[place].strip().isdecimal() for row in [first, *below])]
-    source, target = sides.choose(names, path if has_header else f"{path}, with no header,", numeric)
+        ids = [place for place in range(width) if all(_ID.fullmatch(row[place].strip()) for row in [first, *below])]
+    source, target = sides.choose(names, path if has_header else f"{path} (no header)", ids)
 
     def pairs() -> Iterator[tuple[str, str]]:
         for line, row in itertools.chain(start[has_header:], rows):
             if not "".join(row).strip():
                 yield "", ""
             elif len(row) < width or "".join(row[width:]).strip():
-                raise UserError(f"Line {line:,} of {path} has {len(row)} columns, not {width}. {remedy}")
+                columns = f"{len(row)} column{'s' * (len(row) > 1)}"
+                raise UserError(f"Line {line:,} of {path} has {columns}, not {width}. {remedy}")
             else:
                 yield row[source], row[target]
 
@@ -108,7 +113,7 @@ def _from_rows(rows: Rows, path: Path, sides: Sides, remedy: str) -> Reading:
 
 def _is_header(row: list[str], below: list[list[str]], sides: Sides) -> bool:
     named = [side for side in (sides.source, sides.target, *sides.settled) if side and not side.isdecimal()]
-    if any(place_of(side, row) is not None for side in named) or sum(map(is_label, row)) >= 2:
+    if any(place_of(side, row) is not None for side in named) or len({*map(meaning, row)} - {None}) >= 2:
         return True
     # Bare names, above a column of sentences with not one lone word.
     in_sentences = [all(" " in other[place].strip() for other in below) for place in range(len(row))]

@@ -2,10 +2,12 @@
 
 import glob
 import logging
+import os
 import re
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
+from typing import Any
 
 from lmtrain.core import datasets, folders
 from lmtrain.core.errors import UserError
@@ -14,9 +16,11 @@ from lmtrain.core.folders import SPLITS
 from lmtrain.core.text_files import suffix_of
 from lmtrain.translation.pairs import Pairs
 from lmtrain.translation.readers import TABLES, Reading, read_aligned, read_records, read_table
-from lmtrain.translation.sides import Sides, is_label
+from lmtrain.translation.sides import Sides, meaning
 
 log = logging.getLogger(__name__)
+
+_HELD_OUT = re.compile(r"(?i)(test|tst|dev)\d{4}")  # as WMT and IWSLT name theirs
 
 
 def from_path(path: StrPath, sides: Sides, encoding: str, without: Collection[Path] = ()) -> dict[str, Pairs]:
@@ -30,7 +34,14 @@ def from_path(path: StrPath, sides: Sides, encoding: str, without: Collection[Pa
         )
     if user_path(path).is_file() and len(files) > 1 and not (sides.source or sides.target or sides.settled):
         sides.source = _stem_and_side(user_path(path), sides)[1]
+    for stem, by_side in _by_stem(files, sides).items():
+        (side, file), *others = by_side.items()
+        if not others and meaning(side) and suffix_of(file) != ".txt":
+            raise UserError(f"{stem} has only one side, {file.name}. Put the other language's file beside it.")
     groups = folders.by_split(files, (*TABLES, ".txt"))
+    doubtful = [file for file in groups.get("train", []) if _HELD_OUT.search(file.name)]
+    if 0 < len(doubtful) < len(files):
+        log.warning(f"These are not set apart: {folders.listing(doubtful)}. Name held-out ones in data.val_path.")
     return {split: _from_files(groups[split], sides, encoding) for split in SPLITS if split in groups}
 
 
@@ -43,12 +54,36 @@ def from_dataset(parts: datasets.Parts, sides: Sides) -> dict[str, Pairs]:
     return {split: read(split) for split in SPLITS if split in parts}
 
 
+def to_score(source: Any, sides: Sides, encoding: str) -> Pairs:
+    """From a path, a table or a list of pairs. Of several splits, the one that is furthest from training."""
+    if isinstance(source, str | os.PathLike):
+        return [*from_path(source, sides, encoding).values()][-1]
+    if isinstance(source, Mapping) and all(hasattr(part, "column_names") for part in source.values()):
+        raise UserError(f"The dataset has the splits {', '.join(source)}. Give one of them.")
+    if isinstance(source, Mapping) or hasattr(source, "columns"):
+        import pandas as pd  # slow to import
+
+        table = pd.DataFrame(source).astype(object)
+        names = [name if isinstance(name, str) else str(place) for place, name in enumerate(table, 1)]
+        source = table.where(table.notna(), None).set_axis(names, axis=1).to_dict("records")
+    return joined([("the given pairs", read_records(map(_record, source), "the given pairs", sides))])
+
+
+def _record(row: Any) -> Mapping[str, Any]:
+    if isinstance(row, Mapping):
+        return row
+    if isinstance(row, str) or len(row) != 2:
+        raise UserError(f"{str(row)[:60]!r} is not a pair. Give a list of (source, reference) pairs.")
+    return {"source": row[0], "target": row[1]}
+
+
 def files_of(path: StrPath, sides: Sides) -> list[Path]:
     """Of a folder, a glob, a table, a stem, or one of a stem's files."""
     path = user_path(path)
     if path.is_dir():
         found = folders.files_below(path)
-        aligned = {file for files in _by_stem(found, sides).values() if len(files) > 1 for file in files.values()}
+        stems = [files for files in _by_stem(found, sides).values() if len(files) > 1 or any(map(meaning, files))]
+        aligned = {file for files in stems for file in files.values()}
         tables = {file for file in found if suffix_of(file) in (*TABLES, ".txt") and not _is_note(file)}
         if not (files := sorted(aligned | tables)):
             raise UserError(
@@ -58,6 +93,8 @@ def files_of(path: StrPath, sides: Sides) -> list[Path]:
         if others := sorted({*found} - {*files}):
             log.warning(f"Files of {path} that are left out: {folders.listing(others)}")
         return files
+    if path.is_file() and suffix_of(path) == ".txt":
+        return [path]
     stem = Path(_stem_and_side(path, sides)[0]) if path.is_file() else path
     siblings = _by_stem(sorted(stem.parent.glob(f"{glob.escape(stem.name)}[._]*")), sides, only=str(stem))
     files = [*siblings[str(stem)].values()]
@@ -65,8 +102,8 @@ def files_of(path: StrPath, sides: Sides) -> list[Path]:
 
 
 def joined(readings: list[tuple[str, Reading]]) -> Pairs:
-    name, (direction, _) = readings[0]
-    pairs = Pairs(name + (f" and {len(readings) - 1:,} more" if len(readings) > 1 else ""), direction)
+    (name, (direction, _)), *others = readings
+    pairs = Pairs(name + (f" and {folders.listing([Path(other) for other, _ in others])}" if others else ""), direction)
     for _, (_, rows) in readings:
         pairs.extend(rows)
     if not len(pairs):
@@ -81,8 +118,6 @@ def _from_files(files: list[Path], sides: Sides, encoding: str) -> Pairs:
         if len(by_side) > 1:
             readings.append((stem, read_aligned(by_side, stem, sides, encoding)))
             tables -= {*by_side.values()}
-        elif is_label(side := next(iter(by_side))) and suffix_of(by_side[side]) != ".txt":
-            raise UserError(f"{stem} has only one side, {by_side[side].name}. Put the other language's file beside it.")
     return joined(readings + [(str(file), read_table(file, sides, encoding)) for file in sorted(tables)])
 
 
@@ -100,8 +135,8 @@ def _stem_and_side(file: Path, sides: Sides) -> tuple[str, str]:
     name = re.sub(r"(?i)(\.txt)?(\.gz)?$", "", file.name, count=1)
     stem, dot, side = name.rpartition(".")
     if not dot:
-        stem, _, side = name.rpartition("_")
-    is_named = is_label(side) or side in (sides.source, sides.target)
+        stem, _, side = name.rpartition("_" if "_" in name else "-")
+    is_named = meaning(side) or side in (sides.source, sides.target)
     is_suffix = dot and (suffix_of(file) != ".txt" or re.fullmatch("[a-z]{2,3}", side))
     if suffix_of(file) in TABLES or side.lower() in folders.SPLIT_NAMES or not (is_suffix or is_named):
         return str(file), ""

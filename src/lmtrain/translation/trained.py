@@ -1,7 +1,6 @@
 """A trained translator and its verbs: what `lmtrain.load` returns for one."""
 
 import logging
-import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, fields
@@ -25,7 +24,6 @@ from lmtrain.translation.config import TranslatorConfig
 from lmtrain.translation.corpus import Corpus
 from lmtrain.translation.network import Translator
 from lmtrain.translation.pairs import Pairs, fingerprint, tidy
-from lmtrain.translation.readers import read_records
 from lmtrain.translation.scoring import BASELINE, Scorer
 from lmtrain.translation.search import beam_search
 from lmtrain.translation.sides import Sides
@@ -93,6 +91,8 @@ class TrainedTranslator(TrainedModel):
         self, text: str | Iterable[str], beam: int = BEAM, length_penalty: float = LENGTH_PENALTY
     ) -> str | list[str]:
         """A string line by line, or a translation for each of several."""
+        if hasattr(text, "columns") or hasattr(text, "column_names") or isinstance(text, Mapping):
+            raise UserError("translate takes a string or a list of them, not a table. Give it one column.")
         translations = self.stream(text.split("\n") if isinstance(text, str) else text, beam, length_penalty)
         return "\n".join(translations) if isinstance(text, str) else list(translations)
 
@@ -158,8 +158,8 @@ class TrainedTranslator(TrainedModel):
     def evaluate(
         self,
         source: Any = None,
-        source_lang: str | None = None,
-        target_lang: str | None = None,
+        source_lang: str | int | None = None,
+        target_lang: str | int | None = None,
         encoding: str = "utf-8",
         beam: int = BEAM,
     ) -> dict[str, Any]:
@@ -167,7 +167,9 @@ class TrainedTranslator(TrainedModel):
         if source is None:
             split, pairs = self._held_out()
         else:
-            split, pairs = "file", _pairs(source, Sides(source_lang, target_lang, self.data["languages"]), encoding)
+            source_lang, target_lang = (None if side is None else str(side) for side in (source_lang, target_lang))
+            sides = Sides(source_lang, target_lang, self.data["languages"])
+            split, pairs = "file", sources.to_score(source, sides, encoding)
             log.info(f"Scoring {pairs.origin}, {pairs.direction}; {pairs.blank:,} dropped for a blank side")
             self.vocabularies.warn_if_swapped(pairs)
         scorer, (nats, tokens) = Scorer(self.data["bleu_tokenizer"]), self.nats(pairs.sources, pairs.targets)
@@ -193,13 +195,3 @@ class TrainedTranslator(TrainedModel):
             f"{metrics['chrf']:.1f} chrF, beside {metrics['baseline_bleu']:.1f} and {metrics['baseline_chrf']:.1f} "
             f"for {BASELINE}."
         )
-
-
-def _pairs(source: Any, sides: Sides, encoding: str) -> Pairs:
-    if isinstance(source, str | os.PathLike):
-        parts = sources.from_path(source, sides, encoding)
-        return parts.get("test") or parts.get("val") or parts["train"]
-    if hasattr(source, "notna"):  # a DataFrame
-        source = source.astype(object).where(source.notna(), None).rename(columns=str).to_dict("records")
-    rows = (row if isinstance(row, Mapping) else dict(zip(("source", "target"), row, strict=True)) for row in source)
-    return sources.joined([("the given pairs", read_records(rows, "the given pairs", sides))])

@@ -9,6 +9,7 @@ from tokenizers import Tokenizer, models, trainers
 
 from lmtrain.core import byte_level
 from lmtrain.translation.pairs import Pairs, tidy
+from lmtrain.translation.sides import REMEDY
 
 log = logging.getLogger(__name__)
 
@@ -63,13 +64,17 @@ class Vocabularies(NamedTuple):
     def sizes(self) -> tuple[int, int]:
         return self.source.size, self.target.size
 
-    def warn_if_swapped(self, pairs: Pairs) -> None:
+    def leaning(self, pairs: Pairs) -> int:
+        """1 if the pairs clearly suit these vocabularies as they are, -1 if clearly the other way round, or else 0."""
         sides = pairs.sources[:200], pairs.targets[:200]
         as_given, swapped = (sum(map(Vocabulary.strangeness, self, order)) for order in (sides, sides[::-1]))
-        if swapped < 0.8 * as_given:
+        return (as_given < 0.8 * swapped) - (swapped < 0.8 * as_given)
+
+    def warn_if_swapped(self, pairs: Pairs) -> None:
+        if self.leaning(pairs) < 0:
             log.warning(
                 f"{pairs.origin} is read as {pairs.direction}, but suits this model better the other way round. "
-                "Choose the sides with data.source_lang= and data.target_lang= (--source-lang and --target-lang)."
+                f"{REMEDY}."
             )
 
 
