@@ -47,6 +47,7 @@ WRITERS = {
     "tsv header": lambda pairs: write("a.tsv", ["\t".join(row) for row in [("German", "English"), *pairs]]),
     "tatoeba": lambda pairs: write("deu.txt", ["\t".join([*row, "CC-BY 2.0 (France)"]) for row in pairs]),
     "csv": lambda pairs: write_csv("a.csv", [("id", "de", "en"), *((i, *row) for i, row in enumerate(pairs))]),
+    "title": lambda pairs: write_csv("a.csv", [("sep=", ""), ("My corpus", ""), (), ("de", "en"), *pairs]),
     "semicolons": lambda pairs: write_csv("a.csv", [("Target", "Source"), *(p[::-1] for p in pairs)], delimiter=";"),
     "jsonl": lambda pairs: write("a.jsonl", [json.dumps(row, ensure_ascii=False) for row in records(pairs)]),
     "nested": lambda pairs: write("a.jsonl", [json.dumps({"id": 1, "translation": row}) for row in records(pairs)]),
@@ -159,6 +160,11 @@ def test_held_out_files_stay_out_of_training_and_apart(caplog):
     write_aligned("wmt/train", PAIRS)
     read(Path(write_aligned("wmt/newstest2014", PAIRS)).parent)
     assert "not set apart: newstest2014.de" in caplog.text
+
+
+def test_a_tsv_with_every_cell_in_quotes_keeps_them_and_says_so(caplog):
+    assert read(write("a.tsv", '"Geh."\t"Go."')) == {"train": [('"Geh."', '"Go."')]}
+    assert "read as text" in caplog.text
 
 
 def test_a_hub_dataset_is_sliced(tmp_path, monkeypatch):

@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import logging
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -11,9 +12,12 @@ from lmtrain.core.errors import UserError, first_line
 from lmtrain.core.text_files import JSON_LINES, json_objects, read_lines, suffix_of, whole_characters
 from lmtrain.translation.sides import Sides, meaning, place_of
 
+log = logging.getLogger(__name__)
+
 TABLES = (".tsv", ".csv", ".tab", *JSON_LINES, ".parquet")
 _ID = re.compile(r"\S*\d\S*")  # or a score
 _LOOK_AHEAD = 50  # rows, to tell the delimiter and the header
+_TITLE_ROWS = 5
 
 Reading = tuple[str, Iterator[tuple[str, str]]]  # the direction in words, and the rows
 Rows = Iterator[tuple[int, list[str]]]  # each with the line that it starts on
@@ -84,7 +88,11 @@ def _from_rows(rows: Rows, path: Path, sides: Sides, remedy: str) -> Reading:
     rows = itertools.dropwhile(lambda row: not "".join(row[1]).strip(), rows)
     if not (start := list(itertools.islice(rows, _LOOK_AHEAD))):
         return "", iter(())
+    headers = (i for i, (_, row) in enumerate(start[:_TITLE_ROWS]) if _names_two_sides(row))
+    start = start[next(headers, 0) :]  # what stands above a plain header is a title
     line, first = start[0]
+    if all(re.fullmatch('".*"', cell.strip()) for _, row in start for cell in row):
+        log.warning(f"The quotes around every cell of {path} are read as text. If they are not, save it as a .csv.")
     if (width := len(first)) < 2:
         raise UserError(
             f"Line {line:,} of {path} has 1 column, and a pair needs 2. {remedy} Delete any title above the rows. "
@@ -111,9 +119,13 @@ def _from_rows(rows: Rows, path: Path, sides: Sides, remedy: str) -> Reading:
     return f"{'' if has_header else 'column '}{names[source].strip()} -> {names[target].strip()}", pairs()
 
 
+def _names_two_sides(row: list[str]) -> bool:
+    return len({*map(meaning, row)} - {None}) >= 2
+
+
 def _is_header(row: list[str], below: list[list[str]], sides: Sides) -> bool:
     named = [side for side in (sides.source, sides.target, *sides.settled) if side and not side.isdecimal()]
-    if any(place_of(side, row) is not None for side in named) or len({*map(meaning, row)} - {None}) >= 2:
+    if any(place_of(side, row) is not None for side in named) or _names_two_sides(row):
         return True
     # Bare names, above a column of sentences with not one lone word.
     in_sentences = [all(" " in other[place].strip() for other in below) for place in range(len(row))]
