@@ -39,7 +39,7 @@ WRITERS = {
     "stem": lambda pairs: write_aligned("corpus [v2].de-en", pairs),
     "txt": lambda pairs: write_aligned("corpus", pairs, (".de.txt", ".en.txt")),
     "underscore": lambda pairs: write_aligned("corpus", pairs, ("_de.txt", "_en.txt")),
-    "hyphen": lambda pairs: write_aligned("corpus", pairs, ("-de.txt", "-en.txt")) + "-*",
+    "hyphen": lambda pairs: write_aligned("corpus", pairs, ("-de.txt", "-en.txt")),
     "roles": lambda pairs: write_aligned("corpus", pairs, (".src", ".tgt")),
     "bare folder": lambda pairs: write_aligned("folder/", pairs, ("de.txt", "en.txt")),
     "glob": lambda pairs: write_aligned("corpus", pairs) + ".*",

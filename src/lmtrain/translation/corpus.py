@@ -10,6 +10,7 @@ from lmtrain.core.files import user_path
 from lmtrain.core.folders import SPLITS, pick
 from lmtrain.core.settings import Count, ShareBelowOne
 from lmtrain.translation import sample, sources
+from lmtrain.translation.file_names import files_of
 from lmtrain.translation.pairs import Pairs, hold_out, identity
 from lmtrain.translation.readers import read_records
 from lmtrain.translation.sides import Sides
@@ -53,7 +54,7 @@ class Corpus:
             raise UserError("data.split and data.subset choose from a data.hub, and none is given. Leave them out.")
         if self.path:
             paths = [user_path(path) for path in (self.val_path, self.test_path) if path]
-            taken = [file for path in paths if not datasets.is_saved(path) for file in sources.files_of(path, sides)]
+            taken = [file for path in paths if not datasets.is_saved(path) for file in files_of(path, sides)]
             parts = sources.from_path(self.path, sides, self.encoding, without=taken)
             return parts | {"train": pick(parts, "train", self.path)}
         if self.hub:

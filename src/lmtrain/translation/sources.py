@@ -1,19 +1,18 @@
 """Where pairs come from: aligned files, tables, a `datasets` folder or the hub, sorted into the splits they have."""
 
-import glob
 import logging
 import os
 import re
-from collections import defaultdict
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 from lmtrain.core import datasets, folders
 from lmtrain.core.errors import UserError
-from lmtrain.core.files import StrPath, find_files, user_path
+from lmtrain.core.files import StrPath, user_path
 from lmtrain.core.folders import SPLITS
 from lmtrain.core.text_files import suffix_of
+from lmtrain.translation.file_names import by_stem, files_of, stem_and_side
 from lmtrain.translation.pairs import Pairs
 from lmtrain.translation.readers import TABLES, Reading, read_aligned, read_records, read_table
 from lmtrain.translation.sides import Sides, meaning
@@ -33,8 +32,8 @@ def from_path(path: StrPath, sides: Sides, encoding: str, without: Collection[Pa
             f"{path} is held out as well, so nothing is left to train on. Name other files for one of them."
         )
     if user_path(path).is_file() and len(files) > 1 and not (sides.source or sides.target or sides.settled):
-        sides.source = _stem_and_side(user_path(path), sides)[1]
-    for stem, by_side in _by_stem(files, sides).items():
+        sides.source = stem_and_side(user_path(path), sides)[1]
+    for stem, by_side in by_stem(files, sides).items():
         (side, file), *others = by_side.items()
         if not others and meaning(side) and suffix_of(file) != ".txt":
             raise UserError(f"{stem} has only one side, {file.name}. Put the other language's file beside it.")
@@ -77,30 +76,6 @@ def _record(row: Any) -> Mapping[str, Any]:
     return {"source": row[0], "target": row[1]}
 
 
-def files_of(path: StrPath, sides: Sides) -> list[Path]:
-    """Of a folder, a glob, a table, a stem, or one of a stem's files."""
-    path = user_path(path)
-    if path.is_dir():
-        found = folders.files_below(path)
-        stems = [files for files in _by_stem(found, sides).values() if len(files) > 1 or any(map(meaning, files))]
-        aligned = {file for files in stems for file in files.values()}
-        tables = {file for file in found if suffix_of(file) in (*TABLES, ".txt") and not _is_note(file)}
-        if not (files := sorted(aligned | tables)):
-            raise UserError(
-                f"The folder {path} holds no table of pairs, and no two files such as train.de and train.en. "
-                f"It has: {folders.listing(found) or 'nothing'}."
-            )
-        if others := sorted({*found} - {*files}):
-            log.warning(f"Files of {path} that are left out: {folders.listing(others)}")
-        return files
-    if path.is_file() and suffix_of(path) == ".txt":
-        return [path]
-    stem = Path(_stem_and_side(path, sides)[0]) if path.is_file() else path
-    siblings = _by_stem(sorted(stem.parent.glob(f"{glob.escape(stem.name)}[._]*")), sides, only=str(stem))
-    files = [*siblings[str(stem)].values()]
-    return files if files and (path in files or not path.is_file()) else find_files(path, TABLES)
-
-
 def joined(readings: list[tuple[str, Reading]]) -> Pairs:
     (name, (direction, _)), *others = readings
     pairs = Pairs(name + (f" and {folders.listing([Path(other) for other, _ in others])}" if others else ""), direction)
@@ -114,34 +89,8 @@ def joined(readings: list[tuple[str, Reading]]) -> Pairs:
 
 def _from_files(files: list[Path], sides: Sides, encoding: str) -> Pairs:
     readings, tables = [], set(files)
-    for stem, by_side in _by_stem(files, sides).items():
+    for stem, by_side in by_stem(files, sides).items():
         if len(by_side) > 1:
             readings.append((stem, read_aligned(by_side, stem, sides, encoding)))
             tables -= {*by_side.values()}
     return joined(readings + [(str(file), read_table(file, sides, encoding)) for file in sorted(tables)])
-
-
-def _by_stem(files: list[Path], sides: Sides, only: str | None = None) -> dict[str, dict[str, Path]]:
-    stems: dict[str, dict[str, Path]] = defaultdict(dict)
-    for file in files:
-        stem, side = _stem_and_side(file, sides)
-        if side and only in (None, stem) and stems[stem].setdefault(side, file) != file:
-            raise UserError(f"{stems[stem][side]} and {file} are both the {side} side. Move one of them away.")
-    return stems
-
-
-def _stem_and_side(file: Path, sides: Sides) -> tuple[str, str]:
-    """As in `corpus.de`, `corpus.de.txt.gz`, `corpus_de.txt` or `de.txt`. A table has no side."""
-    name = re.sub(r"(?i)(\.txt)?(\.gz)?$", "", file.name, count=1)
-    stem, dot, side = name.rpartition(".")
-    if not dot:
-        stem, _, side = name.rpartition("_" if "_" in name else "-")
-    is_named = meaning(side) or side in (sides.source, sides.target)
-    is_suffix = dot and (suffix_of(file) != ".txt" or re.fullmatch("[a-z]{2,3}", side))
-    if suffix_of(file) in TABLES or side.lower() in folders.SPLIT_NAMES or not (is_suffix or is_named):
-        return str(file), ""
-    return str(file.parent / stem), side
-
-
-def _is_note(file: Path) -> bool:
-    return bool(re.match(r"(?i)_about|readme|licen[cs]e", file.name))
