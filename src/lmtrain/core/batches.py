@@ -54,6 +54,11 @@ class TrainingBatches:
         return self._shuffle
 
 
+def evenly_spaced(examples: int, limit: int) -> np.ndarray:
+    count = min(examples, limit)
+    return np.arange(count) * examples // count
+
+
 def scoring_batches(
     examples: int, batch_size: int, limit: int | None = None, rank: int = 0, ranks: int = 1
 ) -> list[np.ndarray]:
@@ -62,4 +67,4 @@ def scoring_batches(
     if count < ranks:
         raise UserError(f"{count} examples are too few to score on {ranks} devices. Use fewer devices or more data.")
     rounds = min(math.ceil(count / (batch_size * ranks)), count // ranks)
-    return np.array_split(np.arange(count) * examples // count, rounds * ranks)[rank::ranks]
+    return np.array_split(evenly_spaced(examples, count), rounds * ranks)[rank::ranks]

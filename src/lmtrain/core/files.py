@@ -17,6 +17,11 @@ def user_path(path: StrPath) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib's raises on a name such as ~draft)
 
 
+def absolute(path: str | None) -> str | None:
+    """For a stored record, in which a path must hold from any folder."""
+    return path and str(user_path(path).absolute())
+
+
 def find_files(pattern: StrPath, suffixes: Collection[str]) -> list[Path]:
     """The file itself, a folder's files with one of the suffixes, or a glob's matches."""
     path = user_path(pattern)

@@ -34,6 +34,15 @@ def files_below(folder: Path) -> list[Path]:
     return sorted(found)
 
 
+def not_held_out(files: list[Path], held_out: Collection[Path], path: object) -> list[Path]:
+    taken = {file.resolve() for file in held_out}
+    if not (rest := [file for file in files if file.resolve() not in taken]):
+        raise UserError(
+            f"{path} is held out as well, so nothing is left to train on. Name other files for one of them."
+        )
+    return rest
+
+
 def by_split(files: list[Path], suffixes: Collection[str]) -> dict[str, list[Path]]:
     """Splits are files or folders whose names differ in the split alone, so a story about a train is none."""
     root = os.path.commonpath([file.absolute().parent for file in files])

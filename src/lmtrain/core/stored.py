@@ -79,6 +79,11 @@ class TrainedModel(ABC):
         }
 
 
+def scored_on(metrics: dict[str, Any], file: str) -> str:
+    """In words, what `evaluate` scored. `file` is the task's words for data that the user gave."""
+    return {"file": file, "val": "the validation split", "test": "the test split"}[metrics["split"]]
+
+
 def weights_fingerprint(network: nn.Module) -> str:
     """A digest that is the same from a checkpoint as from its export."""
     digest = hashlib.sha256()

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from lmtrain.core.batches import scoring_batches
 from lmtrain.core.data import TaskData
-from lmtrain.core.files import user_path
+from lmtrain.core.files import absolute
 from lmtrain.core.settings import Count, Natural, Positive, ShareBelowOne
 from lmtrain.core.stored import TrainedModel
 from lmtrain.kline.splits import SAMPLE_CREDIT, read_splits, sample_path, short_symbols, warn_of_overlap
@@ -47,7 +47,7 @@ class KlineData(TaskData):
         self._record = {
             **asdict(self.spec),
             **splits.cuts,
-            **{name: path and str(user_path(path).absolute()) for name, path in paths.items()},
+            **{name: absolute(path) for name, path in paths.items()},
             "trained_on": [[str(self._times["train"].min()), str(self._times["train"].max())]],
             "fingerprint": splits.fingerprint(),
         }

@@ -12,7 +12,7 @@ import torch
 from lmtrain.core.batches import scoring_batches
 from lmtrain.core.errors import UserError
 from lmtrain.core.settings import parameters
-from lmtrain.core.stored import TrainedModel, load_weights
+from lmtrain.core.stored import TrainedModel, load_weights, scored_on
 from lmtrain.kline import token_table
 from lmtrain.kline.reader import read_candles
 from lmtrain.kline.splits import MAX_SCORED_WINDOWS, longest_symbol, read_splits, short_symbols, warn_of_overlap
@@ -75,7 +75,7 @@ class TrainedTokenizer(TrainedModel):
         return scores | {"windows": len(windows), "split": split}
 
     def describe(self, metrics: dict[str, Any]) -> str:
-        where = {"file": "these candles", "val": "the validation split", "test": "the test split"}[metrics["split"]]
+        where = scored_on(metrics, "these candles")
         return (
             f"On {where} ({metrics['windows']:,} windows) the MSE is {metrics['mse']:.4g}, beside "
             f"{metrics['baseline_mse']:.4g} for {BASELINE}, with {metrics['coarse_use']:.0%} of the coarse codes "

@@ -14,8 +14,9 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from lmtrain.core.errors import UserError
-from lmtrain.core.files import user_path, write_text
+from lmtrain.core.files import absolute, write_text
 from lmtrain.core.folders import SPLITS, pick
+from lmtrain.core.origin import Origin
 from lmtrain.core.settings import Count, Natural, Positive, ShareBelowOne
 from lmtrain.core.text_files import split_at
 from lmtrain.text import sample, sources, tokenizer
@@ -45,15 +46,9 @@ class Prepared:
 
 
 @dataclass(eq=False)
-class Corpus:
+class Corpus(Origin):
     """Every setting that decides the tokens."""
 
-    path: str | None = None
-    val_path: str | None = None
-    test_path: str | None = None
-    hub: str | None = None
-    subset: str | None = None
-    split: str | None = None
     text_column: str = "text"
     encoding: str = "utf-8"
 
@@ -75,7 +70,7 @@ class Corpus:
     def settings(self) -> dict[str, Any]:
         """As plain data, with paths that hold from any folder."""
         settings = {setting.name: getattr(self, setting.name) for setting in fields(Corpus)}
-        paths = {name: str(user_path(settings[name]).absolute()) for name in _PATHS if settings[name]}
+        paths = {name: absolute(settings[name]) for name in _PATHS}
         return settings | paths | {"filter": asdict(self.filter)}
 
     def prepare(self, given: TextTokenizer | None = None) -> Prepared:
@@ -85,8 +80,7 @@ class Corpus:
             log.warning(f"data.filter is for data.mode=lines, and does nothing to data.mode={self.mode}.")
         if given is None and self.tokenizer != "bpe":
             given = TextTokenizer.named(self.tokenizer)
-        if (self.split or self.subset) and not self.hub:
-            raise UserError("data.split and data.subset choose from a data.hub, and none is given. Leave them out.")
+        self.check_hub_settings()
         found = self._sources()
         digests = {split: source.digest() for split, source in found.items()}
         for split in found.keys() - {"train"}:
@@ -110,10 +104,10 @@ class Corpus:
         return Prepared(folder, stored, splits, {split: source.name for split, source in found.items()}, **notes)
 
     def _sources(self) -> dict[str, Source]:
-        held_out = {}
-        for split, path in (("val", self.val_path), ("test", self.test_path)):
-            if path:
-                held_out[split] = pick(sources.from_path(path, self.text_column, self.encoding), split, path)
+        held_out = {
+            split: pick(sources.from_path(path, self.text_column, self.encoding), split, path)
+            for split, path in self.held_out_paths.items()
+        }
         if self.path:
             taken = [file for source in held_out.values() for file in source.files]
             parts = sources.from_path(self.path, self.text_column, self.encoding, without=taken)

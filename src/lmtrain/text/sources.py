@@ -39,11 +39,7 @@ def from_path(path: StrPath, column: str, encoding: str, without: Collection[Pat
     """By split. Text that names no splits is all `train`."""
     if datasets.is_saved(user_path(path)):
         return _from_dataset(datasets.from_disk(user_path(path)), column, _digest_saved)
-    held_out = {file.resolve() for file in without}
-    if not (files := [file for file in _text_files(path) if file.resolve() not in held_out]):
-        raise UserError(
-            f"{path} is held out as well, so nothing is left to train on. Name other files for one of them."
-        )
+    files = folders.not_held_out(_text_files(path), without, path)
     groups = folders.by_split(files, readers.SUFFIXES)
     return {split: _from_files(group, column, encoding) for split, group in groups.items()}
 

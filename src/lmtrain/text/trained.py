@@ -15,7 +15,7 @@ from lmtrain.core.batches import scoring_batches
 from lmtrain.core.errors import UserError, first_line
 from lmtrain.core.files import read_json, write_json, write_text
 from lmtrain.core.settings import build, checked
-from lmtrain.core.stored import WEIGHTS_FILE, TrainedModel, load_weights, read_safetensors, write_safetensors
+from lmtrain.core.stored import WEIGHTS_FILE, TrainedModel, load_weights, read_safetensors, scored_on, write_safetensors
 from lmtrain.text import readers, sources, tokenizer
 from lmtrain.text.config import ClassicConfig, MaskedConfig, RecursiveConfig, TextConfig, TransformerConfig
 from lmtrain.text.corpus import Corpus, documents_of
@@ -129,7 +129,7 @@ class TrainedTextModel(TrainedModel):
 
 
 def scored_text(metrics: dict[str, Any]) -> str:
-    return {"file": "this text", "val": "the validation split", "test": "the test split"}[metrics["split"]]
+    return scored_on(metrics, "this text")
 
 
 def _source(source: Any, encoding: str, column: str) -> sources.Source:

@@ -6,8 +6,9 @@ from typing import Any
 
 from lmtrain.core import datasets
 from lmtrain.core.errors import UserError
-from lmtrain.core.files import user_path
+from lmtrain.core.files import absolute, user_path
 from lmtrain.core.folders import SPLITS, pick
+from lmtrain.core.origin import Origin
 from lmtrain.core.settings import Count, ShareBelowOne
 from lmtrain.translation import sample, sources
 from lmtrain.translation.file_names import files_of
@@ -17,15 +18,9 @@ from lmtrain.translation.sides import Sides
 
 
 @dataclass(eq=False)
-class Corpus:
+class Corpus(Origin):
     """Every setting that decides the pairs in each split."""
 
-    path: str | None = None
-    val_path: str | None = None
-    test_path: str | None = None
-    hub: str | None = None
-    subset: str | None = None
-    split: str | None = None
     source_lang: str | None = None
     target_lang: str | None = None
     encoding: str = "utf-8"
@@ -36,24 +31,21 @@ class Corpus:
     def settings(self) -> dict[str, Any]:
         """As plain data, with paths that hold from any folder."""
         settings = {setting.name: getattr(self, setting.name) for setting in fields(Corpus)}
-        paths = ("path", "val_path", "test_path")
-        return settings | {name: str(user_path(settings[name]).absolute()) for name in paths if settings[name]}
+        return settings | {name: absolute(settings[name]) for name in ("path", "val_path", "test_path")}
 
     def read(self, languages: Sequence[str] = ()) -> tuple[dict[str, Pairs], list[str]]:
         """The splits, and the names of their sides. `languages` are those to prefer, as a trained model's."""
         sides = Sides(self.source_lang, self.target_lang, languages)
         splits = self._main(sides)
-        for split, path in (("val", self.val_path), ("test", self.test_path)):
-            if path:
-                splits[split] = pick(sources.from_path(path, sides, self.encoding), split, path)
+        for split, path in self.held_out_paths.items():
+            splits[split] = pick(sources.from_path(path, sides, self.encoding), split, path)
         splits |= self._missing_splits(splits)
         return {split: splits[split] for split in SPLITS if split in splits}, list(sides.settled)
 
     def _main(self, sides: Sides) -> dict[str, Pairs]:
-        if (self.split or self.subset) and not self.hub:
-            raise UserError("data.split and data.subset choose from a data.hub, and none is given. Leave them out.")
+        self.check_hub_settings()
         if self.path:
-            paths = [user_path(path) for path in (self.val_path, self.test_path) if path]
+            paths = map(user_path, self.held_out_paths.values())
             taken = [file for path in paths if not datasets.is_saved(path) for file in files_of(path, sides)]
             parts = sources.from_path(self.path, sides, self.encoding, without=taken)
             return parts | {"train": pick(parts, "train", self.path)}

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import Field
 
-from lmtrain.core.batches import TrainingBatches
+from lmtrain.core.batches import TrainingBatches, evenly_spaced
 from lmtrain.core.data import TaskData
 from lmtrain.core.errors import UserError
 from lmtrain.core.settings import Count, Natural
@@ -68,12 +68,7 @@ class TranslationData(Corpus, TaskData):
     def tokens(self) -> TokenPairs:
         """The training pairs that are short enough."""
         train = self.pairs["train"]
-        for pairs in self.pairs.values():
-            if pairs.origin and self.vocabularies.leaning(pairs) * self.vocabularies.leaning(train) < 0:
-                raise UserError(
-                    f"{pairs.origin}, read as {pairs.direction}, runs the other way from the training pairs. "
-                    "Give its sides the same names, or the same order, as theirs."
-                )
+        self._refuse_opposite_splits()
         tokens = TokenPairs.encode(train.sources, train.targets, self.vocabularies)
         if not (kept := tokens.lengths <= self.max_length).any():
             raise UserError(
@@ -83,6 +78,15 @@ class TranslationData(Corpus, TaskData):
         if kept.mean() < 0.9:
             log.warning(f"data.max_length={self.max_length} drops {1 - kept.mean():.0%} of the training pairs.")
         return TokenPairs(tokens.sources.only(kept), tokens.targets.only(kept))
+
+    def _refuse_opposite_splits(self) -> None:
+        leaning = self.vocabularies.leaning(self.pairs["train"])
+        for split, pairs in self.pairs.items():
+            if split != "train" and pairs.origin and self.vocabularies.leaning(pairs) * leaning < 0:
+                raise UserError(
+                    f"{pairs.origin}, read as {pairs.direction}, runs the other way from the training pairs. "
+                    "Give its sides the same names, or the same order, as theirs."
+                )
 
     @property
     def splits(self) -> dict[str, Any]:
@@ -127,7 +131,7 @@ class TranslationData(Corpus, TaskData):
 
     def describe(self) -> list[str]:
         train, (source, target) = self.pairs["train"], self.vocabularies.sizes
-        sources, targets = train[np.unique(np.arange(3) * len(train) // 3)]
+        sources, targets = train[evenly_spaced(len(train), 3)]
         origin = "the model's own" if self._start else f"{self.vocabulary} of the training split"
         seen = {*map(identity, train.sources)}
         return [

@@ -9,6 +9,7 @@ from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat
 
+from lmtrain.core.batches import evenly_spaced
 from lmtrain.core.module import TaskModule
 from lmtrain.core.optim import OptimizerFactory
 from lmtrain.core.schedules import ScheduleFactory
@@ -113,4 +114,4 @@ class TranslationModule(TaskModule):
 
     def _examples(self, count: int) -> tuple[list[str], list[str]]:
         pairs = self.data.pairs["val"]
-        return pairs[np.unique(np.arange(count) * len(pairs) // count)]
+        return pairs[evenly_spaced(len(pairs), count)]

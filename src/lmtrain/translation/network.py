@@ -173,13 +173,14 @@ class Decoding:
     network: Translator
     state: Tensor  # (L, B * K, D)
     memory: Memory | None
+    hypotheses: int = 1  # K
 
     def next_log_chances(self, tokens_BK: Tensor) -> Tensor:
-        network, self._hypotheses = self.network, tokens_BK.size(1)
+        network, self.hypotheses = self.network, tokens_BK.size(1)
         y, self.state = network.read(tokens_BK.reshape(-1, 1), self.state)
         return network.logits(network.look(y.reshape(*tokens_BK.shape, -1), self.memory)).log_softmax(-1)
 
     def keep(self, sentences: Tensor, parents_BK: Tensor) -> None:
-        self.state = self.state[:, (sentences[:, None] * self._hypotheses + parents_BK).flatten()]
+        self.state = self.state[:, (sentences[:, None] * self.hypotheses + parents_BK).flatten()]
         if self.memory and len(sentences) < len(self.memory.keys):
             self.memory = Memory(*(part[sentences] for part in self.memory))

@@ -33,7 +33,7 @@ class Pairs:
     def __getitem__(self, indices: Iterable[int]) -> tuple[list[str], list[str]]:
         return [self.sources[i] for i in indices], [self.targets[i] for i in indices]
 
-    def extend(self, rows: Iterable[tuple[str, str]]) -> "Pairs":
+    def extend(self, rows: Iterable[tuple[str, str]]) -> None:
         for row in rows:
             source, target = map(tidy, row)
             if source and target:
@@ -41,7 +41,6 @@ class Pairs:
                 self.targets.append(target)
             else:
                 self.blank += 1
-        return self
 
 
 def fingerprint(splits: dict[str, Pairs]) -> str:

@@ -64,9 +64,8 @@ class Sides:
         known = {side: place for side, name in enumerate(self.settled) if (place := _alike(name, names)) is not None}
         for side, name in enumerate((self.source, self.target)):
             if name and name.isdecimal() and side in known and not self._is_first:
-                places[side] = known[
-                    side
-                ]  # a number counted the first file's columns, and these may be in another order
+                # A number counted the first file's columns, and these may be in another order.
+                places[side] = known[side]
             elif name and (place := _given(name, names)) is not None:
                 places[side] = place
             elif name:

@@ -26,11 +26,7 @@ def from_path(path: StrPath, sides: Sides, encoding: str, without: Collection[Pa
     """By split, `train` first. A corpus that names no splits is all `train`."""
     if datasets.is_saved(user_path(path)):
         return from_dataset(datasets.from_disk(user_path(path)), sides)
-    held_out = {file.resolve() for file in without}
-    if not (files := [file for file in files_of(path, sides) if file.resolve() not in held_out]):
-        raise UserError(
-            f"{path} is held out as well, so nothing is left to train on. Name other files for one of them."
-        )
+    files = folders.not_held_out(files_of(path, sides), without, path)
     if user_path(path).is_file() and len(files) > 1 and not (sides.source or sides.target or sides.settled):
         sides.source = stem_and_side(user_path(path), sides)[1]
     for stem, by_side in by_stem(files, sides).items():

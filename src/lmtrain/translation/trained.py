@@ -16,7 +16,7 @@ from torch import Tensor
 from lmtrain.core.errors import UserError, first_line
 from lmtrain.core.files import read_json, write_json, write_text
 from lmtrain.core.settings import Count, NonNegative, checked
-from lmtrain.core.stored import WEIGHTS_FILE, TrainedModel, load_weights, read_safetensors, write_safetensors
+from lmtrain.core.stored import WEIGHTS_FILE, TrainedModel, load_weights, read_safetensors, scored_on, write_safetensors
 from lmtrain.core.text_files import whole_characters
 from lmtrain.translation import sources
 from lmtrain.translation.batches import Sentences, TokenPairs, by_length
@@ -189,7 +189,7 @@ class TrainedTranslator(TrainedModel):
         return split, splits[split]
 
     def describe(self, metrics: dict[str, Any]) -> str:
-        scored = {"file": "this corpus", "val": "the validation split", "test": "the test split"}[metrics["split"]]
+        scored = scored_on(metrics, "this corpus")
         return (
             f"On {scored} ({metrics['pairs']:,} pairs) the model scores {metrics['bleu']:.1f} BLEU and "
             f"{metrics['chrf']:.1f} chrF, beside {metrics['baseline_bleu']:.1f} and {metrics['baseline_chrf']:.1f} "
