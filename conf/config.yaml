@@ -6,6 +6,7 @@ defaults:
   - schedule: cosine
   - trainer: default
   - experiment: null
+  - sweep: null
   - debug: null
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
@@ -14,6 +15,7 @@ run_dir: null # null: runs/EXPERIMENT/ID, where ID is a digest of the settings a
 init_from: null # a run, checkpoint, model folder or hub name to fine-tune
 seed: 0
 epochs: null # the budget, where trainer.max_steps is not given
+flops: null # likewise: training FLOPs, counted over the matmuls
 epoch_limit: null # shortens an experiment's own budget on small data
 eval_every: 500 # optimiser steps, or `epoch`
 checkpoint_every: 500 # likewise
@@ -29,5 +31,4 @@ hydra:
   run:
     dir: .
   sweep:
-    dir: runs
     subdir: .

@@ -75,7 +75,11 @@ def test_no_experiment_or_a_wrong_one_lists_them(arguments):
         ("trainer.max_steps=0", "greater than or equal to 1"),
         ("trainer.max_steps=null", "no budget"),
         ("trainer.precision=fp8", "'bf16-mixed'"),
-        ("trainer.strategy=nonsense", "Lightning refuses"),
+        ("trainer.strategy=nonsense", "'fsdp'"),
+        ("trainer.strategy=fsdp", "is for language models"),
+        ("trainer.profiler=nonsense", "Lightning refuses"),
+        ("trainer.num_nodes=2", "needs a process on each machine"),
+        ("sweep=optuna", "trains one run"),
         ("eval_every=0", "greater than or equal to 1"),
         ("seed=-1", "greater than or equal to 0"),
         ("compile=maybe", "'auto'"),
@@ -118,12 +122,6 @@ def test_asking_for_a_gpu_that_is_not_there_is_refused(candle_file, monkeypatch)
 def test_any_argument_of_lightnings_can_be_set(candle_file):
     run = train(candle_file, "run", "trainer.detect_anomaly=true", "trainer.max_steps=1")
     assert OmegaConf.load(run.path / "config.yaml").trainer.detect_anomaly is True
-
-
-def test_a_sweep_gives_each_job_a_folder(candle_file, tmp_path):
-    done = command("lmtrain.run", "-m", "experiment=kline_tokenizer", *smoke_overrides(candle_file, "a,b", "seed=1,2"))
-    assert done.returncode == 0, done.stderr
-    assert sorted(OmegaConf.load(path).seed for path in tmp_path.glob("a,b/*/config.yaml")) == [1, 2]
 
 
 def test_the_classic_is_upstreams_recipe(tmp_path):

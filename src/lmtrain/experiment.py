@@ -1,211 +1,202 @@
-"""From an experiment's settings, as plain data, to a finished run."""
+"""From an experiment's settings to a run that is ready for any rank to train."""
 
 import logging
+import math
 import pkgutil
-from contextlib import nullcontext
-from typing import Any, Literal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
 
 import torch
-from lightning import Trainer
-from lightning.pytorch.utilities import rank_zero_only
 from omegaconf import OmegaConf
 
-from lmtrain.core import hardware, logs
+from lmtrain.checks import BUDGETS, Settings, build_section, inherit
+from lmtrain.core import hardware, memory, ranks
+from lmtrain.core.budget import Batching, flops_per_example, rounded_up
 from lmtrain.core.data import TaskData
 from lmtrain.core.errors import UserError
 from lmtrain.core.files import user_path, write_text
 from lmtrain.core.history import EarlyStopping
-from lmtrain.core.run_folder import Run, default_run_dir
-from lmtrain.core.settings import (
-    Count,
-    Natural,
-    Positive,
-    build,
-    checked,
-    flatten,
-    parameters,
-    setting_names,
-    suggestion,
-)
-from lmtrain.core.stored import TrainedModel, weights_fingerprint
-from lmtrain.core.trainer import parts_per_step, resolve_hardware, steps_for, trainer_setting_names
+from lmtrain.core.module import TaskModule
+from lmtrain.core.run_folder import Run, digest
+from lmtrain.core.settings import flatten
+from lmtrain.core.stored import weights_fingerprint
+from lmtrain.core.summary import summarise
+from lmtrain.core.trainer import resolve_hardware
 from lmtrain.core.training import Training
 from lmtrain.loading import load_model
-from lmtrain.overrides import groups, is_path
+from lmtrain.overrides import is_path
 
 log = logging.getLogger(__name__)
 
-Settings = dict[str, Any]
-
-SECTIONS = ("model", "data", "optim", "schedule")  # each names what receives its settings in `_target_`
 COMPILE_FROM_STEPS = 10_000
 # Changing these does not make it another run. Paths count through the fingerprints of what they hold.
 _INCIDENTAL = ("checkpoint_every", "data.workers", "trainer.log_every_n_steps")
-_FOR_OTHER_NAMES = {
-    "trainer.max_epochs": "epochs",
-    "trainer.val_check_interval": "eval_every",
-    "optim.learning_rate": "optim.lr",
-}
+# These may change as a run goes on, within rules of their own.
+_DIVISION = ("trainer.devices", "trainer.num_nodes", "trainer.strategy", "trainer.accumulate_grad_batches")
+_STOPPING = ("early_stopping.patience", "early_stopping.target")
 
 
-def _top_level(
-    module: str,
-    run_dir: str | None,
-    init_from: str | None,
-    seed: Natural,
-    epochs: Positive | None,
-    epoch_limit: Positive | None,
-    eval_every: Count | Literal["epoch"],
-    checkpoint_every: Count | Literal["epoch"],
-    compile: Literal["auto"] | bool,
-) -> None:
-    """The names and ranges of the settings outside any section."""
+@dataclass
+class Request:
+    """What the user asked for."""
+
+    experiment: str
+    settings: Settings
+    typed: set[str]  # the settings given on the command line
+    swept: dict[str, Any] | None = None  # those that tell a sweep's job from the others; None outside a sweep
 
 
-def run_experiment(experiment: str, settings: Settings, typed: set[str]) -> Run:
-    """`typed` names the settings that the user gave on the command line."""
-    with logs.routed(terminal=getattr(rank_zero_only, "rank", 0) == 0) as run_log:
-        _choose_by_start(settings)
-        _check(settings)
-        source = load_model(settings["init_from"]) if settings["init_from"] else None
-        if source:
-            _inherit(settings, source, typed)
-        if "epochs" in typed and "trainer.max_steps" not in typed:
-            settings["trainer"]["max_steps"] = None  # the experiment's own budget gives way
-        if typed & {"epochs", "trainer.max_steps"} and "epoch_limit" not in typed:
-            settings["epoch_limit"] = None
+class Experiment:
+    """Making one prepares the data and refuses what cannot run, but leaves the run folder alone.
 
-        model, optimizer, schedule = (_build(settings[name]) for name in ("model", "optim", "schedule"))
-        data = _build(settings["data"], seed=settings["seed"])
-        if source:
-            data.follow(source)
-        decided_by_data, module_type = data.for_module(), pkgutil.resolve_name(settings["module"])
-        torch.manual_seed(settings["seed"])
-        module = module_type(model, optimizer, schedule, seed=settings["seed"], **decided_by_data)
-        if source:
-            module.start_from(source)
+    It holds no module, so that it can be sent to each rank, which builds its own.
+    """
 
-        identity = _identity(experiment, settings, data.record()["fingerprint"], source)
-        run = Run(user_path(settings["run_dir"] or default_run_dir(experiment, identity)))
-        _resolve_autos(settings, data)
-        training = Training(
-            experiment=experiment,
-            run=run,
-            module=module,
-            data=data,
-            trainer_settings=settings["trainer"],
-            eval_every=settings["eval_every"],
-            checkpoint_every=settings["checkpoint_every"],
-            early_stopping=EarlyStopping(**settings["early_stopping"]),
-            compile=settings["compile"],
-            fine_tune=source is not None,
+    def __init__(self, request: Request) -> None:
+        self.name, self.settings, self.swept = request.experiment, request.settings, request.swept
+        self.source = load_model(self.settings["init_from"]) if self.settings["init_from"] else None
+        if self.source:
+            inherit(self.settings, self.source, request.typed)
+        for section in ("model", "optim", "schedule"):  # to refuse them before the data takes its time
+            build_section(self.settings[section])
+        self.data: TaskData = build_section(self.settings["data"], seed=self.settings["seed"])
+        if self.source:
+            self.data.follow(self.source)
+        module = self._build_module()
+
+        asked = self._all_that_decides_the_result()
+        self.run = Run(user_path(self.settings["run_dir"] or Path("runs", self.name, digest(asked))))
+        self.resumed_step: int | None = 0
+        self._before = self.run.plan
+        self._plan = self._make_plan(asked, module)
+        if self.settings["trainer"]["strategy"] == "fsdp":
+            module.shardable_layers()
+        self.training(module)  # Lightning has checks of its own
+        self._baseline, self._next_verb = module.baseline, module.next_verb(str(self.run), self.data)
+
+    @contextmanager
+    def claim(self) -> Iterator[None]:
+        """Hold the run folder. Afterwards `resumed_step` says where training starts, or is None if it is over."""
+        with self.run.claim(self._plan, self._before) as self.resumed_step:
+            if self.resumed_step is None:
+                log.info("This run is already complete. A larger budget with its run_dir extends it.")
+            else:
+                write_text(self.run.path / "config.yaml", OmegaConf.to_yaml(self.settings | {"run_dir": str(self.run)}))
+                self._announce_changes()
+            yield
+
+    def training(self, module: TaskModule | None = None) -> Training:
+        return Training(
+            experiment=self.name,
+            run=self.run,
+            module=module or self._build_module(),
+            data=self.data,
+            trainer_settings=self.settings["trainer"],
+            eval_every=self.settings["eval_every"],
+            checkpoint_every=self.settings["checkpoint_every"],
+            early_stopping=EarlyStopping(**self.settings["early_stopping"]),
+            compile=self.settings["compile"],
+            fine_tune=self.source is not None,
+            resumed_step=self.resumed_step or 0,
+            swept=self.swept or {},
         )
 
-        rank = training.trainer.global_rank
-        with run.claim(identity) if rank == 0 else nullcontext():
-            if run.is_complete:
-                log.info("This run is already complete. To train again, change a setting or set another run_dir.")
-            else:
-                run.path.mkdir(parents=True, exist_ok=True)
-                run_log.open(run.path, rank)
-                if rank == 0:
-                    write_text(run.path / "config.yaml", OmegaConf.to_yaml(settings | {"run_dir": str(run)}))
-                if source:
-                    log.info(
-                        f"Fine-tuning {settings['init_from']}, with its sizes, at a rate of {settings['optim']['lr']:g}"
-                    )
-                training.train()
-            if rank == 0:
-                training.print_summary()
-    return run
+    def summary(self) -> str:
+        return summarise(self.run.results, self._baseline, str(self.run), self._next_verb)
 
+    def memory_advice(self) -> str:
+        accumulation = self._plan["batching"]["on_device"]["data.batch_size"] // self.data.batch_size
+        return memory.advice(self.data.batch_sizes(), accumulation, str(self.run))
 
-def _choose_by_start(settings: Settings) -> None:
-    """Settle each setting that is given as `{scratch: ..., fine_tune: ...}`."""
-    for section in SECTIONS:
-        for name, value in settings[section].items():
-            if isinstance(value, dict) and value.keys() == {"scratch", "fine_tune"}:
-                settings[section][name] = value["fine_tune" if settings["init_from"] else "scratch"]
+    def _build_module(self) -> TaskModule:
+        settings, decided_by_data = self.settings, self.data.for_module()
+        parts = [build_section(settings[section]) for section in ("model", "optim", "schedule")]
+        torch.manual_seed(settings["seed"])
+        try:
+            module = pkgutil.resolve_name(settings["module"])(*parts, seed=settings["seed"], **decided_by_data)
+        except Exception as error:
+            if memory.ran_out(error):
+                raise UserError("The model alone does not fit in memory. Lower model.width or model.layers.") from error
+            raise
+        if self.source:
+            module.start_from(self.source)
+        return module
 
+    def _all_that_decides_the_result(self) -> Settings:
+        """As JSON would give it back. An `auto` stays, so a run can change machines."""
+        asked = {
+            name: list(value) if isinstance(value, tuple) else value
+            for name, value in flatten(self.settings).items()
+            if name not in _INCIDENTAL and not is_path(name)
+        }
+        return asked | {
+            "experiment": self.name,
+            "the data's fingerprint": self.data.record()["fingerprint"],
+            "init_from's fingerprint": weights_fingerprint(self.source.network) if self.source else None,
+        }
 
-def _check(settings: Settings) -> None:
-    """Refuse an unknown name or a value out of range, and give every value its argument's type."""
-    targets = {name: pkgutil.resolve_name(settings[name]["_target_"]) for name in SECTIONS}
-    module_type = pkgutil.resolve_name(settings["module"])
-    if targets["model"].kind not in module_type.kinds or not issubclass(targets["data"], module_type.data_type):
-        raise UserError("That model= or data= belongs to another experiment. Choose it with experiment= instead.")
-    targets |= {"trainer": resolve_hardware, "early_stopping": EarlyStopping}
-    known = {name for section, target in targets.items() for name in setting_names(target, f"{section}.")} - {
-        "data.seed"
-    }
-    known |= {*parameters(_top_level), *(f"trainer.{name}" for name in trainer_setting_names())}
-    for name in flatten(settings):
-        if name not in known and not name.endswith("._target_"):
-            raise _unknown(name, known)
-    settings.update(checked(_top_level, settings))
-    for section, target in targets.items():
-        settings[section] = checked(target, settings[section], f"{section}.")
+    def _make_plan(self, asked: Settings, module: TaskModule) -> dict[str, Any]:
+        """Resolve each `auto`, and refuse what the run in the folder cannot go on with."""
+        before, trainer = self._before, self.settings["trainer"]
+        free = {*BUDGETS, *_DIVISION, *_STOPPING, *self.data.batch_sizes()}
+        identity = {name: value for name, value in asked.items() if name not in free}
+        if before:
+            self.run.refuse_changes(before["identity"], identity)
+        trainer |= resolve_hardware(**trainer)
+        batching = self._divide_batch()
+        self._resolve_steps(module)
+        self._resolve_compile()
+        steps, stopping = trainer["max_steps"], {name: asked[name] for name in _STOPPING}
+        if before and steps <= before["steps"]:
+            was = before["stopping"] | {"trainer.max_steps": before["steps"]}
+            self.run.refuse_changes(was, stopping | {"trainer.max_steps": steps})
+        return {"identity": identity, "steps": steps, "stopping": stopping, "batching": asdict(batching)}
 
+    def _divide_batch(self) -> Batching:
+        trainer, data = self.settings["trainer"], self.data
+        devices = ranks.count(trainer)
+        batching = Batching.of(data.batch_sizes(), trainer["accumulate_grad_batches"], devices)
+        if self._before:
+            batching = batching.going_on_from(Batching(**self._before["batching"]))
+        examples = batching.effective["data.batch_size"]
+        data.batches_per_step = examples / data.batch_size
+        trainer["accumulate_grad_batches"] = math.ceil(data.batches_per_step / devices)
+        if examples < devices * trainer["accumulate_grad_batches"]:
+            raise UserError(f"A step of this run has {examples} {data.unit}, too few for {devices} devices. Use fewer.")
+        return batching
 
-def _unknown(name: str, known: set[str]) -> UserError:
-    section, _, last = name.rpartition(".")
-    if name in _FOR_OTHER_NAMES:
-        return UserError(f"There is no setting {name}. Did you mean {_FOR_OTHER_NAMES[name]}?")
-    if section == "trainer" and last in parameters(Trainer):
-        return UserError(f"{name} cannot be set: the budget, the batch order and the checkpoints rest on it.")
-    siblings = sorted(other.rpartition(".")[2] for other in known if other.rpartition(".")[0] == section)
-    listing = f"\n{section or 'The top level'} takes: {', '.join(siblings)}." if siblings else ""
-    return UserError(
-        f"There is no setting {name}.{suggestion(name, known if section else {*known, *groups()})}{listing}"
-    )
+    def _resolve_steps(self, module: TaskModule) -> None:
+        settings, trainer, train = self.settings, self.settings["trainer"], self.data.splits["train"]
+        per_step = self.data.examples_per_step()
+        epoch = len(train) / per_step
+        if trainer["max_steps"] is None and settings["flops"]:
+            trainer["max_steps"] = rounded_up(settings["flops"] / per_step / flops_per_example(module, train))
+        if trainer["max_steps"] is None:
+            if settings["epochs"] is None:
+                raise UserError("The run has no budget. Set trainer.max_steps or epochs.")
+            trainer["max_steps"] = rounded_up(settings["epochs"] * epoch)
+        if settings["epoch_limit"]:
+            trainer["max_steps"] = min(trainer["max_steps"], rounded_up(settings["epoch_limit"] * epoch))
+        for name in ("eval_every", "checkpoint_every"):
+            if settings[name] == "epoch":
+                settings[name] = rounded_up(epoch)
 
+    def _resolve_compile(self) -> None:
+        settings, trainer = self.settings, self.settings["trainer"]
+        if settings["compile"] == "auto":
+            settings["compile"] = trainer["max_steps"] >= COMPILE_FROM_STEPS and hardware.has_compiler()
+        elif settings["compile"] and trainer["accelerator"] == "cpu" and not hardware.has_compiler():
+            raise UserError("compile=true needs a C++ compiler. Install g++, or set compile=false.")
 
-def _inherit(settings: Settings, source: TrainedModel, typed: set[str]) -> None:
-    inherited, kind = source.inherited_settings(), pkgutil.resolve_name(settings["model"]["_target_"]).kind
-    if source.kind != kind:
-        raise UserError(f"init_from holds a {source.kind}, and this is a {kind}. Set experiment={source.kind}.")
-    for name, size in inherited["model"].items():
-        if f"model.{name}" in typed and settings["model"][name] != size:
-            raise UserError(
-                f"The model in init_from has {name} {size}. Leave out model.{name}: the sizes come from it."
-            )
-    for section, values in inherited.items():
-        settings[section] |= {name: value for name, value in values.items() if f"{section}.{name}" not in typed}
-
-
-def _build(section: Settings, **extra: Any) -> Any:
-    arguments = dict(section)
-    return build(pkgutil.resolve_name(arguments.pop("_target_")), arguments | extra)
-
-
-def _identity(experiment: str, settings: Settings, data_fingerprint: str, source: TrainedModel | None) -> Settings:
-    """All that decides the result, as JSON would give it back. An `auto` stays, so a run can change machines."""
-    identity = {
-        name: list(value) if isinstance(value, tuple) else value
-        for name, value in flatten(settings).items()
-        if name not in _INCIDENTAL and not is_path(name)
-    }
-    return identity | {
-        "experiment": experiment,
-        "the data's fingerprint": data_fingerprint,
-        "init_from's fingerprint": weights_fingerprint(source.network) if source else None,
-    }
-
-
-def _resolve_autos(settings: Settings, data: TaskData) -> None:
-    trainer = settings["trainer"]
-    trainer |= resolve_hardware(**trainer)
-    examples, per_step = len(data.splits["train"]), data.examples_per_step(parts_per_step(trainer))
-    if trainer["max_steps"] is None:
-        if settings["epochs"] is None:
-            raise UserError("The run has no budget. Set trainer.max_steps or epochs.")
-        trainer["max_steps"] = steps_for(settings["epochs"], examples, per_step)
-    if settings["epoch_limit"]:
-        trainer["max_steps"] = min(trainer["max_steps"], steps_for(settings["epoch_limit"], examples, per_step))
-    for name in ("eval_every", "checkpoint_every"):
-        if settings[name] == "epoch":
-            settings[name] = steps_for(1, examples, per_step)
-    if settings["compile"] == "auto":
-        settings["compile"] = trainer["max_steps"] >= COMPILE_FROM_STEPS and hardware.has_compiler()
-    elif settings["compile"] and trainer["accelerator"] == "cpu" and not hardware.has_compiler():
-        raise UserError("compile=true needs a C++ compiler. Install g++, or set compile=false.")
+    def _announce_changes(self) -> None:
+        settings, before, trainer = self.settings, self._before, self.settings["trainer"]
+        if self.source:
+            log.info(f"Fine-tuning {settings['init_from']}, with its sizes, at a rate of {settings['optim']['lr']:g}")
+        if before and before["steps"] < trainer["max_steps"]:
+            log.info(f"Extending the budget from {before['steps']:,} steps, on a schedule fitted to the new one")
+        on_device, effective = (sizes["data.batch_size"] for sizes in self._plan["batching"].values())
+        if on_device * ranks.count(trainer) != effective:
+            log.info("The number of devices has changed, and the run keeps its effective batch")

@@ -33,6 +33,12 @@ def _is_verbatim(key: str) -> bool:
     return is_path(key) or key in (f"data.{name}" for name in names)
 
 
+def asks_for_sweep(arguments: list[str]) -> bool:
+    if {"-c", "--cfg", "-h", "--help", "-i", "--info"} & {*arguments}:  # these only print
+        return False
+    return any(re.fullmatch(r"-m|--multirun|hydra.mode=MULTIRUN|\+?sweep=.*", argument) for argument in arguments)
+
+
 def for_hydra(arguments: list[str], sweep: bool = False) -> list[str]:
     """Quote the paths, and let every setting through to our own check, which knows the names that YAML omits."""
     return [_rewrite(argument, sweep) for argument in arguments]
@@ -49,11 +55,11 @@ def _rewrite(argument: str, sweep: bool) -> str:
         if not value:
             raise UserError(f"{key} is empty. Give it a value, or leave the setting out.")
         several = sweep and key != "run_dir" and not _exists(value)
-        value = ",".join(map(_quote, value.split(",") if several else [value]))
+        value = ",".join(map(quote, value.split(",") if several else [value]))
     return f"++{key}={value}"
 
 
-def _quote(path: str) -> str:
+def quote(path: str) -> str:
     return QuotedString(path.replace("${", "\\${"), Quote.single).with_quotes()  # `${` would start an interpolation
 
 

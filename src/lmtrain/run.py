@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
@@ -14,35 +14,75 @@ from omegaconf.errors import OmegaConfBaseException
 
 from lmtrain.core.errors import UserError, exit_on_user_error, first_line
 from lmtrain.core.logs import print_in_utf8
-from lmtrain.overrides import CONF, choices, for_hydra, typed_keys, unknown_choice
+from lmtrain.core.processes import QUIET_TORCH
+from lmtrain.overrides import CONF, asks_for_sweep, choices, for_hydra, typed_keys, unknown_choice
 
 if TYPE_CHECKING:
     from lmtrain.core.run_folder import Run
+    from lmtrain.experiment import Request
+
+_EXTRAS = ("joblib", "optuna", "submitit")  # each brings a plugin of Hydra's
+
+# Lightning is imported late throughout, so that a wrong name is refused before it loads.
 
 
 def compose_and_train(overrides: list[str]) -> "Run":
-    with _plain_errors(), hydra.initialize_config_dir(str(CONF), version_base="1.3"):
-        config = hydra.compose("config", for_hydra(overrides), return_hydra_config=True)
-        return _train(config, config.hydra)
+    if asks_for_sweep(overrides):
+        raise UserError("lmtrain.train trains one run. Start a sweep with python -m lmtrain.run -m.")
+    with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
+        request = _compose(for_hydra(overrides))
+    return _train(request)
 
 
-@hydra.main(str(CONF), "config", version_base="1.3")
-def _job(config: DictConfig) -> float:
-    run = _train(config, HydraConfig.get())  # type: ignore[arg-type]
-    return run.metrics[run.results["monitor"]]
+def _compose(overrides: list[str]) -> "Request":
+    with _plain_errors():
+        config = hydra.compose("config", overrides, return_hydra_config=True)
+        return _request(config, config.hydra)
 
 
-def _train(config: DictConfig, about: DictConfig) -> "Run":
+def _request(config: DictConfig, about: DictConfig) -> "Request":
     if not (experiment := about.runtime.choices.experiment):
         raise unknown_choice("experiment", None, choices("experiment"))
     own = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
     settings = {str(key): value for key, value in OmegaConf.to_container(own, resolve=True).items()}  # type: ignore[union-attr]
-    if about.mode == hydra.types.RunMode.MULTIRUN and settings["run_dir"]:
-        settings["run_dir"] = f"{settings['run_dir']}/{about.job.num}"
 
-    from lmtrain.experiment import run_experiment  # late, so that a wrong name is refused before Lightning loads
+    from lmtrain.experiment import Request
 
-    return run_experiment(experiment, settings, typed_keys(about.overrides.task))
+    return Request(experiment, settings, typed_keys(about.overrides.task))
+
+
+def _train(request: "Request") -> "Run":
+    from lmtrain.launch import launch
+
+    run, summary = launch(request)
+    if summary:
+        print(summary)
+    return run
+
+
+def _one_run(config: DictConfig) -> float:
+    run = _train(_request(config, HydraConfig.get()))  # type: ignore[arg-type]
+    return run.metrics[run.results["monitor"]]
+
+
+def _sweep(arguments: list[str]) -> None:
+    from lmtrain.sweep import Sweep
+
+    sweep = Sweep.of(arguments)
+
+    def job(config: DictConfig) -> float:
+        about = HydraConfig.get()
+        params = [f"{name}={values}" for name, values in (about.sweeper.get("params") or {}).items()]
+        overrides = OmegaConf.to_container(about.overrides.task, resolve=False)
+        return sweep.run_job(about.job.num, overrides, params, _compose)  # type: ignore[arg-type]
+
+    with sweep.running():
+        _hand_to_hydra(job, ["--multirun", *sweep.for_hydra()])
+
+
+def _hand_to_hydra(task: Callable[[DictConfig], float], arguments: list[str]) -> None:
+    sys.argv[1:] = arguments
+    hydra.main(str(CONF), "config", version_base="1.3")(task)()
 
 
 @contextmanager
@@ -51,6 +91,8 @@ def _plain_errors() -> Iterator[None]:
         yield
     except MissingConfigException as error:
         group, _, wrong = str(error.missing_cfg_file).rpartition("/")
+        if group.startswith("hydra") and (extra := wrong.partition("_")[0]) in _EXTRAS:
+            raise UserError(f"This sweep needs {extra}. In lmtrain's folder, run: pip install '.[{extra}]'") from None
         raise (
             unknown_choice(group, wrong, list(error.options)) if error.options else UserError(first_line(error))
         ) from None
@@ -64,10 +106,14 @@ def _plain_errors() -> Iterator[None]:
 
 def main() -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # or Hydra prints errors in its own way
+    os.environ |= QUIET_TORCH | os.environ
     print_in_utf8()
+    arguments = [argument for argument in sys.argv[1:] if argument not in ("-m", "--multirun")]
     with exit_on_user_error(), _plain_errors():
-        sys.argv[1:] = for_hydra(sys.argv[1:], sweep=bool({"-m", "--multirun"} & set(sys.argv)))
-        _job()
+        if asks_for_sweep(sys.argv[1:]):
+            _sweep(for_hydra(arguments, sweep=True))
+        else:
+            _hand_to_hydra(_one_run, for_hydra(arguments))
 
 
 if __name__ == "__main__":

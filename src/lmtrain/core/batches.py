@@ -26,8 +26,10 @@ class TrainingBatches:
     rank: int = 0
     ranks: int = 1
     count_passes: bool = False  # add `examples` to the indices with each pass, so that a split can tell them apart
+    batches_per_step: float | None = None  # fewer than `parts` where the ranks do not divide the effective batch
 
     def __post_init__(self) -> None:
+        self.parts = self.accumulation * self.ranks
         self._epoch, self._shuffle = -1, np.empty(0, dtype=np.int64)
 
     def __len__(self) -> int:
@@ -40,11 +42,15 @@ class TrainingBatches:
 
     @property
     def examples_per_step(self) -> float:
-        return self.batch_size * self.accumulation * self.ranks
+        return self.in_a_step(self.batch_size)
+
+    def in_a_step(self, size: int) -> int:
+        return round(size * (self.batches_per_step or self.parts))
 
     def indices(self, micro_batch: int, rank: int) -> np.ndarray:
-        start = (micro_batch * self.ranks + rank) * self.batch_size
-        epochs, places = np.divmod(np.arange(start, start + self.batch_size), self.examples)
+        part = micro_batch * self.ranks + rank
+        start, stop = (edge * self.in_a_step(self.batch_size) // self.parts for edge in (part, part + 1))
+        epochs, places = np.divmod(np.arange(start, stop), self.examples)
         shuffled = np.concatenate([self._order(epoch)[places[epochs == epoch]] for epoch in np.unique(epochs)])
         return shuffled + epochs * self.examples if self.count_passes else shuffled
 

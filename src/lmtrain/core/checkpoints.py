@@ -1,18 +1,19 @@
 """When and how a run saves: the best checkpoint, the last one, and a stop on request."""
 
 import math
-import signal
-import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from types import FrameType
 from typing import Any
 
 import torch
 from lightning import Callback, Trainer
 from lightning.pytorch.plugins import TorchCheckpointIO
 
-from lmtrain.core.errors import Interrupted, UserError
+from lmtrain.core import memory
+from lmtrain.core.divergence import diverged
+from lmtrain.core.errors import Interrupted
 from lmtrain.core.files import atomic_write, write_text
 from lmtrain.core.history import EarlyStopping, History
 from lmtrain.core.module import TaskModule
@@ -24,14 +25,13 @@ class AtomicCheckpointIO(TorchCheckpointIO):
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         with atomic_write(Path(path)) as file:
-            torch.save(checkpoint, file)
+            try:
+                torch.save(checkpoint, file)
+            except RuntimeError as error:  # on a full disk, torch fails again as it closes its archive
+                raise error.__context__ or error from None
 
     def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        return read_checkpoint(Path(path), "Delete it to start again, or name this run in init_from for a new one.")
-
-
-def ends_step(trainer: Trainer, batch_idx: int) -> bool:
-    return (batch_idx + 1) % trainer.accumulate_grad_batches == 0
+        return read_checkpoint(Path(path))
 
 
 class Keeper(Callback):
@@ -49,90 +49,119 @@ class Keeper(Callback):
         self.checkpoint_every = checkpoint_every
         self.early_stopping = early_stopping
         self.history = History(monitor)
+        self.signals: list[int] = []  # a signal handler adds to it
         self.seconds = 0.0
+        self.saving_seconds = 0.0
         self._clock = time.monotonic()
-        self._loss_sum: Any = 0.0  # since the last validation; it stays on the device between them
-        self._signalled = False
+        self._losses: list[float] = []  # of the steps since the last validation
+        self._between_steps = False  # whether the weights, the optimiser and the history are those of a whole step
 
     def state_dict(self) -> dict[str, Any]:
-        return {"rows": self.history.rows, "seconds": self.seconds, "loss_sum": float(self._loss_sum)}
+        times = {"seconds": self.seconds, "saving_seconds": self.saving_seconds}
+        return {"rows": self.history.rows, "losses": self._losses} | times
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.history.rows, self.seconds, self._loss_sum = state["rows"], state["seconds"], state["loss_sum"]
+        self.history.rows, self._losses = state["rows"], state["losses"]
+        self.seconds, self.saving_seconds = state["seconds"], state["saving_seconds"]
 
-    def on_sanity_check_start(self, trainer: Trainer, module: Any) -> None:
-        self._listen()
+    def on_load_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
+        """Lightning counts micro-batches. Counting them afresh lets the accumulation and the budget change."""
+        batches = checkpoint["global_step"] * trainer.accumulate_grad_batches
+        counts = dict.fromkeys(("ready", "started", "processed", "completed"), batches)
+        progress = {"total": counts, "current": counts, "is_last_batch": False}
+        checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"] = progress
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
-        self._listen()
         self._clock = time.monotonic()
         trainer.should_stop = self.early_stopping.reason(self.history) is not None
 
+    def on_before_optimizer_step(self, trainer: Trainer, module: Any, optimizer: Any) -> None:
+        self._between_steps = False
+
     def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        self._loss_sum = self._loss_sum + outputs["loss"]  # already divided by the accumulation
-        if not ends_step(trainer, batch_idx):
+        if not (step := module.finished_step):
             return
-        self._tick()
+        if not step.skipped:
+            self._losses.append(step.losses["loss"])
         if trainer.global_step == trainer.max_steps:
             trainer.should_stop = True  # which makes Lightning validate once more
         elif trainer.global_step % self.eval_every:
             self._close_step(trainer, module)
+
+    def on_validation_batch_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+        if trainer.state.fn != "fit" and self._asked_to_stop(trainer):  # the final scoring has nothing to save
+            raise Interrupted
+
+    on_test_batch_end = on_validation_batch_end
 
     def on_validation_end(self, trainer: Trainer, module: Any) -> None:
         if trainer.state.fn != "fit":
             return
         self._add_row(trainer, module)
         if self.history.since_best == 0:
-            trainer.save_checkpoint(self.folder / BEST_CHECKPOINT, weights_only=False)
-            if trainer.is_global_zero:
-                module.trained_model().export(self.folder / BEST_MODEL, overwrite=True)
-        if trainer.is_global_zero:
-            write_text(self.folder / "history.csv", self.history.to_csv())
+            self._save(trainer, module, BEST_CHECKPOINT)
+        self.write_reports(trainer, module, export=self.history.since_best == 0)
         if not trainer.sanity_checking:
-            self._tick()
             trainer.should_stop |= self.early_stopping.reason(self.history) is not None
             self._close_step(trainer, module)
 
     def on_train_end(self, trainer: Trainer, module: Any) -> None:
         if trainer.global_step == 0:  # the target was met before the first step
-            trainer.save_checkpoint(self.folder / LAST_CHECKPOINT, weights_only=False)
+            self._save(trainer, module, LAST_CHECKPOINT)
+
+    def on_exception(self, trainer: Trainer, module: Any, exception: BaseException) -> None:
+        # Of several ranks, only the one that ran out would come here.
+        if memory.ran_out(exception) and self._between_steps and trainer.state.fn == "fit" and trainer.world_size == 1:
+            module.zero_grad()
+            self._save(trainer, module, LAST_CHECKPOINT)
+
+    def write_reports(self, trainer: Trainer, module: TaskModule, export: bool) -> None:
+        """The history, and perhaps the export of the module, which must then hold the best weights."""
+        if not trainer.is_global_zero:
+            return
+        with self._saving():
+            write_text(self.folder / "history.csv", self.history.to_csv())
+            if export:
+                model, best = module.trained_model(), self.folder / BEST_CHECKPOINT
+                whole = model.from_checkpoint(read_checkpoint(best), best) if module.is_sharded else model
+                whole.export(self.folder / BEST_MODEL, overwrite=True)
 
     def _add_row(self, trainer: Trainer, module: TaskModule) -> None:
         row: dict[str, float] = {"step": trainer.global_step}
         if not math.isfinite(module.scores[self.history.monitor]):
-            raise _diverged(trainer)
-        if self.history.rows:
-            row["train/loss"] = float(self._loss_sum) / (trainer.global_step - self.history.rows[-1]["step"])
+            raise diverged(trainer, f"{self.history.monitor} is")
+        if self._losses:
+            row["train/loss"] = sum(self._losses) / len(self._losses)
         self.history.rows.append(row | module.scores)
-        self._loss_sum = 0.0
+        self._losses = []
 
     def _close_step(self, trainer: Trainer, module: TaskModule) -> None:
-        signalled = trainer.strategy.reduce_boolean_decision(self._signalled, all=False)
-        if signalled or trainer.should_stop or trainer.global_step % self.checkpoint_every == 0:
-            if not all(weight.isfinite().all() for weight in module.parameters()):
-                raise _diverged(trainer)
-            trainer.save_checkpoint(self.folder / LAST_CHECKPOINT, weights_only=False)
-        if signalled:
+        self._tick()
+        self._between_steps, stopping = True, self._asked_to_stop(trainer)
+        if stopping or trainer.should_stop or trainer.global_step % self.checkpoint_every == 0:
+            self._save(trainer, module, LAST_CHECKPOINT)
+        if stopping:
             raise Interrupted
+
+    def _asked_to_stop(self, trainer: Trainer) -> bool:
+        return trainer.strategy.reduce_boolean_decision(bool(self.signals), all=False)
+
+    def _save(self, trainer: Trainer, module: TaskModule, name: Path) -> None:
+        if trainer.global_step:
+            self._tick()
+        with self._saving():
+            if not trainer.strategy.reduce_boolean_decision(module.weights_are_finite(), all=True):
+                raise diverged(trainer, "the weights are")
+            for logger in trainer.loggers:  # or a kill could leave a gap in the curves
+                logger.save()
+            trainer.save_checkpoint(self.folder / name, weights_only=False)
+
+    @contextmanager
+    def _saving(self) -> Iterator[None]:
+        began = time.monotonic()
+        yield
+        self.saving_seconds += time.monotonic() - began
 
     def _tick(self) -> None:
         before, self._clock = self._clock, time.monotonic()
         self.seconds += self._clock - before
-
-    def _listen(self) -> None:
-        """Take the signals from Lightning, whose SIGTERM exits with status 0, unsaved. Its teardown restores them."""
-        if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGINT, self._on_signal)
-            signal.signal(signal.SIGTERM, self._on_signal)
-
-    def _on_signal(self, number: int, frame: FrameType | None) -> None:
-        if self._signalled and number == signal.SIGINT:  # a second Ctrl-C does not wait
-            raise Interrupted
-        self._signalled = True
-
-
-def _diverged(trainer: Trainer) -> UserError:
-    return UserError(
-        f"Training diverged: by step {trainer.global_step} the model gives numbers that are not finite. "
-        "No checkpoint holds them. Try a lower optim.lr, in a new run folder."
-    )

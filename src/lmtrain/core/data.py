@@ -9,6 +9,7 @@ import torch
 from lightning import LightningDataModule, Trainer
 from torch.utils.data import DataLoader
 
+from lmtrain.core import signals
 from lmtrain.core.batches import TrainingBatches, scoring_batches
 from lmtrain.core.errors import UserError
 from lmtrain.core.stored import TrainedModel
@@ -35,6 +36,7 @@ class TaskData(LightningDataModule, ABC):
         self.val_limit = val_limit
         self.workers = workers
         self.seed = seed
+        self.batches_per_step: float | None = None  # the effective batch over `batch_size`; None: as the Trainer has it
         self._step_weights = (-1, np.ones((0, 0)))
 
     @property
@@ -57,10 +59,17 @@ class TaskData(LightningDataModule, ABC):
         """The module's arguments that the data decides, such as a vocabulary."""
         return {}
 
-    def examples_per_step(self, parts: int) -> float:
-        """On average, when a step has so many micro-batches over all its ranks."""
-        plan = {"examples": len(self.splits["train"]), "batch_size": self.batch_size, "accumulation": parts}
-        return self.training_batches(**plan, steps=1, seed=0).examples_per_step
+    def check_reach(self) -> None:
+        """Rank 0 prepares the data, and sends this object to the others. Refuse if they cannot read its files."""
+
+    def batch_sizes(self) -> dict[str, int]:
+        """The settings that bound a micro-batch."""
+        return {"data.batch_size": self.batch_size}
+
+    def examples_per_step(self) -> float:
+        """On average, over all ranks."""
+        plan = {"examples": len(self.splits["train"]), "batch_size": self.batch_size, "steps": 1, "seed": 0}
+        return self.training_batches(**plan, batches_per_step=self.batches_per_step).examples_per_step
 
     def training_batches(self, **plan: Any) -> TrainingBatches:
         return TrainingBatches(**plan)
@@ -72,7 +81,7 @@ class TaskData(LightningDataModule, ABC):
     def loss_weight(self, micro_batch: int) -> float:
         """The factor that turns Lightning's even average of micro-batches and ranks into one of their tokens."""
         batches = self._batches
-        if batches.accumulation * batches.ranks == 1:
+        if batches.parts == 1:
             return 1.0
         step, place = divmod(micro_batch, batches.accumulation)
         if self._step_weights[0] != step:
@@ -95,6 +104,7 @@ class TaskData(LightningDataModule, ABC):
             rank=trainer.global_rank,
             ranks=trainer.world_size,
             count_passes=self.varies_by_pass,
+            batches_per_step=self.batches_per_step,
         )
         return self._loader("train", self._batches, self.workers)
 
@@ -117,6 +127,7 @@ class TaskData(LightningDataModule, ABC):
             batch_size=None,
             sampler=batches,
             num_workers=workers,
+            worker_init_fn=signals.tie_worker_to_parent,
             pin_memory=self._trainer().strategy.root_device.type == "cuda",
             generator=torch.Generator(),  # or starting a loader would draw from the global generator
         )

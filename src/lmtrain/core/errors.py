@@ -9,6 +9,19 @@ class UserError(Exception):
     """A problem that the user can mend. The message names the cause and the remedy."""
 
 
+class OutOfMemory(UserError):
+    pass
+
+
+class Killed(UserError):
+    """A training process died and left no word."""
+
+
+class LostRank(UserError):
+    def __str__(self) -> str:
+        return "Another rank has failed or is out of reach. The same command continues from the last checkpoint."
+
+
 class Interrupted(BaseException):
     """A signal stopped the run. Not a KeyboardInterrupt, which Lightning would turn into a bare exit."""
 

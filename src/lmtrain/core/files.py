@@ -1,16 +1,23 @@
 """Finding the files that a user names, and writing files so that a crash never leaves half of one."""
 
+import filecmp
 import glob
 import json
 import os
+import re
+import shutil
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
+from filelock import FileLock, Timeout
+
 from lmtrain.core.errors import UserError
 
 StrPath = str | os.PathLike[str]
+
+FORMULA_START = r"'*[=+\-@\t\r]"  # a spreadsheet would run a cell that starts so; an apostrophe keeps it text
 
 
 def user_path(path: StrPath) -> Path:
@@ -41,21 +48,70 @@ def find_files(pattern: StrPath, suffixes: Collection[str]) -> list[Path]:
 @contextmanager
 def atomic_write(path: Path) -> Iterator[IO[bytes]]:
     """Write beside the target, sync, then rename: the target is always the old file or the whole new one."""
-    temporary = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    with _temporary(path, path.parent) as temporary:
+        with temporary.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+
+
+@contextmanager
+def atomic_folder(folder: Path, key_file: str) -> Iterator[Path]:
+    """Fill a temporary folder, then move its files in. Without `key_file`, readers take the folder for unfinished."""
+    with _temporary(folder, folder if folder.is_dir() else folder.parent) as temporary:
+        temporary.mkdir()
+        yield temporary
+        if not folder.exists():
+            temporary.rename(folder)
+            return
+        _, *others = filecmp.cmpfiles(temporary, folder, [file.name for file in temporary.iterdir()], shallow=False)
+        changed = {*others[0], *others[1]}
+        if len(changed) > 1:  # one rename cannot do it, and a mix of old and new files must never open
+            (folder / key_file).unlink(missing_ok=True)
+            changed.add(key_file)
+        for name in sorted(changed, key=key_file.__eq__):
+            (temporary / name).replace(folder / name)
+
+
+@contextmanager
+def _temporary(target: Path, parent: Path) -> Iterator[Path]:
+    temporary = parent / f".{target.name}.{os.getpid()}.tmp"
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        parent.mkdir(parents=True, exist_ok=True)
         try:
-            with temporary.open("wb") as file:
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-            temporary.replace(path)
+            yield temporary
         finally:
-            temporary.unlink(missing_ok=True)
+            _remove(temporary)
     except OSError as error:
         raise UserError(
-            f"Cannot write {path}: {error.strerror}. Check the path, its permissions and the disk."
+            f"Cannot write {target}: {error.strerror}. Check the path, its permissions and the disk."
         ) from error
+
+
+def clear_temporaries(folder: Path) -> None:
+    """Those that a killed process left. The caller holds the lock."""
+    for path in folder.glob(".*.tmp"):
+        if re.search(r"\.\d+\.tmp$", path.name):
+            _remove(path)
+
+
+def _remove(path: Path) -> None:
+    shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keep other processes from training in the folder. The system frees the lock when its process dies."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(folder / ".lock").acquire(blocking=False)
+    except Timeout:
+        raise UserError(f"Another process is training in {folder}. Wait for it, or set another run_dir.") from None
+    except OSError as error:
+        raise UserError(f"Cannot use {folder} as a run folder: {error.strerror}. Set another run_dir.") from error
+    with lock:
+        yield
 
 
 def write_text(path: Path, text: str) -> None:

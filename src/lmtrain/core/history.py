@@ -28,7 +28,8 @@ class History:
 
     def to_csv(self) -> str:
         text = io.StringIO()
-        writer = csv.DictWriter(text, list(self.rows[-1]), lineterminator="\n")  # step 0 has no training loss
+        fullest = max(self.rows, key=len)  # some have no training loss
+        writer = csv.DictWriter(text, list(fullest), lineterminator="\n")
         writer.writeheader()
         writer.writerows(self.rows)
         return text.getvalue()

@@ -3,8 +3,9 @@
 import io
 import logging
 import sys
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from logging.handlers import MemoryHandler, RotatingFileHandler
 from pathlib import Path
 
@@ -27,6 +28,11 @@ class _Terminal(logging.Handler):
             print(label + record.getMessage(), file=sys.stderr)  # looked up now, as a live bar replaces it
 
 
+class _LogFile(RotatingFileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        """A full disk is reported once, by the write that cannot do without it."""
+
+
 class RunLog(MemoryHandler):
     """Holds messages until the run has a folder. Its name depends on the data, which has things to report."""
 
@@ -35,7 +41,7 @@ class RunLog(MemoryHandler):
 
     def open(self, folder: Path, rank: int) -> None:
         path = folder / (f"train.rank{rank}.log" if rank else "train.log")
-        file = RotatingFileHandler(path, maxBytes=MAX_LOG_BYTES, backupCount=3, encoding="utf-8")
+        file = _LogFile(path, maxBytes=MAX_LOG_BYTES, backupCount=3, encoding="utf-8")
         file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
         self.setTarget(file)
         self.flush()
@@ -44,7 +50,13 @@ class RunLog(MemoryHandler):
         file = self.target
         super().close()
         if file:
-            file.close()
+            with suppress(OSError):
+                file.close()
+
+
+def _log_thread_error(failure: threading.ExceptHookArgs) -> None:
+    """TensorBoard's writer raises its error again in the main thread, where it is explained."""
+    logging.getLogger("py.warnings").warning("A thread failed.", exc_info=failure.exc_value)
 
 
 @contextmanager
@@ -57,10 +69,12 @@ def routed(terminal: bool = True) -> Iterator[RunLog]:
         logger.handlers, logger.propagate = [run_log, _Terminal()] if terminal else [run_log], False
         logger.setLevel(logging.INFO if logger.name == "lmtrain" else logging.WARNING)
     logging.captureWarnings(True)
+    thread_hook, threading.excepthook = threading.excepthook, _log_thread_error
     try:
         yield run_log
     finally:
         logging.captureWarnings(False)
+        threading.excepthook = thread_hook
         for logger, (handlers, level, propagate) in zip(loggers, saved, strict=True):
             logger.handlers, logger.propagate = handlers, propagate
             logger.setLevel(level)

@@ -1,9 +1,10 @@
 """The LightningModule that every task extends."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from torch.optim import Optimizer
 from torchmetrics import Metric
 
 from lmtrain.core.data import TaskData
+from lmtrain.core.errors import UserError
 from lmtrain.core.optim import OptimizerFactory
 from lmtrain.core.schedules import ScheduleFactory
 from lmtrain.core.stored import TrainedModel
@@ -23,12 +25,25 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
+class Step(NamedTuple):
+    """An optimiser step, as every rank sees it."""
+
+    losses: dict[str, float]
+    gradient_norm: float
+    rate: float
+
+    @property
+    def skipped(self) -> bool:
+        return not math.isfinite(self.losses["loss"] + self.gradient_norm)
+
+
 class TaskModule(LightningModule, ABC):
     """A task supplies the network, its loss and its scores. This class supplies the optimisation."""
 
     monitor: ClassVar[str]  # the score that picks the best checkpoint; lower is better
     baseline: ClassVar[str]  # in words, the trivial method that earns the score `baseline_{monitor}`
-    headline: ClassVar[str | None] = None  # a score that says more than the monitor, for the summary
+    headline: ClassVar[str | None] = None  # a score that says more than the monitor, for summaries and sweeps
+    headline_rises: ClassVar[bool] = False  # whether higher is better
     kinds: ClassVar[tuple[str, ...]]  # of the configs that it trains
     data_type: ClassVar[type[TaskData]]
     data: TaskData
@@ -42,7 +57,8 @@ class TaskModule(LightningModule, ABC):
         self.optimizer_factory = optimizer
         self.schedule_factory = schedule
         self.seed = seed
-        self.gradient_norm = torch.zeros(())
+        self.finished_step: Step | None = None  # None while gradients accumulate
+        self._step_losses: list[dict[str, Tensor]] = []
         self.scores: dict[str, float] = {}  # from the latest validation or test, as `val/mse`
         self.details: dict[str, Tensor] = {}  # what the metric gave then besides single numbers
 
@@ -73,6 +89,25 @@ class TaskModule(LightningModule, ABC):
     def notes(self) -> dict[str, Any]:
         """What `results.json` must say for its metrics to be understood."""
         return {}
+
+    def shardable_layers(self) -> list[nn.Module]:
+        """For FSDP: the large layers, which every rank runs exactly once a batch."""
+        raise UserError("trainer.strategy=fsdp is for language models. Leave it out: several devices then run DDP.")
+
+    @property
+    def is_sharded(self) -> bool:
+        """If so, no rank can use the network alone."""
+        return self.device_mesh is not None
+
+    def configure_model(self) -> None:
+        if self.device_mesh is not None:
+            from lmtrain.core.sharding import shard  # slow to import
+
+            shard(self, self.shardable_layers(), self.device_mesh)
+
+    def weights_are_finite(self) -> bool:
+        """Those that this rank holds."""
+        return all((weight.to_local() if self.is_sharded else weight).isfinite().all() for weight in self.parameters())  # type: ignore[attr-defined]
 
     def setup(self, stage: str) -> None:
         self.data = self.trainer.datamodule  # type: ignore[attr-defined]
@@ -106,23 +141,47 @@ class TaskModule(LightningModule, ABC):
         scheduler = self.schedule_factory(optimizer, self.trainer.max_steps)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint["lr_schedulers"] = []  # a schedule follows from the step and the budget, which may have grown
+
+    def on_train_start(self) -> None:
+        if self.global_step:
+            for config in self.trainer.lr_scheduler_configs:
+                config.scheduler.last_epoch = self.global_step - 1
+                config.scheduler.step()  # type: ignore[call-arg]
+
     def configure_gradient_clipping(
         self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
     ) -> None:
         # Lightning's own clipping refuses a fused optimiser under mixed precision, and drops the norm.
         weights = [weight for group in optimizer.param_groups for weight in group["params"]]
-        self.gradient_norm = nn.utils.get_total_norm([weight.grad for weight in weights if weight.grad is not None])
-        if gradient_clip_val and gradient_clip_algorithm == "value":
+        norm = nn.utils.get_total_norm([weight.grad for weight in weights if weight.grad is not None])
+        norm = norm.full_tensor() if self.is_sharded else norm  # type: ignore[attr-defined]
+        self.finished_step = Step(self._mean_losses(), norm.item(), optimizer.param_groups[0]["lr"])
+        if self.finished_step.skipped:
+            optimizer.zero_grad()  # optimisers pass over a weight that has no gradient
+        elif gradient_clip_val and gradient_clip_algorithm == "value":
             nn.utils.clip_grad_value_(weights, gradient_clip_val)
         elif gradient_clip_val:
-            nn.utils.clip_grads_with_norm_(weights, gradient_clip_val, self.gradient_norm)
+            nn.utils.clip_grads_with_norm_(weights, gradient_clip_val, norm)
 
-    def training_step(self, batch: Any, batch_idx: int) -> dict[str, Tensor]:
+    def _mean_losses(self) -> dict[str, float]:
+        """Over the step's micro-batches and ranks."""
+        terms = torch.stack([term for losses in self._step_losses for term in losses.values()]).float()
+        means = self.trainer.strategy.reduce(terms.view(len(self._step_losses), -1).mean(0))
+        return dict(zip(self._step_losses[0], means.tolist(), strict=True))
+
+    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         # With dropout a function of the micro-batch's number, a resume has no random state to restore.
         seed = int(np.random.SeedSequence([self.seed, batch_idx, self.global_rank]).generate_state(1)[0])
         (torch.default_generator if self.device.type == "cpu" else torch).manual_seed(seed)
         losses, weight = self.losses(batch), self.data.loss_weight(batch_idx)
-        return losses if weight == 1 else {name: weight * loss for name, loss in losses.items()}
+        if weight != 1:
+            losses = {name: weight * loss for name, loss in losses.items()}
+        if batch_idx % self.trainer.accumulate_grad_batches == 0:
+            self.finished_step, self._step_losses = None, []
+        self._step_losses.append({name: loss.detach() for name, loss in losses.items()})
+        return losses["loss"]
 
     def validation_step(self, batch: Any) -> None:
         with self.as_loaded():

@@ -23,6 +23,14 @@ def orthogonalise(matrices: Tensor) -> Tensor:
     return (x.mT if tall else x).type_as(matrices)
 
 
+def _orthogonalise_sharded(matrix: Any) -> Tensor:
+    """It takes the whole matrix, so gather one at a time, and keep this rank's slice."""
+    from torch.distributed.tensor import distribute_tensor  # slow to import
+
+    (whole,) = orthogonalise(matrix.full_tensor()[None])
+    return distribute_tensor(whole, matrix.device_mesh, matrix.placements, src_data_rank=None)
+
+
 class Muon(torch.optim.AdamW):
     """AdamW, except for the groups that have a `muon_momentum`. One optimiser keeps Lightning's loop automatic."""
 
@@ -41,8 +49,10 @@ class Muon(torch.optim.AdamW):
             if matrix.grad is not None:
                 by_shape[matrix.shape].append(matrix)
         for (rows, columns), matrices in by_shape.items():
-            directions = torch.stack([self._take_gradient(matrix, group["muon_momentum"]) for matrix in matrices])
-            for matrix, update in zip(matrices, orthogonalise(directions), strict=True):
+            directions = [self._take_gradient(matrix, group["muon_momentum"]) for matrix in matrices]
+            sharded = hasattr(directions[0], "full_tensor")
+            updates = map(_orthogonalise_sharded, directions) if sharded else orthogonalise(torch.stack(directions))
+            for matrix, update in zip(matrices, updates, strict=True):
                 matrix.mul_(1 - group["lr"] * group["weight_decay"])
                 matrix.sub_(update, alpha=group["lr"] * max(1, rows / columns) ** 0.5)
 

@@ -4,6 +4,7 @@ import logging
 import sys
 import time
 from datetime import timedelta
+from statistics import fmean
 from typing import Any
 
 from lightning import Callback, Trainer
@@ -11,9 +12,9 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn
 
-from lmtrain.core.checkpoints import ends_step
 from lmtrain.core.history import History
 from lmtrain.core.logs import LOG_ONLY
+from lmtrain.core.module import Step
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +27,7 @@ def chart(trainer: Trainer, values: dict[str, float], step: int) -> None:
 
 
 class Reporter(Callback):
-    """Averages the loss terms over `every` steps, so that the device is seldom waited for."""
+    """Averages the loss terms over `every` steps."""
 
     def __init__(self, history: History, examples_per_step: float, unit: str, every: int) -> None:
         self.history = history
@@ -35,7 +36,13 @@ class Reporter(Callback):
         self.every = every
         self._bar: Progress | None = None
         self._warm: tuple[int, float] | None = None
-        self._sums: dict[str, Any] = {}
+        self._losses: list[dict[str, float]] = []  # of the steps since the last report
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"losses": self._losses}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._losses = state["losses"]
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
         self._last_report = self._last_line = (trainer.global_step, time.monotonic())
@@ -46,16 +53,10 @@ class Reporter(Callback):
             self._bar.start()
 
     def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        for name, value in outputs.items():
-            # Lightning has divided `loss`, and no other term, by the accumulation.
-            share = value.detach() if name == "loss" else value.detach() / trainer.accumulate_grad_batches
-            self._sums[name] = self._sums.get(name, 0.0) + share
-        step = trainer.global_step
-        if ends_step(trainer, batch_idx) and (step % self.every == 0 or step in (1, trainer.max_steps)):
-            self._report(trainer, module)
-
-    def on_before_optimizer_step(self, trainer: Trainer, module: Any, optimizer: Any) -> None:
-        self._rate = optimizer.param_groups[0]["lr"]  # by the batch's end the schedule has moved on
+        if (finished := module.finished_step) and not finished.skipped:
+            self._losses.append(finished.losses)
+            if trainer.global_step % self.every == 0 or trainer.global_step in (1, trainer.max_steps):
+                self._report(trainer, finished)
 
     def on_validation_start(self, trainer: Trainer, module: Any) -> None:
         self._validation_began = time.monotonic()
@@ -77,14 +78,14 @@ class Reporter(Callback):
     def on_exception(self, trainer: Trainer, module: Any, exception: BaseException) -> None:
         self.on_train_end(trainer, module)
 
-    def _report(self, trainer: Trainer, module: Any) -> None:
+    def _report(self, trainer: Trainer, finished: Step) -> None:
         step, steps = trainer.global_step, trainer.global_step - self._last_report[0]
-        values = {f"train/{name}": float(total) / steps for name, total in self._sums.items()}
+        values = {f"train/{name}": fmean(losses[name] for losses in self._losses) for name in finished.losses}
         now = time.monotonic()
         speed = steps * self.examples_per_step / (now - self._last_report[1])
-        values |= {"optim/lr": self._rate, "optim/grad_norm": float(module.gradient_norm)}
+        values |= {"optim/lr": finished.rate, "optim/grad_norm": finished.gradient_norm}
         chart(trainer, values | {f"throughput/{self.unit}_per_second": speed}, step)
-        self._sums, self._last_report = {}, (step, now)
+        self._losses, self._last_report = [], (step, now)
 
         status = f"loss {values['train/loss']:.4f}"
         if self._warm is None:
@@ -106,7 +107,7 @@ class Sampler(Callback):
         self.board = board
 
     def on_validation_end(self, trainer: Trainer, module: Any) -> None:
-        if trainer.state.fn == "fit" and trainer.is_global_zero:
+        if trainer.state.fn == "fit" and trainer.is_global_zero and not module.is_sharded:
             with module.as_loaded():
                 samples = module.samples()
             for name, text in samples.items():

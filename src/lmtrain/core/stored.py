@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import zipfile
 from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any, Self
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from lmtrain.core.errors import UserError, first_line
-from lmtrain.core.files import StrPath, atomic_write, user_path, write_json
+from lmtrain.core.files import StrPath, atomic_folder, atomic_write, user_path, write_json
 
 FORMAT_VERSION = 1
 RECORD_FILE = "lmtrain.json"  # in an exported folder: what the other files have no place for
@@ -66,8 +67,9 @@ class TrainedModel(ABC):
             raise UserError(
                 f"{folder} is not empty. Name a new folder, or pass --overwrite (overwrite=True in Python)."
             )
-        self.save_network(folder)
-        write_json(folder / RECORD_FILE, self.record())
+        with atomic_folder(folder, "config.json") as temporary:
+            self.save_network(temporary)
+            write_json(temporary / RECORD_FILE, self.record())
         return folder
 
     def record(self) -> dict[str, Any]:
@@ -122,9 +124,15 @@ def _download(name: str) -> Path:
 
 def read_checkpoint(path: Path, remedy: str = _WHAT_TO_NAME) -> dict[str, Any]:
     try:
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+        with path.open("rb") as file:  # opened once, as a run may replace it meanwhile
+            if member := zipfile.ZipFile(file).testzip():  # torch writes checksums, and does not read them
+                raise zipfile.BadZipFile(member)
+            file.seek(0)
+            checkpoint = torch.load(file, map_location="cpu", weights_only=True)
     except FileNotFoundError:
-        raise UserError(f"{path} is missing. Restore it from a copy, or set another run_dir.") from None
+        raise UserError(f"{path} is missing. {remedy}") from None
+    except PermissionError:
+        raise UserError(f"Cannot read {path}. Check its permissions.") from None
     except Exception as error:  # a damaged pickle can raise nearly anything
         raise UserError(f"{path} is damaged, or is not an lmtrain checkpoint. {remedy}") from error
     check_version(checkpoint, path)

@@ -8,9 +8,10 @@ from typing import Any
 STILL_IMPROVING = 0.01  # a gain over the last quarter of the run that is worth more steps
 
 
-def summarise(results: dict[str, Any], headline: str, baseline: str, run_dir: str, next_verb: list[str]) -> str:
-    metrics = results["metrics"]
+def summarise(results: dict[str, Any], baseline: str, run_dir: str, next_verb: list[str]) -> str:
+    metrics, headline = results["metrics"], results["headline"]
     trivial = metrics[headline.replace("/", "/baseline_")]
+    skipped = results["skipped_steps"]
     ending = f"Stopped early, as {results['stop_reason']}," if results["status"] == "stopped_early" else "Finished"
     program = ["lmtrain"] if shutil.which("lmtrain") else [sys.executable, "-m", "lmtrain"]  # as after `make run`
     lines = [
@@ -18,6 +19,7 @@ def summarise(results: dict[str, Any], headline: str, baseline: str, run_dir: st
         f"{results['passes']:.3g} passes over the training data.",
         _trend(results),
         *_fine_tune(results),
+        *([f"Steps skipped for numbers that were not finite: {skipped:,}."] if skipped else []),
         "",
         f"The best checkpoint (step {results['best_step']:,}), on the whole of each split:",
         *_table(metrics),
@@ -35,7 +37,7 @@ def _trend(results: dict[str, Any]) -> str:
     if results["best_step"] == 0:
         return "Validation never improved on step 0, so the best checkpoint holds the starting weights."
     if results["still_improving"]:
-        return "Validation was still improving: a larger trainer.max_steps should do better."
+        return "Validation was still improving: a larger trainer.max_steps with this run_dir extends the run."
     return "Validation had stopped improving."
 
 

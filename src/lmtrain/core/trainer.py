@@ -1,6 +1,5 @@
 """Lightning's Trainer, set up for one long epoch of exactly known steps."""
 
-import math
 from typing import Annotated, Any, Literal
 
 import torch
@@ -9,7 +8,7 @@ from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from pydantic import Field
 
-from lmtrain.core import hardware
+from lmtrain.core import hardware, ranks
 from lmtrain.core.checkpoints import AtomicCheckpointIO
 from lmtrain.core.errors import UserError, first_line
 from lmtrain.core.settings import Count, NonNegative, parameters
@@ -43,6 +42,7 @@ def resolve_hardware(
     accelerator: Literal["auto", "cpu", "cuda", "gpu", "mps"] = "auto",
     devices: Devices = 1,
     num_nodes: Count = 1,
+    strategy: Literal["auto", "ddp", "ddp_find_unused_parameters_true", "fsdp"] = "auto",
     precision: Precision = "auto",
     accumulate_grad_batches: Count = 1,
     gradient_clip_val: NonNegative | None = None,
@@ -62,28 +62,32 @@ def resolve_hardware(
         devices = max(1, torch.cuda.device_count()) if device_type == "cuda" else 1
     if precision == "auto":
         precision = hardware.best_precision(device_type)  # type: ignore[assignment]
+        precision = "32-true" if strategy == "fsdp" and precision == "16-mixed" else precision  # it has no loss scaling
     return {"accelerator": device_type, "devices": devices, "precision": precision}
-
-
-def parts_per_step(settings: dict[str, Any]) -> int:
-    """The micro-batches of one optimiser step, over all ranks."""
-    devices = settings["devices"] if isinstance(settings["devices"], int) else len(settings["devices"])
-    return devices * settings["num_nodes"] * settings["accumulate_grad_batches"]
-
-
-def steps_for(epochs: float, examples: int, per_step: float) -> int:
-    return max(1, math.ceil(round(epochs * examples / per_step, 6)))  # or rounding in `per_step` could add a step
 
 
 def build_trainer(settings: dict[str, Any], eval_every: int, callbacks: list[Callback], logger: Logger) -> Trainer:
     try:
-        return Trainer(
-            **settings,
+        trainer = Trainer(
+            **settings | _distribution(settings),
             **_FIXED,
             val_check_interval=eval_every * settings["accumulate_grad_batches"],  # it counts micro-batches
             callbacks=callbacks,
             logger=logger,
-            plugins=[AtomicCheckpointIO()],
+            plugins=[AtomicCheckpointIO(), ranks.cluster(settings)],
         )
     except (MisconfigurationException, TypeError, ValueError) as error:
         raise UserError(f"Lightning refuses the trainer settings: {first_line(error)}") from error
+    # Its handler of SIGTERM would exit with status 0, unsaved, and can hang DDP. There is no setting against it.
+    trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
+    return trainer
+
+
+def _distribution(settings: dict[str, Any]) -> dict[str, Any]:
+    if ranks.count(settings) == 1:
+        return {"strategy": "auto"}
+    if settings["strategy"] != "fsdp":
+        return {"strategy": ranks.Replicated()}
+    from lmtrain.core.sharding import Sharded  # slow to import
+
+    return {"strategy": Sharded(ranks.count(settings)), "inference_mode": False}  # under which FSDP cannot gather

@@ -1,16 +1,18 @@
-"""A run from its first line to its summary."""
+"""One rank's part in a run, from its first line to its results."""
 
 import logging
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from lightning import Trainer
-from lightning.pytorch.loggers import TensorBoardLogger
 
-from lmtrain.core import hardware
+from lmtrain.core import hardware, memory, ranks, signals
+from lmtrain.core.board import Board, best_tag
 from lmtrain.core.checkpoints import Keeper
 from lmtrain.core.data import TaskData
-from lmtrain.core.errors import Interrupted
+from lmtrain.core.divergence import SkippedSteps
+from lmtrain.core.errors import Interrupted, LostRank, OutOfMemory, UserError
 from lmtrain.core.files import atomic_write
 from lmtrain.core.history import EarlyStopping
 from lmtrain.core.logs import LOG_ONLY
@@ -18,8 +20,8 @@ from lmtrain.core.module import TaskModule
 from lmtrain.core.progress import Reporter, Sampler, chart
 from lmtrain.core.run_folder import Run
 from lmtrain.core.stored import BEST_CHECKPOINT, read_checkpoint
-from lmtrain.core.summary import STILL_IMPROVING, summarise
-from lmtrain.core.trainer import build_trainer, parts_per_step
+from lmtrain.core.summary import STILL_IMPROVING
+from lmtrain.core.trainer import build_trainer
 
 log = logging.getLogger(__name__)
 
@@ -38,49 +40,63 @@ class Training:
     early_stopping: EarlyStopping
     compile: bool
     fine_tune: bool
+    resumed_step: int
+    swept: dict[str, Any]
 
     def __post_init__(self) -> None:
-        self.per_step = self.data.examples_per_step(parts_per_step(self.trainer_settings))
+        self.per_step = self.data.examples_per_step()
         self.parameters = sum(weight.numel() for weight in self.module.parameters())
         monitor = f"val/{self.module.monitor}"
+        self.compared = [*dict.fromkeys([f"val/{self.module.headline or self.module.monitor}", monitor])]
         self.keeper = Keeper(self.run.path, monitor, self.eval_every, self.checkpoint_every, self.early_stopping)
-        self.board = TensorBoardLogger(self.run.path, name="", version="tensorboard", default_hp_metric=False)
+        self.board = Board(self.run.path, self.resumed_step)
+        self.skipped = SkippedSteps()
         reporter = Reporter(
             self.keeper.history, self.per_step, self.data.unit, self.trainer_settings["log_every_n_steps"]
         )
-        # The reporter goes first: it compares a score with the history before the keeper adds it.
-        self.trainer: Trainer = build_trainer(
-            self.trainer_settings, self.eval_every, [reporter, Sampler(self.board), self.keeper], self.board
-        )
+        # The keeper goes last: it saves the others' state, and adds to the history that the reporter compares with.
+        callbacks = [self.skipped, reporter, Sampler(self.board), self.keeper]
+        self.trainer: Trainer = build_trainer(self.trainer_settings, self.eval_every, callbacks, self.board)
 
     def train(self) -> None:
         """Train, or go on from the last checkpoint; then score the best one. Any ending is put on record."""
+        with signals.deferred() as self.keeper.signals:
+            try:
+                self._fit()
+                self._record(self._outcome() | {"metrics": self._score_best()} | self.module.notes())
+                self.trainer.strategy.barrier()  # so that every rank finds the results
+            except Interrupted:
+                self._record({"status": "interrupted"})
+                raise Interrupted(f"Interrupted at step {self.trainer.global_step:,}.") from None
+            except Exception as error:
+                log.exception("The run failed.", extra=LOG_ONLY)
+                explained = self._explained(error)
+                with suppress(UserError):  # the disk may be what failed
+                    if not self.run.is_complete:
+                        self._record({"status": "failed", "error": str(explained)})
+                raise explained from error.__cause__
+
+    def _fit(self) -> None:
         self._announce()
         hardware.keep_freed_memory()
         if self.compile and self.module.compile_blocks():
             log.info("Compiling: the first step can take a minute")
+        if self.swept:
+            self.board.list_settings(self.swept, self.compared)
+        last = self.run.last_checkpoint if self.resumed_step else None
         try:
-            self.trainer.fit(self.module, self.data, ckpt_path=self.run.last_checkpoint, weights_only=True)
-            outcome = self._outcome() | {"metrics": self._score_best()} | self.module.notes()
-        except (Interrupted, SystemExit, KeyboardInterrupt):  # Lightning turns Ctrl-C outside the steps into an exit
-            self._record({"status": "interrupted"})
-            step = self.trainer.global_step
-            raise Interrupted(
-                f"Interrupted at step {step:,}. The same command continues the run in {self.run}."
-            ) from None
-        except Exception as error:
-            log.exception("The run failed.", extra=LOG_ONLY)
-            self._record({"status": "failed", "error": str(error)})
-            raise
-        self._record(outcome)
-        self.trainer.strategy.barrier()  # so that every rank finds the results
+            self.trainer.fit(self.module, self.data, ckpt_path=last, weights_only=True)
+        finally:
+            self.trainer.fit_loop.teardown()  # after an error in validation, Lightning leaves the loader's workers
 
-    def print_summary(self) -> None:
-        folder, module = str(self.run), self.module
-        headline = f"val/{module.headline or module.monitor}"
-        summary = summarise(self.run.results, headline, module.baseline, folder, module.next_verb(folder, self.data))
-        log.info(summary, extra=LOG_ONLY)
-        print(f"\n{summary}")
+    def _explained(self, error: Exception) -> Exception:
+        if memory.ran_out(error):
+            return OutOfMemory(f"Out of memory after step {self.trainer.global_step:,}.")
+        if ranks.lost_contact(error):
+            return LostRank()
+        if isinstance(error, OSError):
+            return UserError(f"Cannot use {error.filename or self.run}: {error.strerror or error}. Check the disk.")
+        return error
 
     def _announce(self) -> None:
         trainer = self.trainer
@@ -90,7 +106,9 @@ class Training:
         for line in self.data.describe():
             log.info(line)
         log.info(f"Budget: {trainer.max_steps:,} steps of {self.per_step:,.0f} {self.data.unit}")
-        log.info(f"{'Continuing in' if self.run.last_checkpoint else 'Run folder:'} {self.run}")
+        log.info(
+            f"{f'Continuing from step {self.resumed_step:,} in' if self.resumed_step else 'Run folder:'} {self.run}"
+        )
         if trainer.precision == "bf16-mixed" and not hardware.has_fast_bf16(trainer.strategy.root_device.type):
             log.warning("This device only emulates bf16, which can be 100 times slower. Prefer trainer.precision=auto.")
 
@@ -107,10 +125,13 @@ class Training:
     def _score_best(self) -> dict[str, float]:
         log.info("Scoring the best checkpoint on the whole of each held-out split")
         best_step = int(self.keeper.history.best["step"])
-        self.module.load_state_dict(read_checkpoint(self.run.path / BEST_CHECKPOINT)["state_dict"])
+        self.trainer.strategy.load_model_state_dict(read_checkpoint(self.run.path / BEST_CHECKPOINT))
+        self.keeper.write_reports(self.trainer, self.module, export=True)  # a kill may have come between the files
         self.trainer.validate(self.module, self.data, verbose=False)
         metrics = self.module.scores
-        if self.trainer.is_global_zero:
+        if self.swept:
+            chart(self.trainer, {best_tag(name): metrics[name] for name in self.compared}, self.trainer.global_step)
+        if self.trainer.is_global_zero and not self.module.is_sharded:
             self._save_pictures(best_step)
         if "test" in self.data.splits:
             self.trainer.test(self.module, self.data, verbose=False)
@@ -135,10 +156,14 @@ class Training:
             "status": outcome["status"],
             "step": step,
             "best_step": history.best["step"] if history.rows else None,
+            "skipped_steps": self.skipped.total,
             "parameters": self.parameters,
             "train_seconds": round(self.keeper.seconds, 3),
+            "checkpoint_seconds": round(self.keeper.saving_seconds, 3),
             "passes": step * self.per_step / len(self.data.splits["train"]),
             "monitor": history.monitor,
+            "headline": self.compared[0],
+            "headline_rises": self.module.headline_rises,
             "metrics": {},
         }
         self.run.write_results(results | outcome)

@@ -12,15 +12,13 @@ import numpy as np
 import pandas as pd
 
 from lmtrain.core.errors import UserError, first_line
-from lmtrain.core.files import StrPath, atomic_write, find_files
+from lmtrain.core.files import FORMULA_START, StrPath, atomic_write, find_files
 
 Source = StrPath | pd.DataFrame
 SUFFIXES = (".csv", ".csv.gz")
 
 _BLANKS = ("", "null", "NULL", "nan", "NaN", "NA", "N/A", "#N/A")
 _SPELLINGS = {"ticker": "symbol", "date": "timestamps", "datetime": "timestamps", "timestamp": "timestamps"}
-# A spreadsheet would run a cell that starts so. An apostrophe keeps it text, and is taken off again on reading.
-_FORMULA = r"'*[=+\-@\t\r]"
 
 
 @dataclass
@@ -164,4 +162,4 @@ def _usual_name(name: object) -> str:
 
 def _formulas(symbols: pd.Series) -> pd.Series:
     distinct = symbols.drop_duplicates()
-    return distinct[distinct.str.match(_FORMULA)]
+    return distinct[distinct.str.match(FORMULA_START)]

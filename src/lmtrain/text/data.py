@@ -65,6 +65,10 @@ class TextData(Corpus, TaskData):
     def splits(self) -> dict[str, Any]:
         return self.spans
 
+    def check_reach(self) -> None:
+        if not self.prepared.folder.is_dir():
+            raise UserError(f"This machine lacks {self.prepared.folder}. Set a data.cache_dir that all machines share.")
+
     def for_module(self) -> dict[str, Any]:
         return {"tokenizer": self.prepared.tokenizer, "token_counts": self.prepared.token_counts}
 

@@ -4,7 +4,7 @@ import re
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
 from lmtrain.core.module import TaskModule
 from lmtrain.core.optim import OptimizerFactory
@@ -52,6 +52,9 @@ class TextModule(TaskModule):
 
     def score(self, batch: Batch) -> None:
         self.metric.update(self.network, batch)
+
+    def shardable_layers(self) -> list[nn.Module]:
+        return self.network.unshared_layers()
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)

@@ -26,6 +26,9 @@ class MixtureOfRecursions(Transformer):
         self.last = self.new_blocks(config.end_layers)
         self.router = ExpertChoice(config) if config.routing == "expert" else TokenChoice(config)
 
+    def unshared_layers(self) -> list[nn.Module]:
+        return [*self.first, *self.last]
+
     def hidden(self, tokens_BT: Tensor, lengths_B: Tensor, caches: Caches | None = None) -> Hidden:
         config, packing = self.config, Packing(lengths_B)
         if caches is None and config.cache == "shared":  # the first recursion's keys must be kept for the others

@@ -41,6 +41,9 @@ class TextTokenizer:
             elif not added[token].special:
                 self.spellings[token] = name.encode()
 
+    def __reduce__(self) -> tuple:
+        return type(self), (self.definition,)  # the backend's own pickle forgets `encode_special_tokens`
+
     @classmethod
     def train(cls, texts: Iterable[str], vocab_size: int, min_frequency: int) -> Self:
         return cls(train_bpe(texts, vocab_size, min_frequency).to_str())

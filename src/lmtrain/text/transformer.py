@@ -49,6 +49,10 @@ class TextNetwork(nn.Module):
     def logits(self, states_ND: Tensor) -> Tensor:
         raise NotImplementedError
 
+    def unshared_layers(self) -> list[nn.Module]:
+        """Those that run once a batch, whatever it holds."""
+        raise NotImplementedError
+
     def new_caches(self, rows: int, capacity: int) -> Caches | None:
         return defaultdict(lambda: Cache(rows, capacity, self.device))
 
@@ -80,6 +84,9 @@ class Transformer(TextNetwork):
 
     def build_layers(self) -> None:
         self.blocks = self.new_blocks(self.config.layers)
+
+    def unshared_layers(self) -> list[nn.Module]:
+        return [*self.blocks]
 
     def new_blocks(self, count: int) -> nn.ModuleList:
         config = self.config
@@ -149,6 +156,9 @@ class ClassicTransformer(TextNetwork):
 
     def logits(self, states_ND: Tensor) -> Tensor:
         return self.head(states_ND).float()
+
+    def unshared_layers(self) -> list[nn.Module]:
+        return [*self.layers]
 
     def new_caches(self, rows: int, capacity: int) -> None:
         return None

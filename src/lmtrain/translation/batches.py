@@ -105,8 +105,7 @@ class LengthBatches(TrainingBatches):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._parts = self.accumulation * self.ranks
-        self._cuts = cuts(np.sort(self.lengths)[::-1], self.batch_tokens * self._parts, self.batch_size * self._parts)
+        self._cuts = cuts(np.sort(self.lengths)[::-1], *map(self.in_a_step, (self.batch_tokens, self.batch_size)))
         self._steps: list[np.ndarray] = []
 
     @property
@@ -120,4 +119,4 @@ class LengthBatches(TrainingBatches):
             shuffle = self._order(epoch)
             steps = np.split(shuffle[np.argsort(-self.lengths[shuffle], kind="stable")], self._cuts[1:-1])
             self._steps = [steps[i] for i in np.random.default_rng([self.seed, epoch, 1]).permutation(len(steps))]
-        return self._steps[step][place * self.ranks + rank :: self._parts]
+        return self._steps[step][place * self.ranks + rank :: self.parts]

@@ -93,6 +93,9 @@ class TranslationData(Corpus, TaskData):
         """The held-out ones stay text, to be scored as `translate` would translate them."""
         return self.pairs | {"train": self.tokens}
 
+    def batch_sizes(self) -> dict[str, int]:
+        return super().batch_sizes() | ({"data.batch_tokens": self.batch_tokens} if self.batch_tokens else {})
+
     def training_batches(self, **plan: Any) -> TrainingBatches:
         if self.batch_tokens is None:
             return super().training_batches(**plan)

@@ -58,6 +58,7 @@ class TranslationScores(Metric):
 class TranslationModule(TaskModule):
     monitor = "loss"
     headline = "bleu"
+    headline_rises = True
     baseline = BASELINE
     kinds = (TranslatorConfig.kind,)
     data_type = TranslationData

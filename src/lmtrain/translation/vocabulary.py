@@ -28,6 +28,9 @@ class Vocabulary:
         self.size: int = self._backend.get_vocab_size()
         self.unknown: int | None = self._backend.token_to_id(_UNKNOWN)
 
+    def __reduce__(self) -> tuple:
+        return type(self), (self.definition,)  # the backend's own pickle forgets `encode_special_tokens`
+
     @classmethod
     def train(cls, sentences: Sequence[str], unit: Unit, size: int, min_frequency: int) -> Self:
         if unit == "subwords":

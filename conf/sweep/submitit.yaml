@@ -1,0 +1,10 @@
+# @package _global_
+# A SLURM job for each. One that reaches its time limit saves, and is queued again.
+defaults:
+  - override /hydra/launcher: submitit_slurm
+
+hydra:
+  launcher:
+    timeout_min: 240
+    cpus_per_task: 4
+    max_num_timeout: 20

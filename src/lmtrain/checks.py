@@ -1,0 +1,115 @@
+"""An experiment's settings as plain data: settled, checked, and turned into objects."""
+
+import pkgutil
+from typing import Any, Literal
+
+from lightning import Trainer
+
+from lmtrain.core.errors import UserError
+from lmtrain.core.history import EarlyStopping
+from lmtrain.core.settings import (
+    Count,
+    Natural,
+    Positive,
+    build,
+    checked,
+    flatten,
+    parameters,
+    setting_names,
+    suggestion,
+)
+from lmtrain.core.stored import TrainedModel
+from lmtrain.core.trainer import resolve_hardware, trainer_setting_names
+from lmtrain.overrides import groups
+
+Settings = dict[str, Any]
+
+SECTIONS = ("model", "data", "optim", "schedule")  # each names what receives its settings in `_target_`
+BUDGETS = ("trainer.max_steps", "flops", "epochs", "epoch_limit")
+_FOR_OTHER_NAMES = {
+    "trainer.max_epochs": "epochs",
+    "trainer.val_check_interval": "eval_every",
+    "optim.learning_rate": "optim.lr",
+}
+
+
+def _top_level(
+    module: str,
+    run_dir: str | None,
+    init_from: str | None,
+    seed: Natural,
+    epochs: Positive | None,
+    flops: Positive | None,
+    epoch_limit: Positive | None,
+    eval_every: Count | Literal["epoch"],
+    checkpoint_every: Count | Literal["epoch"],
+    compile: Literal["auto"] | bool,
+) -> None:
+    """The names and ranges of the settings outside any section."""
+
+
+def settle(settings: Settings, typed: set[str]) -> None:
+    """`typed` names the settings that the user gave on the command line."""
+    _choose_by_start(settings)
+    _check(settings)
+    if typed & {"trainer.max_steps", "flops", "epochs"}:  # the experiment's own budget gives way
+        for name in {*BUDGETS} - typed:
+            (settings["trainer"] if "." in name else settings)[name.removeprefix("trainer.")] = None
+
+
+def _choose_by_start(settings: Settings) -> None:
+    """Settle each setting that is given as `{scratch: ..., fine_tune: ...}`."""
+    for section in SECTIONS:
+        for name, value in settings[section].items():
+            if isinstance(value, dict) and value.keys() == {"scratch", "fine_tune"}:
+                settings[section][name] = value["fine_tune" if settings["init_from"] else "scratch"]
+
+
+def _check(settings: Settings) -> None:
+    """Refuse an unknown name or a value out of range, and give every value its argument's type."""
+    targets = {name: pkgutil.resolve_name(settings[name]["_target_"]) for name in SECTIONS}
+    module_type = pkgutil.resolve_name(settings["module"])
+    if targets["model"].kind not in module_type.kinds or not issubclass(targets["data"], module_type.data_type):
+        raise UserError("That model= or data= belongs to another experiment. Choose it with experiment= instead.")
+    targets |= {"trainer": resolve_hardware, "early_stopping": EarlyStopping}
+    known = {name for section, target in targets.items() for name in setting_names(target, f"{section}.")} - {
+        "data.seed"
+    }
+    known |= {*parameters(_top_level), *(f"trainer.{name}" for name in trainer_setting_names())}
+    for name in flatten(settings):
+        if name not in known and not name.endswith("._target_"):
+            raise _unknown(name, known)
+    settings.update(checked(_top_level, settings))
+    for section, target in targets.items():
+        settings[section] = checked(target, settings[section], f"{section}.")
+
+
+def _unknown(name: str, known: set[str]) -> UserError:
+    section, _, last = name.rpartition(".")
+    if name in _FOR_OTHER_NAMES:
+        return UserError(f"There is no setting {name}. Did you mean {_FOR_OTHER_NAMES[name]}?")
+    if section == "trainer" and last in parameters(Trainer):
+        return UserError(f"{name} cannot be set: the budget, the batch order and the checkpoints rest on it.")
+    siblings = sorted(other.rpartition(".")[2] for other in known if other.rpartition(".")[0] == section)
+    listing = f"\n{section or 'The top level'} takes: {', '.join(siblings)}." if siblings else ""
+    return UserError(
+        f"There is no setting {name}.{suggestion(name, known if section else {*known, *groups()})}{listing}"
+    )
+
+
+def inherit(settings: Settings, source: TrainedModel, typed: set[str]) -> None:
+    inherited, kind = source.inherited_settings(), pkgutil.resolve_name(settings["model"]["_target_"]).kind
+    if source.kind != kind:
+        raise UserError(f"init_from holds a {source.kind}, and this is a {kind}. Set experiment={source.kind}.")
+    for name, size in inherited["model"].items():
+        if f"model.{name}" in typed and settings["model"][name] != size:
+            raise UserError(
+                f"The model in init_from has {name} {size}. Leave out model.{name}: the sizes come from it."
+            )
+    for section, values in inherited.items():
+        settings[section] |= {name: value for name, value in values.items() if f"{section}.{name}" not in typed}
+
+
+def build_section(section: Settings, **extra: Any) -> Any:
+    arguments = dict(section)
+    return build(pkgutil.resolve_name(arguments.pop("_target_")), arguments | extra)

@@ -1,0 +1,32 @@
+"""A run's TensorBoard files."""
+
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.utilities import rank_zero_only
+from torch.utils.tensorboard.summary import hparams
+
+
+def best_tag(metric: str) -> str:
+    """`best/mse` is the `val/mse` of the best checkpoint, on the whole split."""
+    return metric.replace("val/", "best/")
+
+
+class Board(TensorBoardLogger):
+    """It hides what a killed run had charted past `resumed_step`, so that each chart has one curve."""
+
+    def __init__(self, run_dir: Path, resumed_step: int) -> None:
+        super().__init__(run_dir, name="", version="tensorboard", purge_step=resumed_step and resumed_step + 1)
+
+    @rank_zero_only
+    def save(self) -> None:
+        """Lightning's would write an empty hparams.yaml, and not flush."""
+        self.experiment.flush()
+
+    @rank_zero_only
+    def list_settings(self, settings: dict[str, Any], metrics: list[str]) -> None:
+        """For the HPARAMS tab. Lightning's `log_hyperparams` would also add a point to each metric's curve."""
+        plain = {name: value if isinstance(value, int | float) else str(value) for name, value in settings.items()}
+        for summary in hparams(plain, dict.fromkeys([*map(best_tag, metrics), *metrics], 0)):
+            self.experiment.file_writer.add_summary(summary)

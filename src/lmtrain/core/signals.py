@@ -1,0 +1,60 @@
+"""Requests to stop, held until the run can save."""
+
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+from lmtrain.core.errors import Interrupted
+
+# SLURM warns with the signal that `--signal` names: USR1 by custom, and USR2 under submitit.
+STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2") if hasattr(signal, name)]
+
+
+@contextmanager
+def deferred(on_signal: Callable[[], object] = lambda: None) -> Iterator[list[int]]:
+    """Collect the signals in a list, for the block to act on. It ends in `Interrupted` if any came.
+
+    Handlers that were set before, such as submitit's requeue, get their signals once the block is over.
+    """
+    received: list[int] = []
+
+    def collect(number: int, frame: FrameType | None) -> None:
+        if number == signal.SIGINT and number in received:  # a second Ctrl-C does not wait
+            raise Interrupted
+        received.append(number)
+        on_signal()
+
+    can_listen = threading.current_thread() is threading.main_thread()
+    before = {number: signal.signal(number, collect) for number in STOP_SIGNALS if can_listen}
+    try:
+        yield received
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+        for number, handler in before.items():
+            if number in received and callable(handler) and handler is not signal.default_int_handler:
+                handler(number, None)
+    if received:
+        raise Interrupted
+
+
+def tie_worker_to_parent(worker: int) -> None:
+    """Terminals and SLURM signal every process, and a loader's workers must last until the step is over."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    if parent := multiprocessing.parent_process():
+        exit_after(parent.join)
+
+
+def exit_after(wait_for_parent: Callable[[], object]) -> None:
+    """An orphan would go on writing to the run folder, or keep a lock that it inherited."""
+
+    def watch() -> None:
+        wait_for_parent()
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
