@@ -1,0 +1,44 @@
+"""Adds a tiny run of each kind in today's format, for later versions to open. It never replaces one.
+
+python tests/stored/store.py
+"""
+
+import json
+import os
+import shutil
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from unittest import mock
+
+import lmtrain
+from lmtrain.core.stored import FORMAT_VERSION
+
+TEXT = ("data.path=animals.txt", "data.context=16", "data.vocab_size=280")
+RUNS = {
+    "kline_tokenizer": ("data.path=candles.csv", "data.lookback=6", "data.horizon=1", "model.layers=1"),
+    "transformer_lm": (*TEXT, "model.layers=1"),
+    "transformer_lm_classic": (*TEXT, "model.layers=1", "data.mode=packed", "data.hub=null", "data.split=null"),
+    "transformer_mlm": (*TEXT, "model.layers=1"),
+    "mor_lm": (*TEXT, "model.recursions=2", "model.layers=4"),
+    "seq2seq": ("data.path=numbers.tsv", "data.vocabulary=words"),
+}
+TINY = ("debug=smoke", "model.width=8", "trainer.accelerator=cpu", "trainer.precision=32-true", "trainer.max_steps=20")
+KEPT = ("run.json", "results.json", "checkpoints/best.ckpt", "best_model")
+
+
+def store(kind, folder):
+    with TemporaryDirectory() as scratch, mock.patch.dict(os.environ, XDG_CACHE_HOME=scratch):
+        with mock.patch.object(Path, "absolute", lambda path: path):  # a run records where its data was
+            run = lmtrain.train(kind, *TINY, *RUNS[kind], f"run_dir={scratch}/run")
+        (folder / "checkpoints").mkdir(parents=True)
+        for name in KEPT:
+            shutil.move(run.path / name, folder / name)
+    path = RUNS[kind][0].removeprefix("data.path=")
+    (folder / "expected.json").write_text(json.dumps({"path": path, "scores": lmtrain.load(folder).evaluate(path)}))
+
+
+if __name__ == "__main__":
+    os.chdir(Path(__file__).parent)
+    for kind in RUNS:
+        if not (folder := Path(f"format{FORMAT_VERSION}", kind)).exists():
+            store(kind, folder)

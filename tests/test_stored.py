@@ -1,0 +1,45 @@
+"""What earlier versions stored must still open. Mend the code, never these files."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import lmtrain
+from lmtrain.core.stored import FORMAT_VERSION
+from lmtrain.loading import KINDS
+
+STORED = Path(__file__).parent / "stored"
+each_run = pytest.mark.parametrize(
+    "folder", sorted(STORED.glob("format*/*")), ids=lambda path: "/".join(path.parts[-2:])
+)
+
+
+def read(path):
+    return json.loads(path.read_text())
+
+
+def test_every_kind_is_stored_in_todays_format():
+    assert {path.name for path in (STORED / f"format{FORMAT_VERSION}").iterdir()} == {*KINDS}
+
+
+@each_run
+@pytest.mark.parametrize("form", ["checkpoints/best.ckpt", "best_model"])
+def test_a_stored_model_scores_as_it_did(folder, form):
+    expected = read(folder / "expected.json")
+    scores = lmtrain.load(folder / form).evaluate(STORED / expected["path"])
+    numbers = {name: value for name, value in expected["scores"].items() if not isinstance(value, str)}
+    assert {name: scores[name] for name in numbers} == pytest.approx(numbers, rel=1e-3)
+
+
+@each_run
+def test_a_stored_run_can_be_extended(folder):
+    plan = read(shutil.copytree(folder, Path("run")) / "run.json")
+    settings = plan["identity"] | plan["batching"]["on_device"]
+    overrides = [f"{name}={json.dumps(value)}" for name, value in settings.items() if "fingerprint" not in name]
+    overrides.remove(f'experiment="{folder.name}"')
+    data = STORED / read(folder / "expected.json")["path"]
+    run = lmtrain.train(folder.name, *overrides, f"data.path={data}", "run_dir=run", "trainer.max_steps=22")
+    assert run.results["step"] == 22
+    assert "Continuing from step 20" in (run.path / "train.log").read_text()
