@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lmtrain.core.errors import UserError
-from lmtrain.core.files import read_json, write_json
+from lmtrain.core.files import atomic_folder, read_json, write_json
 from lmtrain.core.settings import checked
 from lmtrain.core.stored import WEIGHTS_FILE, check_weights, read_safetensors, write_safetensors
 from lmtrain.kline.reader import CHANNELS
@@ -74,8 +74,9 @@ def read_weights(folder: Path, like: Weights, config: TokenizerConfig) -> Weight
 
 
 def write_tokenizer(folder: Path, weights: Weights, config: TokenizerConfig) -> None:
-    write_safetensors(folder / WEIGHTS_FILE, _unfused(weights) | _constants(config))
-    write_json(folder / "config.json", _kronos_settings(config))
+    with atomic_folder(folder, "config.json") as temporary:
+        write_safetensors(temporary / WEIGHTS_FILE, _unfused(weights) | _constants(config))
+        write_json(temporary / "config.json", _kronos_settings(config))
 
 
 def _kronos_settings(config: TokenizerConfig) -> dict[str, Any]:
