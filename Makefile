@@ -21,7 +21,7 @@ run: install
 	$(BIN)/python -m lmtrain.run experiment=$(EXPERIMENT) $(ARGS)
 
 test: install
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

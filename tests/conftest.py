@@ -2,6 +2,7 @@ import os
 from pathlib import Path
 
 import pytest
+import torch
 from samples import random_candles, save, train
 from texts import sentences, train_text, write
 
@@ -10,6 +11,15 @@ from lmtrain.text.modules import RecursiveModule
 from lmtrain.translation.module import TranslationModule
 
 LEARN = ("model.width=32", "data.batch_size=16", "trainer.max_steps=150", "eval_every=75", "checkpoint_every=75")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _one_thread():
+    """The tests run side by side, and a run's bits depend on its number of threads."""
+    torch.set_num_threads(1)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OMP_NUM_THREADS", "1")
+        yield
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -29,7 +29,7 @@ def test_every_kind_is_stored_in_todays_format():
 def test_a_stored_model_scores_as_it_did(folder, form):
     expected = read(folder / "expected.json")
     scores = lmtrain.load(folder / form).evaluate(STORED / expected["path"])
-    numbers = {name: value for name, value in expected["scores"].items() if not isinstance(value, str)}
+    numbers = {name: value for name, value in expected["scores"].items() if isinstance(value, int | float)}
     assert {name: scores[name] for name in numbers} == pytest.approx(numbers, rel=1e-3)
 
 

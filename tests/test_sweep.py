@@ -124,7 +124,7 @@ def test_the_slurm_preset_submits_jobs_that_are_warned_before_their_time_is_up(c
     """This `sbatch` runs the script at once, and this `srun` runs its command."""
     variables = "SLURM_JOB_ID=7 SLURM_NTASKS=1 SLURM_PROCID=0 SLURM_LOCALID=0 SLURM_NODEID=0 SLURM_JOB_NUM_NODES=1"
     programs = {
-        "sbatch": f'cp "$1" submitted.sh; {variables} bash "$1" > job.log 2>&1; echo Submitted batch job 7',
+        "sbatch": f'cp "$1" submitted.sh; {variables} bash submitted.sh > job.log 2>&1 & echo Submitted batch job 7',
         "srun": 'while [[ $1 != */python* ]]; do shift; done; exec "$@"',
     }
     for name, script in programs.items():

@@ -3,7 +3,7 @@ max_steps: null
 accelerator: auto
 devices: 1
 num_nodes: 1
-strategy: auto # DDP on several devices; or fsdp
+strategy: ddp # or fsdp; for several devices
 precision: auto
 accumulate_grad_batches: 1
 gradient_clip_val: 1.0

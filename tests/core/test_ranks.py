@@ -24,13 +24,6 @@ def unbroken(candle_file, tmp_path_factory):
     return train(candle_file, tmp_path_factory.mktemp("unbroken"), *LONGER, "trainer.devices=2")
 
 
-@pytest.fixture(autouse=True, scope="module")
-def _one_thread_a_rank():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("OMP_NUM_THREADS", "1")
-        yield
-
-
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
         return str(server.getsockname()[1])
