@@ -2,6 +2,12 @@ _target_: lmtrain.kline.data.KlineData
 path: null # null: the sample of five US stocks
 val_path: null
 test_path: null
+columns: null # this and the next four settle what a file cannot; a refusal names the one that it needs
+date_order: null # dmy, mdy or ymd
+decimal: null # point or comma
+encoding: null
+symbol: null # of files that name none
+timezone: null # for times with an offset; null: UTC
 val_ratio: 0.15
 test_ratio: 0.15
 val_start: null # a cut date, in place of the ratio

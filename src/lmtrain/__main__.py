@@ -1,10 +1,10 @@
 """The `lmtrain` command: the verbs that use a trained model."""
 
-import inspect
 import itertools
 import json
 import sys
 from collections.abc import Callable, Iterable
+from inspect import signature
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -28,21 +28,62 @@ app = typer.Typer(
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A run folder, checkpoint, exported folder or hub name.")]
 Output = Annotated[Path | None, typer.Option("--output", "-o", help="Write to this file, not to standard output.")]
-Encoding = Annotated[str | None, typer.Option(help="For text that is not UTF-8.")]
+Encoding = Annotated[str | None, typer.Option(help="The file's text encoding, such as cp1252.")]
+Columns = Annotated[
+    str | None, typer.Option(help="For candles: as close=Last,volume=6, or each column's role in order.")
+]
+DateOrder = Annotated[str | None, typer.Option(help="For candles: dmy, mdy or ymd.")]
+Decimal = Annotated[str | None, typer.Option(help="For candles: point or comma.")]
+Symbol = Annotated[str | None, typer.Option(help="For candles: the symbol of files that name none.")]
+Timezone = Annotated[str | None, typer.Option(help="For candles: where times with an offset go, as Asia/Tokyo.")]
+
+
+@app.command(epilog="Example: lmtrain inspect download.csv -o clean.csv")
+def inspect(
+    file: str,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="Write the clean table to this file.")] = None,
+    columns: Columns = None,
+    date_order: DateOrder = None,
+    decimal: Decimal = None,
+    encoding: Encoding = None,
+    symbol: Symbol = None,
+    timezone: Timezone = None,
+) -> None:
+    """Show how a file, folder or glob of candles is read."""
+    from lmtrain.kline.candles import Hints, read, report
+
+    _protect_input(file, output)
+    reading = read(file, Hints(columns, date_order, decimal, encoding, symbol, timezone))
+    print(report.describe(reading))
+    if output:
+        _write_table(reading.candles, output)
 
 
 @app.command(epilog="Example: lmtrain encode runs/btc candles.csv -o tokens.csv")
-def encode(model: Model, file: str, output: Output = None) -> None:
+def encode(
+    model: Model,
+    file: str,
+    output: Output = None,
+    columns: Columns = None,
+    date_order: DateOrder = None,
+    decimal: Decimal = None,
+    encoding: Encoding = None,
+    symbol: Symbol = None,
+    timezone: Timezone = None,
+) -> None:
     """Turn candles into tokens, with each window's scaling."""
     _protect_input(file, output)
-    _write_table(_verb(load(model), "encode")(file), output)
+    hints = _given(
+        columns=columns, date_order=date_order, decimal=decimal, encoding=encoding, symbol=symbol, timezone=timezone
+    )
+    _write_table(_verb(load(model), "encode")(file, **hints), output)
 
 
 @app.command(epilog="Example: lmtrain decode runs/btc tokens.csv -o rebuilt.csv")
-def decode(model: Model, file: str, output: Output = None) -> None:
+def decode(model: Model, file: str, output: Output = None, date_order: DateOrder = None) -> None:
     """Turn the output of encode back into candles."""
     _protect_input(file, output)
-    _write_table(_verb(load(model), "decode")(file), output)
+    _write_table(_verb(load(model), "decode")(file, date_order=date_order), output)
 
 
 @app.command(epilog='Example: lmtrain generate runs/plays "ROMEO:" --seed 1')
@@ -103,13 +144,19 @@ def evaluate(
     source_lang: Annotated[str | None, typer.Option(help="For pairs: a suffix, column or number from 1.")] = None,
     target_lang: Annotated[str | None, typer.Option(help="Likewise.")] = None,
     beam: Annotated[int | None, typer.Option(help="For pairs, as in translate.")] = None,
+    columns: Columns = None,
+    date_order: DateOrder = None,
+    decimal: Decimal = None,
+    symbol: Symbol = None,
+    timezone: Timezone = None,
 ) -> None:
     """Print the metrics on a file, or on the model's own held-out split, as JSON."""
     loaded = load(model)
     options = _given(
         encoding=encoding, text_column=text_column, source_lang=source_lang, target_lang=target_lang, beam=beam
     )
-    if strays := options.keys() - inspect.signature(loaded.evaluate).parameters:
+    options |= _given(columns=columns, date_order=date_order, decimal=decimal, symbol=symbol, timezone=timezone)
+    if strays := options.keys() - {*signature(loaded.evaluate).parameters, *loaded.file_options}:
         raise UserError(f"A {loaded.kind} model takes no --{min(strays).replace('_', '-')}. Leave it out.")
     metrics = loaded.evaluate(file, **options)
     print(json.dumps(metrics))
@@ -148,7 +195,7 @@ def _write_text(pieces: Iterable[str], output: Path | None) -> None:
 
 
 def _protect_input(file: str, output: Path | None) -> None:
-    from lmtrain.kline.tables import SUFFIXES
+    from lmtrain.kline.candles.sources import SUFFIXES
 
     if output and output.exists() and any(output.samefile(source) for source in find_files(file, SUFFIXES)):
         raise _overwrites_input(output)
@@ -159,7 +206,7 @@ def _overwrites_input(output: Path) -> UserError:
 
 
 def _write_table(table: "DataFrame", output: Path | None) -> None:
-    from lmtrain.kline.tables import write_table
+    from lmtrain.kline.candles.writing import write_table
 
     write_table(table, output)
     if output:

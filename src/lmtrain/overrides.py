@@ -29,7 +29,7 @@ def is_path(key: str) -> bool:
 
 def _is_verbatim(key: str) -> bool:
     """Whether the value is text that may hold anything, as `train[:5%]` does."""
-    names = ("hub", "subset", "split", "text_column", "source_lang", "target_lang")
+    names = ("hub", "subset", "split", "text_column", "source_lang", "target_lang", "columns", "symbol", "timezone")
     return is_path(key) or key in (f"data.{name}" for name in names)
 
 
@@ -54,7 +54,7 @@ def _rewrite(argument: str, sweep: bool) -> str:
     if _is_verbatim(key) and value != "null" and not re.fullmatch(r"(['\"]).*\1", value):  # unless quoted already
         if not value:
             raise UserError(f"{key} is empty. Give it a value, or leave the setting out.")
-        several = sweep and key != "run_dir" and not _exists(value)
+        several = sweep and key not in ("run_dir", "data.columns") and not _exists(value)
         value = ",".join(map(quote, value.split(",") if several else [value]))
     return f"++{key}={value}"
 

@@ -5,8 +5,8 @@ import torch
 from samples import random_candles, save, train
 
 from lmtrain import UserError
+from lmtrain.kline.candles import CHANNELS
 from lmtrain.kline.data import KlineData
-from lmtrain.kline.reader import CHANNELS
 from lmtrain.kline.windows import Windows, WindowSpec
 
 

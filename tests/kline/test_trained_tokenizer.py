@@ -7,9 +7,9 @@ from samples import random_candles, random_tokenizer, save, train
 
 import lmtrain
 from lmtrain import UserError
-from lmtrain.kline.reader import CHANNELS, COLUMNS, PRICES
+from lmtrain.kline.candles import CHANNELS, COLUMNS, PRICES
+from lmtrain.kline.candles.writing import write_table
 from lmtrain.kline.scoring import TokenizerScores
-from lmtrain.kline.tables import write_table
 
 
 @pytest.fixture(scope="module")

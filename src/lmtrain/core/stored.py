@@ -27,6 +27,7 @@ class TrainedModel(ABC):
     """What each task gives to `lmtrain.load`: a network, a record of its data, and the verbs that use them."""
 
     kind: str
+    file_options: tuple[str, ...] = ()  # the keywords that each of its verbs passes on to its reader
 
     def __init__(self, network: nn.Module, data: dict[str, Any]) -> None:
         self.network = network

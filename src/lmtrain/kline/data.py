@@ -11,6 +11,7 @@ from lmtrain.core.data import TaskData
 from lmtrain.core.files import absolute
 from lmtrain.core.settings import Count, Natural, Positive, ShareBelowOne
 from lmtrain.core.stored import TrainedModel
+from lmtrain.kline.candles import Hints
 from lmtrain.kline.splits import SAMPLE_CREDIT, read_splits, sample_path, short_symbols, warn_of_overlap
 from lmtrain.kline.windows import Windows, WindowSpec, warn_of_tiny_prices
 
@@ -36,11 +37,18 @@ class KlineData(TaskData):
         val_limit: Count = 512,
         workers: Natural = 0,
         seed: int = 0,
+        columns: str | None = None,
+        date_order: str | None = None,
+        decimal: str | None = None,
+        encoding: str | None = None,
+        symbol: str | None = None,
+        timezone: str | None = None,
     ) -> None:
         self.source = sample_path() if path is None else path
         self.spec = WindowSpec(lookback, horizon, clip)
         super().__init__(batch_size, self.spec.inference_batch_size, val_limit, workers, seed)
-        splits = read_splits(path, val_path, test_path, val_ratio, test_ratio, val_start, test_start)
+        hints = Hints(columns, date_order, decimal, encoding, symbol, timezone)
+        splits = read_splits(path, val_path, test_path, val_ratio, test_ratio, val_start, test_start, hints)
         self._windows = {name: splits.windows(name, self.spec) for name in splits.candles}
         self._times = {name: candles["timestamps"] for name, candles in splits.candles.items()}
         paths = {"path": path, "val_path": val_path, "test_path": test_path}
@@ -48,6 +56,7 @@ class KlineData(TaskData):
             **asdict(self.spec),
             **splits.cuts,
             **{name: absolute(path) for name, path in paths.items()},
+            "hints": asdict(hints),
             "trained_on": [[str(self._times["train"].min()), str(self._times["train"].max())]],
             "fingerprint": splits.fingerprint(),
         }

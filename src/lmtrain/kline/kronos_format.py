@@ -11,7 +11,7 @@ from lmtrain.core.errors import UserError
 from lmtrain.core.files import atomic_folder, read_json, write_json
 from lmtrain.core.settings import checked
 from lmtrain.core.stored import WEIGHTS_FILE, check_weights, read_safetensors, write_safetensors
-from lmtrain.kline.reader import CHANNELS
+from lmtrain.kline.candles import CHANNELS
 from lmtrain.kline.tokenizer_config import TokenizerConfig
 from lmtrain.nn.attention import rotary_frequencies
 

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from lmtrain.core.errors import UserError
-from lmtrain.kline.reader import read_candles
+from lmtrain.kline.candles import Hints, read
 from lmtrain.kline.windows import Windows, WindowSpec
 
 log = logging.getLogger(__name__)
@@ -69,9 +69,10 @@ def read_splits(
     test_ratio: float = 0.0,
     val_start: str | None = None,
     test_start: str | None = None,
+    reading: Hints = Hints(),  # noqa: B008 (it is frozen)
 ) -> Splits:
     """A split with no file of its own is cut from the end of `path`, at its date if given, else by its ratio."""
-    rest = _read(sample_path() if path is None else path)
+    rest = _read(sample_path() if path is None else path, reading)
     total, held_out, cuts = len(rest), {}, dict[str, str | None](val_start=None, test_start=None)
     if (0 if val_path or val_start else val_ratio) + (0 if test_path or test_start else test_ratio) >= 1:
         raise UserError("data.val_ratio and data.test_ratio leave nothing to train on. Together they must be under 1.")
@@ -82,10 +83,11 @@ def read_splits(
         if file and start:
             raise UserError(f"data.{name}_path and data.{name}_start both say what the split is. Give one of them.")
         if file:
-            held_out[name] = _read(file)
+            held_out[name] = _read(file, reading)
         elif start or ratio:
-            cut = _parse_cut(f"data.{name}_start", start) if start else _cut_for(rest, round(ratio * total))
-            held_out[name], rest = rest[rest["timestamps"] >= cut], rest[rest["timestamps"] < cut]
+            cut = _parse_cut(f"data.{name}_start", start, reading) if start else _cut_for(rest, round(ratio * total))
+            later = (rest["timestamps"] >= cut).groupby(rest["symbol"]).cummax()  # a clock may be put back an hour
+            held_out[name], rest = rest[later], rest[~later]
             cuts[f"{name}_start"] = str(cut)
     if "val" not in held_out:
         raise UserError("The validation split is empty, and it picks the best model. Set data.val_ratio above 0.")
@@ -104,8 +106,8 @@ def warn_of_overlap(which: str, times: pd.Series, periods: list[list[str]]) -> N
         log.warning(f"{count:,} of {which} candles date from a period that the model trains on, which can flatter it.")
 
 
-def _read(path: str) -> pd.DataFrame:
-    candles = read_candles(path)
+def _read(path: str, hints: Hints) -> pd.DataFrame:
+    candles = read(path, hints).warned().reset_index(drop=True)
     return candles.assign(timestamps=candles["timestamps"].dt.tz_localize(None))  # to compare with any cut date
 
 
@@ -115,8 +117,8 @@ def _cut_for(candles: pd.DataFrame, count: int) -> pd.Timestamp:
     return pd.Timestamp(times[-min(max(count, 1), len(times))]) if len(times) else pd.Timestamp.min
 
 
-def _parse_cut(setting: str, text: str) -> pd.Timestamp:
-    cut = pd.to_datetime(text, format="ISO8601", utc=True, errors="coerce")
+def _parse_cut(setting: str, text: str, hints: Hints) -> pd.Timestamp:
+    cut = pd.to_datetime(text, format="ISO8601", errors="coerce")
     if pd.isna(cut):
         raise UserError(f"{setting}={text} is not an ISO time. Write it as 2024-01-31 or 2024-01-31T09:30.")
-    return cut.tz_localize(None)
+    return cut.tz_convert(hints.timezone or "UTC").tz_localize(None) if cut.tz else cut

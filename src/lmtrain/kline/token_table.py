@@ -13,8 +13,12 @@ import torch
 
 from lmtrain.core.errors import UserError
 from lmtrain.core.stored import FORMAT_VERSION, check_version, weights_fingerprint
-from lmtrain.kline.reader import CHANNELS, read_numbered
-from lmtrain.kline.tables import Source, Table, read_tables, with_source_index
+from lmtrain.kline.candles import CHANNELS, Hints, Source, read
+from lmtrain.kline.candles.numbers import read_numbers
+from lmtrain.kline.candles.sheets import Sheet
+from lmtrain.kline.candles.sources import open_sheets, plain_errors
+from lmtrain.kline.candles.times import in_timezone, read_times
+from lmtrain.kline.candles.writing import with_source_index
 from lmtrain.kline.tokenizer import KlineTokenizer
 from lmtrain.kline.windows import WindowSpec, make_valid, unscale, warn_of_tiny_prices
 
@@ -24,8 +28,8 @@ MEANS, STDS = ([f"{name}_{statistic}" for name in CHANNELS] for statistic in ("m
 _PLACE = ["window", "position"]
 
 
-def encode(network: KlineTokenizer, spec: WindowSpec, source: Source) -> pd.DataFrame:
-    candles = read_numbered(source)
+def encode(network: KlineTokenizer, spec: WindowSpec, source: Source, hints: Hints) -> pd.DataFrame:
+    candles = read(source, hints).warned()
     warn_of_tiny_prices(candles)
     window, position = np.divmod(candles.groupby("symbol", sort=False).cumcount().to_numpy(), spec.length)
     values = candles[CHANNELS].to_numpy(np.float64)
@@ -46,15 +50,15 @@ def encode(network: KlineTokenizer, spec: WindowSpec, source: Source) -> pd.Data
     return with_source_index(table.assign(tokenizer=_label(network), format_version=FORMAT_VERSION), source)
 
 
-def decode(network: KlineTokenizer, spec: WindowSpec, source: Source) -> pd.DataFrame:
+def decode(network: KlineTokenizer, spec: WindowSpec, source: Source, hints: Hints) -> pd.DataFrame:
+    tables = (_read_tokens(network, found.sheet, hints) for found in open_sheets(source, hints))
     return pd.concat(
-        [with_source_index(_decode(network, spec, table), source) for table in read_tables(source)],
+        [with_source_index(_decode(network, spec, tokens), source) for tokens in tables],
         ignore_index=not isinstance(source, pd.DataFrame),
     )
 
 
-def _decode(network: KlineTokenizer, spec: WindowSpec, table: Table) -> pd.DataFrame:
-    tokens = _read_tokens(network, table)
+def _decode(network: KlineTokenizer, spec: WindowSpec, tokens: pd.DataFrame) -> pd.DataFrame:
     pairs = torch.tensor(tokens[["s1", "s2"]].to_numpy(np.int64), device=network.head.weight.device)
     scaled = np.empty((len(tokens), len(CHANNELS)))
     for rows in _batches(tokens["position"].to_numpy(), spec):
@@ -64,27 +68,39 @@ def _decode(network: KlineTokenizer, spec: WindowSpec, table: Table) -> pd.DataF
     return candles
 
 
-def _read_tokens(network: KlineTokenizer, table: Table) -> pd.DataFrame:
-    """The table's rows, checked, and sorted into their windows."""
-    numbers = ["s1", "s2", *_PLACE, *MEANS, *STDS, "format_version"]
-    table.require(["timestamps", *numbers, "tokenizer"], "Decode a table that `lmtrain encode` wrote.")
-    if table.cells.empty:
-        raise UserError(f"{table.name} holds no tokens. Decode a table that `lmtrain encode` wrote.")
-    tokens = pd.DataFrame({name: table.numbers(name) for name in numbers})
+def _read_tokens(network: KlineTokenizer, sheet: Sheet, hints: Hints) -> pd.DataFrame:
+    """The sheet's rows, checked, and sorted into their windows."""
+    texts, numbers = ["symbol", "timestamps", "tokenizer"], ["s1", "s2", *_PLACE, *MEANS, *STDS, "format_version"]
+    rows, remedy = [[cell.lower() for cell in row] for row in sheet.head], "Decode a table that `lmtrain encode` wrote."
+    header = next((number for number, row in enumerate(rows) if "s1" in row), 0)
+    labels = rows[header] if rows else []
+    if missing := [name for name in (*texts[1:], *numbers) if name not in labels]:
+        raise UserError(f"{sheet.name} has no column {', '.join(missing)}. {remedy}")
+    if not any(map(any, rows[header + 1 :])):
+        raise UserError(f"{sheet.name} holds no tokens. {remedy}")
+    at = {name: place for place, name in enumerate(labels)}  # the last of a name: a DataFrame's index comes first
+    places = [at[name] for name in numbers]
+    with plain_errors(sheet.name):
+        table = sheet.table(header + 1, labels, [at[name] for name in texts if name in at], places)
+    table = table.keeping(~table.empty_rows())
+    tokens = read_numbers(table, places, hints.decimal, sheet.separator).set_axis(numbers, axis=1)
     for name in numbers:
-        table.refuse(tokens[name].isna(), name, "is blank. Encode the candles again")
+        table.refuse(tokens[name].isna(), at[name], "is blank. Encode the candles again")
     check_version({"format_version": int(tokens["format_version"].max())}, table.name)
     label = _label(network)
-    other = table.cells["tokenizer"] != label
-    table.refuse(other, "tokenizer", f"is not this model, {label}. Decode with the model that encoded them")
+    other = table.text(at["tokenizer"]) != label
+    table.refuse(other, at["tokenizer"], f"is not this model, {label}. Decode with the model that encoded them")
     for name, bits in (("s1", network.config.s1_bits), ("s2", network.config.s2_bits)):
         wrong = ~tokens[name].between(0, 2**bits - 1) | (tokens[name] % 1 != 0)
-        table.refuse(wrong, name, f"is no token. Use a whole number from 0 to {2**bits - 1}")
+        table.refuse(wrong, at[name], f"is no token. Use a whole number from 0 to {2**bits - 1}")
 
-    tokens = tokens.assign(symbol=table.symbols(), timestamps=table.times()).sort_values(["symbol", *_PLACE])
+    times, _ = read_times(table, at["timestamps"], None, hints.date_order)
+    symbols = table.symbols(at["symbol"]) if "symbol" in at else hints.symbol or "series"
+    tokens = tokens.assign(symbol=symbols, timestamps=in_timezone(times, hints.timezone))
+    tokens = tokens.sort_values(["symbol", *_PLACE])
     out_of_place = tokens["position"] != tokens.groupby(["symbol", "window"]).cumcount()
     problem = "follows a missing or repeated row. Keep each window from its start, and decode separate encodings apart"
-    table.refuse(out_of_place, "position", problem)
+    table.refuse(out_of_place.sort_index(), at["position"], problem)
     return tokens
 
 

@@ -13,7 +13,7 @@ from lmtrain.core.errors import UserError
 from lmtrain.core.files import StrPath, user_path
 from lmtrain.core.stored import BEST_MODEL, locate
 from lmtrain.kline import bsq, kronos_format
-from lmtrain.kline.reader import CHANNELS
+from lmtrain.kline.candles import CHANNELS
 from lmtrain.kline.tokenizer_config import TokenizerConfig
 from lmtrain.nn.block import Block, Stack
 

@@ -12,7 +12,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from lmtrain.kline.reader import CHANNELS
+from lmtrain.kline.candles import CHANNELS
 
 log = logging.getLogger(__name__)
 

@@ -1,0 +1,58 @@
+"""The settings that settle what a candle file cannot."""
+
+import codecs
+import re
+from dataclasses import dataclass
+from zoneinfo import ZoneInfo
+
+from lmtrain.core.errors import UserError
+from lmtrain.kline.candles.names import CHANNELS, COLUMNS, role_of
+
+SKIP = "-"
+_CHOICES = {"date_order": ("dmy", "mdy", "ymd"), "decimal": ("point", "comma")}
+
+
+def setting(name: str, value: str) -> str:
+    """For a message, which may reach someone who trains or someone who uses a verb."""
+    return f"data.{name}={value} (--{name.replace('_', '-')} to a verb)"
+
+
+@dataclass(frozen=True)
+class Hints:
+    columns: str | None = None  # `close=Last,volume=6` by name or number, or every column in order: `time,open,-,high`
+    date_order: str | None = None
+    decimal: str | None = None
+    encoding: str | None = None
+    symbol: str | None = None  # of the files that name none
+    timezone: str | None = None  # for times with an offset, and epochs
+
+    def __post_init__(self) -> None:
+        self.named_columns()
+        for name, choices in _CHOICES.items():
+            if getattr(self, name) not in (None, *choices):
+                raise UserError(f"There is no {name} {getattr(self, name)}. The choices are {', '.join(choices)}.")
+        try:
+            "".encode(codecs.lookup(self.encoding or "utf-8").name)
+        except LookupError:
+            raise UserError(f"There is no text encoding {self.encoding}. Name one such as big5 or cp1251.") from None
+        try:
+            ZoneInfo(self.timezone or "UTC")
+        except (KeyError, ValueError, OSError):
+            raise UserError(f"There is no timezone {self.timezone}. Name one such as America/New_York.") from None
+
+    def named_columns(self) -> dict[str, list[str]]:
+        """For each role, the names or numbers of its columns. Only the time may have two: a date and a clock."""
+        named: dict[str, list[str]] = {}
+        for number, item in enumerate(self.columns.strip("[]{}").split(",") if self.columns else [], 1):
+            word, *column = (part.strip() for part in re.split("[=:]", item, maxsplit=1))
+            if word in (SKIP, ""):
+                continue
+            role = role_of(word)
+            if role not in COLUMNS or (role in named and role != "timestamps"):
+                raise UserError(
+                    f"columns={self.columns} has {word!r}{' twice' if role in named else ''}. Name each of "
+                    f"time, symbol, {', '.join(CHANNELS)} at most once, as in close=Last,volume=6 or "
+                    f"date,time,open,high,low,close,{SKIP},volume."
+                )
+            named.setdefault(role, []).append(column[0] if column else str(number))
+        return named

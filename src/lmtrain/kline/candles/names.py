@@ -1,0 +1,85 @@
+"""What people call the columns of a candle file."""
+
+import re
+import unicodedata
+from functools import lru_cache
+from typing import NamedTuple
+
+PRICES = ["open", "high", "low", "close"]
+CHANNELS = [*PRICES, "volume", "amount"]
+COLUMNS = ["symbol", "timestamps", *CHANNELS]
+
+# For each role, its names from the surest down, without case, spaces or marks. Those of one line are equally sure.
+_NAMES = {
+    "timestamps": [
+        "timestamps timestamp date time datetime datetimes dates ts dt dtyyyymmdd tradedate tradetime tradingdate "
+        "tradingday opentime starttime timeopen timeperiodstart begin bob unix unixtime unixtimestamp epoch "
+        "日期 时间 日期时间 交易日期 交易时间 交易日 时间戳 开盘时间 時間 日期時間",
+        "day period hour start t closetime endtime eob 收盘时间",
+    ],
+    "symbol": [
+        "symbol ticker sym tic tscode stockcode securitycode secid orderbookid "
+        "股票代码 证券代码 基金代码 指数代码 股票代碼",
+        "code pair instrument instrumentid 代码 代碼 合约 合约代码 交易对",
+        "stock asset security contract coin 品种 标的",
+        "name 名称 股票名称 证券名称 证券简称 名稱",
+    ],
+    "open": ["open opening 开盘 开盘价 今开 今开盘 開盤 開盤價", "o first 开"],
+    "high": ["high highest 最高 最高价 最高價", "h hi max 高"],
+    "low": ["low lowest 最低 最低价 最低價", "l lo min 低"],
+    "close": ["close closing closelast 收盘 收盘价 今收 今收盘 收盤 收盤價", "c last price ltp 收 最新价 价格"],
+    "volume": [
+        "volume vol volumefrom basevolume baseassetvolume realvolume sharestraded totaltradedquantity tottrdqty "
+        "成交量 交易量 成交数量 成交股数 成交股數",
+        "v qty quantity 量 总手",
+    ],
+    "tick_volume": ["tickvol tickvolume"],
+    "amount": [
+        "amount amt money volumeto quotevolume quoteassetvolume dollarvolume totalturnover tottrdval "
+        "成交额 成交金额 交易额 成交額 成交金額",
+        "turnover 金额",  # beside an amount, a turnover is a rate
+    ],
+}
+_RANKED = {
+    name: (role, rank) for role, lines in _NAMES.items() for rank, line in enumerate(lines) for name in line.split()
+}
+# Beside a name, the first words change nothing, and the second make it another thing, as in "Prev Close".
+_FILLERS = {"price", "px", "utc", "gmt", "local", "ms"}
+_DERIVED = re.compile(
+    r"\d+|prev|previous|pre|next|last|lag|avg|average|mean|[se]?ma|change|chg|pct|percent|ratio|rate|diff|delta|return|"
+    r"week|year|interest|int|buy|sell|taker|up|down|expiry|expiration|dividend|updated?|created|zone"
+)
+
+
+class Name(NamedTuple):
+    role: str
+    rank: int  # lower is surer
+    qualifier: str = ""  # the other words, as the `bid` of "Bid Close"
+
+    @property
+    def is_adjusted(self) -> bool:
+        return "adj" in self.qualifier
+
+
+def words_of(label: str) -> list[str]:
+    """Without the number of "1. open", or the one that pandas gives a second "Close" in "Close.1"."""
+    label = re.sub(r"^\d[a-z]?\. |\.\d$", "", unicodedata.normalize("NFKC", label).strip()).replace("%", " pct")
+    return re.findall(r"[a-z]+|\d+|[^\W\da-z_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", label).lower())
+
+
+@lru_cache(maxsize=4096)
+def name_of(label: str) -> Name | None:
+    words = words_of(label)
+    plain = [word for word in words if word not in _FILLERS]
+    for whole in ("".join(words), "".join(plain)):
+        if whole in _RANKED:
+            return Name(*_RANKED[whole])
+    known = {_RANKED[word] for word in plain if _RANKED.get(word, ("", 1))[1] == 0}
+    others = [word for word in plain if _RANKED.get(word) not in known]
+    if len(known) != 1 or len(others) > 2 or any(map(_DERIVED.fullmatch, others)):
+        return None
+    return Name(*known.pop(), " ".join(others))
+
+
+def role_of(label: str) -> str | None:
+    return name.role if (name := name_of(label)) else None

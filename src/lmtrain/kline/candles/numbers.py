@@ -1,0 +1,100 @@
+"""Numbers as people write them: `1.234,5`, `$1,234.50`, `154.23K`."""
+
+import re
+from collections.abc import Iterable
+
+import numpy as np
+import pandas as pd
+
+from lmtrain.core.errors import UserError
+from lmtrain.kline.candles.hints import setting
+from lmtrain.kline.candles.table import Table
+
+_EXPONENTS = {"k": 3, "m": 6, "b": 9, "bn": 9, "t": 12, "万": 4, "萬": 4, "亿": 8, "億": 8}
+_CODES = "USDT USD EUR GBP JPY CNY RMB HKD CHF CAD AUD INR KRW BRL SEK NOK DKK PLN kr zł 元 円 手 股"
+_CURRENCY = rf"(?:[A-Z]{{0,2}}[$€£¥₹₩₽₺¢₿]|{_CODES.replace(' ', '|')})"
+_NUMBER = re.compile(rf"[-+(\u2212]?{_CURRENCY}?\s?-?[.,]?\d[\d.,'\u2019 \xa0\u202f]*(?:[eE][-+]?\d+)?\s?\D{{0,4}}")
+_MARKS = {"point": (".", ","), "comma": (",", ".")}  # the decimal mark, and the one for thousands
+_EITHER = r"[-+]?[1-9]\d{0,2}[.,]\d{3}(?:e\d+)?"  # 1.234 is about one, or about a thousand
+
+
+def looks_like_number(cell: str) -> bool:
+    return bool(_NUMBER.fullmatch(cell.strip()))
+
+
+def shows_decimal_point(cell: str) -> bool:
+    return bool(re.fullmatch(r"-?\d*\.\d+", cell)) and not re.fullmatch(_EITHER, cell)
+
+
+def read_numbers(table: Table, places: Iterable[int], decimal: str | None, separator: str | None) -> pd.DataFrame:
+    """As float64, with NaN for a blank. A column that does not show its decimal mark follows those that do."""
+    places = list(places)
+    texts = {place: _bare(table, place) for place in places if table.is_text(place)}
+    marks = {place: decimal or _shown_mark(text) for place, text in texts.items()}
+    numbers = {}
+    for place in places:
+        if place in texts:
+            mark = marks[place] or _mark_by_others(table, place, texts, {*marks.values()} - {None}, separator)
+            numbers[place] = _parse(table, place, texts[place], mark)
+        else:
+            numbers[place] = table.cells[place].astype("float64")
+        table.refuse(np.isinf(numbers[place]), place, "is not a number. Correct it or remove the row")
+    return pd.DataFrame(numbers, copy=False)
+
+
+def _bare(table: Table, place: int) -> pd.Series:
+    """Only digits, marks, a sign and an exponent; missing for a blank."""
+    text = table.text(place).mask(table.blank(place))
+    if text.str.fullmatch(r"[\d.,]*").where(text.notna(), True).all():
+        return text
+    text = text.str.normalize("NFKC")
+    for pattern, plain in (
+        ("\u2212", "-"),
+        (rf"^([-+(]?){_CURRENCY}\s*", r"\1"),
+        (rf"\s*{_CURRENCY}(\)?)$", r"\1"),
+        (r"^\((.*)\)$", r"-\1"),
+        (r"^'", ""),
+        *[("(\\d)[ '\u2019](\\d{3})", r"\1\2")] * 2,  # a second time for the groups that the first one consumed
+    ):
+        text = text.str.replace(pattern, plain, regex=True)
+    text = text.str.lower()
+    for suffix, exponent in _EXPONENTS.items():
+        if text.str.endswith(suffix).any():  # as an exponent, which rounds once, where a product would twice
+            text = text.str.replace(rf"(\d) ?{suffix}$", rf"\1e{exponent}", regex=True)
+    return text
+
+
+def _fits(text: pd.Series, mark: str) -> pd.Series:
+    decimal, thousands = map(re.escape, _MARKS[mark])
+    whole = rf"\d+|[1-9]\d{{0,2}}(?:{thousands}\d{{2,3}})*{thousands}\d{{3}}"  # India groups by two
+    return text.str.fullmatch(rf"[-+]?(?:(?:{whole})(?:{decimal}\d*)?|{decimal}\d+)(?:e[-+]?\d+)?")
+
+
+def _shown_mark(text: pd.Series) -> str | None:
+    point, comma = (int(_fits(text, mark).sum()) for mark in _MARKS)
+    return None if point == comma else "point" if point > comma else "comma"
+
+
+def _mark_by_others(table: Table, place: int, texts: dict[int, pd.Series], shown: set, separator: str | None) -> str:
+    unsure = texts[place].str.fullmatch(_EITHER)
+    if len(shown) == 1:
+        return shown.pop()
+    if not unsure.any():
+        return "point"
+    if not shown and not texts[place].str.contains(",").any():
+        # Three decimals throughout are a yen rate. 999 beside 1.001, or a semicolon, suggests a European's thousands.
+        throughout = unsure.sum() == texts[place].count()
+        if separator in (",", None) or (throughout and separator != ";"):
+            return "point"
+    raise UserError(
+        f"{table.cell(unsure, place)} has a decimal mark or a thousands mark, and no other number shows which. "
+        f"Name the decimal mark: {setting('decimal', 'point')}, or comma."
+    )
+
+
+def _parse(table: Table, place: int, text: pd.Series, mark: str) -> pd.Series:
+    decimal, thousands = _MARKS[mark]
+    problem = f"is not a number. Correct it or remove the row; this column's numbers look like 1234{decimal}5"
+    table.refuse(text.notna() & ~_fits(text, mark), place, problem)
+    plain = text.str.replace(thousands, "").str.replace(decimal, ".").str.removeprefix("+")
+    return plain.astype("float64[pyarrow]").astype("float64")

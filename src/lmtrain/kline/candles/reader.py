@@ -1,0 +1,141 @@
+"""A person's candles as one clean table."""
+
+import logging
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from lmtrain.core.errors import UserError
+from lmtrain.kline.candles.cleaning import Cleaner
+from lmtrain.kline.candles.findings import Findings
+from lmtrain.kline.candles.header import NoCandles
+from lmtrain.kline.candles.hints import Hints
+from lmtrain.kline.candles.joining import stem_of, symbols_for
+from lmtrain.kline.candles.layout import Layout, find_layout
+from lmtrain.kline.candles.names import COLUMNS
+from lmtrain.kline.candles.series import Series, read_series
+from lmtrain.kline.candles.sources import Found, Source, open_sheets, plain_errors
+from lmtrain.kline.candles.table import Table
+from lmtrain.kline.candles.times import UnsettledDates, in_timezone
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Reading:
+    candles: pd.DataFrame  # symbol by symbol and oldest first, indexed by each candle's place in the source
+    findings: Findings
+    sheets: list[dict[str, Any]]  # each one's `name`, `form`, `origins` and `unused`
+
+    def warned(self) -> pd.DataFrame:
+        for line in self.findings.lines():
+            log.warning(line)
+        return self.candles
+
+
+def read_candles(path: Source, **hints: str | None) -> pd.DataFrame:
+    """The candles of a file, folder, glob or DataFrame, with `COLUMNS`: symbol by symbol, oldest first.
+
+    `columns`, `date_order`, `decimal`, `encoding`, `symbol` and `timezone` settle what a file cannot: see `Hints`.
+    """
+    return read(path, Hints(**hints)).warned().reset_index(drop=True)
+
+
+def read(source: Source, hints: Hints) -> Reading:
+    findings = Findings()
+    parts = _read_parts(source, hints, findings)
+    series = [(part, one) for part in parts for one in part.series]
+    if len({one.candles["timestamps"].dt.tz is None for _, one in series}) > 1:
+        raise UserError(
+            f"Some files of {source} have times with a UTC offset, and some without. Give all one, or none."
+        )
+    _name_symbols(parts, source, hints)
+    sheets = [
+        {"name": part.name, "form": part.form, "origins": one.origins, "unused": one.unused} for part, one in series
+    ]
+    names, starts = [part.name for part, _ in series], np.cumsum([0, *(len(one.candles) for _, one in series)])
+    candles, is_one_sheet = pd.concat([one.candles[COLUMNS] for _, one in series]), len(parts) == 1
+    del parts, series  # they hold a second copy of the candles
+    candles = Cleaner(candles, names, starts, findings).cleaned()
+    candles = candles.assign(timestamps=in_timezone(candles["timestamps"], hints.timezone))
+    return Reading(candles if is_one_sheet else candles.reset_index(drop=True), findings, sheets)
+
+
+@dataclass
+class _Part:
+    """A sheet that holds candles."""
+
+    name: str
+    form: str
+    title: str
+    tab: str | None
+    series: list[Series] = field(default_factory=list)
+
+    def read(self, table: Table, layout: Layout, hints: Hints, separator: str | None, findings: Findings) -> None:
+        own = Findings()  # kept apart until the sheet is read, as it may be read twice
+        self.series = read_series(table, layout, hints, separator, own)
+        findings.extend(own)
+
+
+def _read_parts(source: Source, hints: Hints, findings: Findings) -> list[_Part]:
+    parts, unsettled, refusals = [], [], []
+    for found in open_sheets(source, hints):
+        sheet = found.sheet
+        try:
+            layout = find_layout(sheet, hints)
+        except NoCandles as refusal:
+            refusals.append(_pass_over(found, refusal, findings))
+            continue
+        with plain_errors(sheet.name):
+            table = sheet.table(layout.header.first_row, layout.header.labels, layout.texts, layout.numbers)
+        parts.append(part := _Part(sheet.name, sheet.form, found.title, found.tab))
+        try:
+            part.read(table, layout, hints, sheet.separator, findings)
+        except UnsettledDates as doubt:
+            unsettled.append((part, table, layout, sheet.separator, doubt))
+    if not parts:
+        raise refusals[0]
+
+    # A day's file may not show the order of its dates, where the next week's does.
+    orders: dict[str, set[str]] = defaultdict(set)
+    for part in parts:
+        orders[stem_of(part.title)] |= {one.date_order for one in part.series if one.date_order}
+    for part, table, layout, separator, refusal_of_dates in unsettled:
+        if len(shown := orders[stem_of(part.title)]) != 1:
+            raise refusal_of_dates
+        part.read(table, layout, replace(hints, date_order=min(shown)), separator, findings)
+        findings.add(f"Read the dates of {{}} file(s) as {min(shown)}, like those of the same name", part.name)
+    return parts
+
+
+def _pass_over(found: Found, refusal: NoCandles, findings: Findings) -> NoCandles:
+    if not found.may_be_notes:
+        raise refusal
+    if any(map(any, found.sheet.head)):
+        findings.add("Passed over {} file(s) or sheet(s) without candles", found.sheet.name)
+    return refusal
+
+
+def _name_symbols(parts: list[_Part], source: Source, hints: Hints) -> None:
+    tabs = defaultdict(set)
+    for part in parts:
+        tabs[part.title].add(part.tab)
+    titles, nameless = [], []
+    for part in parts:
+        if "symbol" not in part.series[0].candles:
+            by_tab = part.tab and len(tabs[part.title]) > 1
+            titles.append(f"{part.title}/" * (len(tabs) > 1) + str(part.tab) if by_tab else part.title)
+            nameless.append(part.series[0])
+    whole = "series" if isinstance(source, pd.DataFrame) else _name_of_whole(Path(source).absolute())
+    for one, symbol in zip(nameless, symbols_for(titles, [one.candles for one in nameless], whole), strict=True):
+        one.candles["symbol"] = pd.Series([hints.symbol or symbol]).repeat(len(one.candles)).array
+        one.origins["symbol"] = "the setting" if hints.symbol else "the name of the file or sheet"
+
+
+def _name_of_whole(path: Path) -> str:
+    """The folder or archive, for files whose own names are just dates."""
+    return next(place for place in (path, *path.parents) if place.exists()).stem or "series"

@@ -1,0 +1,65 @@
+"""A sheet's cells below its header, and refusals that name one of them."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+import pandas as pd
+
+from lmtrain.core.errors import UserError
+from lmtrain.core.files import FORMULA_START
+
+_BLANKS = ("null", "nan", "na", "n/a", "#n/a", "none", "nat", "<na>", "\\n")
+BLANKS = ["", "-", "--", "\u2013", "\u2014", "NaN", "NaT", "None", *_BLANKS, *map(str.upper, _BLANKS)]
+
+
+@dataclass(frozen=True)
+class Table:
+    """Columns go by their place, from 0. The index holds the row numbers that a user would see."""
+
+    name: str
+    labels: list[str]
+    cells: pd.DataFrame  # text, unless the source has typed them
+    short_rows: tuple[int, ...] = ()  # with fewer cells than the header, but all that are used
+
+    def keeping(self, rows: pd.Series) -> Self:
+        return self if rows.all() else replace(self, cells=self.cells[rows])
+
+    def is_text(self, place: int) -> bool:
+        return self.cells[place].dtype.kind not in "iufM"
+
+    def text(self, place: int) -> pd.Series:
+        cells = self.cells[place]
+        if cells.dtype.kind == "f" and (cells.dropna() % 1 == 0).all() and not cells.abs().max() >= 2**63:
+            cells = cells.astype("Int64")  # a blank has turned whole numbers into floats
+        return cells.astype(str).fillna("").str.strip()
+
+    def blank(self, place: int) -> pd.Series:
+        return self.text(place).isin(BLANKS) if self.is_text(place) else self.cells[place].isna()
+
+    def empty_rows(self) -> pd.Series:
+        return pd.concat([self.blank(place) for place in map(int, self.cells.columns)], axis=1).all(axis=1)
+
+    def symbols(self, place: int) -> pd.Series:
+        """As written, but for the marks that keep a cell from a spreadsheet's guesses."""
+        symbols = self.text(place)
+        self.refuse(symbols == "", place, "is blank. Fill it in, or remove the column")
+        distinct = symbols.drop_duplicates()
+        plain = distinct.str.replace(rf"^'({FORMULA_START})", r"\1", regex=True)
+        plain = plain.str.replace(r'^="(.*)"$', r"\1", regex=True).where(distinct.str.startswith('="'), plain)
+        return symbols if plain.equals(distinct) else symbols.map(dict(zip(distinct, plain, strict=True)))
+
+    def label(self, place: int) -> str:
+        return self.labels[place] or f"column {place + 1}"
+
+    def cell(self, rows: pd.Series | np.ndarray, place: int) -> str:
+        """The first of the rows, for a message."""
+        first = int(np.argmax(rows))
+        value = self.cells[place].iloc[first]
+        text = "" if pd.isna(value) else str(value)
+        return f"{self.name}, row {self.cells.index[first]}: {self.label(place)} {text[:40]!r}"
+
+    def refuse(self, bad: pd.Series | np.ndarray, place: int, problem: str) -> None:
+        if count := int(bad.sum()):
+            more = f" {count - 1:,} more rows are like it." if count > 1 else ""
+            raise UserError(f"{self.cell(bad, place)} {problem}.{more}")

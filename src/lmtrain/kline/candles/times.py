@@ -1,0 +1,172 @@
+"""A column of times in any usual spelling. Those with an offset, and epochs, come out in UTC; the others as written."""
+
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from lmtrain.core.errors import UserError
+from lmtrain.kline.candles.dates import MONTHS, likeliest_readings
+from lmtrain.kline.candles.epochs import NUMBER, read_epochs
+from lmtrain.kline.candles.hints import setting
+from lmtrain.kline.candles.table import Table
+
+_MONTH = "|".join(month[:3] for month in MONTHS)
+_DATE = rf"\d{{4}} ?[-/.年 ] ?\d\d?(?:[-/.月 ]|$)|\d\d?([-/. ])\d\d?\1\d\d(?:\d\d)?\b|(?:{_MONTH})[a-z]*[-/. ,]*\d"
+_LOOKS_WRITTEN = re.compile(rf"(?:\w+,? )?(?:\d\d?\w{{0,2}}[-/. ]*)?(?:{_DATE})|\d{{8}}[ T_-]\d", re.IGNORECASE)
+_CLOCK = r"(?:[上下]午\s*)?\d{1,2}[:时]\d{1,2}分?(?::?\d{1,2}(?:[.,:]\d+)?秒?)?(?:\s*[AaPp]\.?[Mm]\b\.?)?"
+_ZONE = r"(?:Z|[A-Za-z]+/[\w/]+|[A-Z]{3,4})?\s*(?:[+-]\d{1,2}(?::?\d\d)?)?"
+_PARTS = rf"^(?P<date>.*?)(?:(?P<clock>{_CLOCK})\s*(?P<zone>{_ZONE})(?:\s*\(.*\))?(?P<year>\s\d{{4}})?)?$"
+_COMPACT = r"(?:18|19|20)\d\d(?:0[1-9]|1[0-2])(?:0[1-9]|[12]\d|3[01])(?:(?:[01]\d|2[0-4])(?:[0-5]\d){0,2}|\d{9})?"
+# Hours from UTC. CST, IST and BST each name several zones, and are refused.
+_OFFSETS = {"Z": 0, "UTC": 0, "GMT": 0, "EST": -5, "EDT": -4, "CDT": -5, "PST": -8, "PDT": -7, "CET": 1, "CEST": 2}
+_OFFSETS |= {"EET": 2, "EEST": 3, "HKT": 8, "SGT": 8, "JST": 9, "KST": 9}
+_NOT_A_TIME = "is not a time. Correct it or remove the row; times can look like 2024-01-31 09:30:00"
+
+
+class UnsettledDates(UserError):
+    """Every date reads in more than one order."""
+
+
+def looks_like_written_time(cell: str) -> bool:
+    return bool(_LOOKS_WRITTEN.match(cell.strip()))
+
+
+def looks_like_time(cell: str) -> bool:
+    """Digits alone count, although they may be a volume."""
+    return looks_like_written_time(cell) or bool(re.fullmatch(r"\d{8,19}(\.\d+)?", cell.strip()))
+
+
+def looks_like_clock(cell: str) -> bool:
+    return bool(re.fullmatch(rf"(0 days )?{_CLOCK}\s*{_ZONE}|\d{{1,6}}", cell.strip()))
+
+
+def read_times(table: Table, place: int, clock: int | None, order: str | None) -> tuple[pd.Series, str | None]:
+    """`clock` is a column with the time of day. Also gives the order of the dates, where it took all rows to tell."""
+    if table.cells[place].dtype.kind == "M":
+        times, order = table.cells[place], None
+        table.refuse(times.isna(), place, _NOT_A_TIME)
+        times = (times if times.dt.tz is None else times.dt.tz_convert("UTC")).dt.as_unit("us")
+    else:
+        times, order = _from_text(table, place, order)
+    if clock is None:
+        return times, order
+    text = _with_colons(table.text(clock).str.removeprefix("0 days "))
+    parts = _split(text)
+    of_day = _each_distinct(parts["clock"], _time_of_day, "m8[us]")
+    problem = "is not a time of day. Correct it or remove the row; it can look like 09:30:00"
+    table.refuse(of_day.isna() | (parts["date"] != "") | (parts["clock"] == ""), clock, problem)
+    if times.dt.tz is not None or (times != times.dt.normalize()).any():  # it has a time of day already
+        return times, order
+    return _in_utc(table, clock, times + of_day, parts["zone"]), order
+
+
+def in_timezone(times: pd.Series, timezone: str | None) -> pd.Series:
+    return times.dt.tz_convert(timezone) if timezone and times.dt.tz is not None else times
+
+
+def _from_text(table: Table, place: int, order: str | None) -> tuple[pd.Series, str | None]:
+    text = table.text(place)
+    for zone in (None, "UTC"):  # a short cut for ISO times
+        with suppress(pa.ArrowInvalid):
+            if looks_like_written_time(text.iloc[0]):
+                return pa.array(text).cast(pa.timestamp("us", zone)).to_pandas().set_axis(text.index), None
+    if (rounded := text.str.fullmatch(r"\d(?:[.,]\d{0,5})?[eE]\+?\d+")).mean() > 0.5:
+        table.refuse(rounded, place, "was rounded by a spreadsheet. Export the file again, and do not save it there")
+    if text.str.fullmatch(NUMBER).mean() > 0.5:
+        whole = text.str.removesuffix(".0")
+        if whole.str.fullmatch(rf"{_COMPACT}|\d{{6}}|[0-3]\d[0-3]\d(?:19|20)\d\d").mean() <= 0.5:
+            return read_epochs(table, place, text), None
+        text = whole
+    parts = _split(_unpacked(text))
+    days, order = _days(table, place, parts["date"] + parts["year"], order)
+    times = days + _each_distinct(parts["clock"], _time_of_day, "m8[us]")
+    table.refuse(times.isna(), place, _NOT_A_TIME + (f". The other dates are {order}" if order else ""))
+    return _in_utc(table, place, times, parts["zone"]), order
+
+
+def _unpacked(text: pd.Series) -> pd.Series:
+    """20240131093000 as 20240131 09:30:00."""
+    if not text.str.match(r"\d{8}[ T_-]?\d\d(?:[^:]|$)").any():
+        return text
+    for packed, spelt in (
+        (r"(\d\d)(\d\d)(\d\d)(\d{3})$", r"\2:\3:\4.\5"),
+        (r"(\d\d)(\d\d)(\d\d)([^\d:]|$)", r"\2:\3:\4\5"),
+        (r"(\d\d)(\d\d)([^\d:]|$)", r"\2:\3\4"),
+        (r"(\d\d)([^\d:]|$)", r"\2:00\3"),
+    ):
+        text = text.str.replace(rf"^(\d{{8}})[ T_-]?{packed}", rf"\1 {spelt}", regex=True)
+    return text
+
+
+def _with_colons(clocks: pd.Series) -> pd.Series:
+    """A column of 930 and 1500, of 93000 and 150000, or of 9 and 15."""
+    if not clocks.str.fullmatch(r"\d{1,6}").all():
+        return clocks
+    digits = clocks.str.zfill(int(clocks.str.len().max() + 1) // 2 * 2).str.pad(6, "right", "0")
+    return digits.str.replace(r"(..)(..)(..)", r"\1:\2:\3", regex=True)
+
+
+def _split(text: pd.Series) -> dict[str, pd.Series]:
+    parts = pc.extract_regex(pa.array(text.str.replace("[\xa0\u202f]", " ", regex=True)), _PARTS)
+    names = ("date", "clock", "zone", "year")
+    return {name: pc.struct_field(parts, name).fill_null("").to_pandas().set_axis(text.index) for name in names}
+
+
+def _each_distinct(text: pd.Series, read: Callable[[str], Any], dtype: str) -> pd.Series:
+    codes, distinct = text.factorize()
+    return pd.Series(np.array([read(one) for one in distinct], dtype)[codes], text.index)
+
+
+def _days(table: Table, place: int, text: pd.Series, order: str | None) -> tuple[pd.Series, str | None]:
+    codes, distinct = text.factorize()
+    readings = likeliest_readings(list(distinct), order)
+    days = {name: np.array(dates, "M8[us]")[codes] for name, dates in readings.items()}
+    (order, first), *others = days.items()
+    if others:
+        table.refuse(np.all([np.isnat(one) for one in days.values()], axis=0), place, _NOT_A_TIME)
+        table.refuse(np.isnat(first), place, "has its day and month in another order than other rows. Give all one")
+        unsure = first != others[0][1]
+        ways = " or ".join(f"{pd.Timestamp(one[unsure.argmax()]):%d %B %Y} ({name})" for name, one in days.items())
+        raise UnsettledDates(
+            f"{table.cell(unsure, place)} is {ways}, and no row shows whether the day or the month is first. "
+            f"Say which: {setting('date_order', order)}, or {others[0][0]}."
+        )
+    is_evident = re.match(r"\D*\d{4}|.*[a-z]{3}", str(distinct[0]), re.IGNORECASE) or np.isnat(first).all()
+    return pd.Series(first, text.index), None if is_evident else order
+
+
+def _time_of_day(clock: str) -> int | None:
+    """In microseconds."""
+    hour, minute, second, fraction = (*re.findall(r"\d+", clock), "0", "0", "0", "0")[:4]
+    hours = int(hour)
+    if half := re.search("[ap上下]", clock.lower()):
+        hours = hours % 12 + 12 * (half[0] in "p下") if hours <= 12 or half[0] in "p下" else 99
+    seconds = (hours * 60 + int(minute)) * 60 + int(second)
+    if max(int(minute), int(second)) > 59 or seconds > 86_400:
+        return None
+    return seconds * 10**6 + int(fraction.ljust(6, "0")[:6])
+
+
+def _in_utc(table: Table, place: int, times: pd.Series, zones: pd.Series) -> pd.Series:
+    if (zones == "").all():
+        return times
+    table.refuse(zones == "", place, "has no UTC offset, while other rows do. Give all rows one, or none")
+    converted = pd.concat([_from_zone(part, str(zone)) for zone, part in times.groupby(zones)]).reindex(times.index)
+    table.refuse(converted.isna(), place, "has a time zone that does not fix the instant. Write an offset, as +08:00")
+    return converted.dt.tz_localize("UTC")
+
+
+def _from_zone(times: pd.Series, zone: str) -> pd.Series:
+    with suppress(KeyError, ValueError):
+        if not (found := re.fullmatch(r"([A-Z]*)\s*(?:([+-])(\d\d?):?(\d\d)?)?", zone)):
+            return times.dt.tz_localize(zone.strip(), ambiguous="NaT", nonexistent="NaT").dt.tz_convert(None)
+        name, sign, hours, minutes = found.groups("0")
+        shift = (-1 if sign == "-" else 1) * (60 * int(hours) + int(minutes))
+        return times - np.timedelta64(60 * _OFFSETS[name or "Z"] if sign == "0" else shift, "m")
+    return times.mask(times.notna())

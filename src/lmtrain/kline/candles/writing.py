@@ -1,0 +1,26 @@
+"""Tables out: in their source's order, and safe to open in a spreadsheet."""
+
+import sys
+from pathlib import Path
+
+import pandas as pd
+
+from lmtrain.core.files import FORMULA_START, atomic_write
+from lmtrain.kline.candles.sources import Source
+
+
+def with_source_index(rows: pd.DataFrame, source: Source) -> pd.DataFrame:
+    """Rows that are numbered by their place in the source, put back in its order and under a DataFrame's labels."""
+    rows = rows.sort_index(kind="stable")
+    return rows.set_axis(source.index[rows.index]) if isinstance(source, pd.DataFrame) else rows.reset_index(drop=True)
+
+
+def write_table(table: pd.DataFrame, path: Path | None) -> None:
+    """As CSV, to the file or to standard output."""
+    symbols = table["symbol"]
+    table = table.assign(symbol=symbols.mask(symbols.str.match(FORMULA_START), "'" + symbols))
+    if path is None:
+        table.to_csv(sys.stdout, index=False)
+        return
+    with atomic_write(path) as file:
+        table.to_csv(file, index=False, compression="gzip" if path.suffix.lower() == ".gz" else None)
