@@ -51,7 +51,7 @@ def test_mistakes_end_in_a_message_and_lose_nothing(run, trained, tmp_path):
     assert "would overwrite the input" in run("encode", trained, "in.csv", "-o", "./in.csv")[0]
     assert "There is no file none.csv" in run("encode", trained, "none.csv", "-o", "in.csv")[0]
     assert "There is no model at nowhere" in run("encode", "nowhere", "in.csv")[0]
-    assert "has no column s1" in run("decode", trained, "in.csv")[0]
+    assert "has no column tokenizer, s1, s2" in run("decode", trained, "in.csv")[0]
     assert "Cannot write" in run("encode", trained, "in.csv", "-o", "in.csv/tokens.csv")[0]
     assert (tmp_path / "in.csv").read_text() == before
 
@@ -84,7 +84,7 @@ def test_evaluate_reads_text_as_it_is_told(run, language_model, tmp_path):
 def test_a_verb_of_another_model_is_refused(run, trained, language_model):
     assert "cannot generate. It can: encode, decode, evaluate, export." in run("generate", trained, "a")[0]
     assert "cannot fill. It can: generate, evaluate, export." in run("fill", language_model, "<mask>")[0]
-    assert "takes no --encoding" in run("evaluate", trained, "--encoding", "gbk")[0]
+    assert "takes no --beam" in run("evaluate", trained, "--beam", "2")[0]
 
 
 @pytest.mark.parametrize(("arguments", "unwanted"), [(["--help"], "torch"), (["evaluate", "{}"], "lightning")])

@@ -51,6 +51,15 @@ def test_crashes_change_nothing_and_leave_one_curve(candle_file, unbroken, micro
         assert curve(RUN, tag) == curve(unbroken, tag)
 
 
+def test_each_start_charts_in_one_file_of_a_later_second(candle_file):
+    """Within a second, the names of TensorBoard's files can sort out of order."""
+    for micro_batch in (1, 3):
+        crash_at(micro_batch, candle_file)
+    train(candle_file, "run", *SETTINGS)
+    seconds = [path.name.split(".")[3] for path in (RUN.path / "tensorboard").iterdir()]
+    assert len(seconds) == len({*seconds}) == 3
+
+
 def test_a_crash_in_the_final_scoring_changes_nothing(candle_file, unbroken, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="power cut"):
         patch.setattr(Training, "_save_pictures", lambda *args: crash())

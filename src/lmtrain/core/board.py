@@ -1,5 +1,6 @@
 """A run's TensorBoard files."""
 
+import time
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,21 @@ class Board(TensorBoardLogger):
 
     def __init__(self, run_dir: Path, resumed_step: int) -> None:
         super().__init__(run_dir, name="", version="tensorboard", purge_step=resumed_step and resumed_step + 1)
+
+    @rank_zero_only
+    def open(self) -> None:
+        """TensorBoard reads files in the order of their names, which tell the time only to the second."""
+        if any(Path(self.log_dir).glob(f"events.out.tfevents.{int(time.time())}.*")):
+            time.sleep(1 - time.time() % 1)
+        self.save()
+
+    def finalize(self, status: str) -> None:
+        """Lightning's would close the file after each stage, and the next one might sort before it."""
+        self.save()
+
+    @rank_zero_only
+    def close(self) -> None:
+        self.experiment.close()
 
     @rank_zero_only
     def save(self) -> None:

@@ -75,12 +75,16 @@ class Training:
                     if not self.run.is_complete:
                         self._record({"status": "failed", "error": str(explained)})
                 raise explained from error.__cause__
+            finally:
+                with suppress(OSError):
+                    self.board.close()
 
     def _fit(self) -> None:
         self._announce()
         hardware.keep_freed_memory()
         if self.compile and self.module.compile_blocks():
             log.info("Compiling: the first step can take a minute")
+        self.board.open()
         if self.swept:
             self.board.list_settings(self.swept, self.compared)
         last = self.run.last_checkpoint if self.resumed_step else None
@@ -136,7 +140,7 @@ class Training:
         if "test" in self.data.splits:
             self.trainer.test(self.module, self.data, verbose=False)
             chart(self.trainer, self.module.scores, best_step)
-        self.board.finalize("success")
+        self.board.save()
         return metrics | self.module.scores
 
     def _save_pictures(self, step: int) -> None:
