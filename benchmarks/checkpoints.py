@@ -12,7 +12,7 @@ from processes import report, train
 
 TINY = ("experiment=kline_tokenizer", "debug=smoke", "model.layers=1", "data.lookback=8", "data.horizon=0")
 TINY += ("optim=adamw", "compile=false", "eval_every=500", "checkpoint_every=500", "trainer.log_every_n_steps=10")
-DEFAULTS = ("kline_tokenizer", "transformer_lm", "transformer_mlm", "mor_lm", "seq2seq")
+DEFAULTS = ("kline_tokenizer", "kline_predictor", "transformer_lm", "transformer_mlm", "mor_lm", "seq2seq")
 
 
 def resume(out: Path, rounds: int = 5) -> None:

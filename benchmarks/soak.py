@@ -5,6 +5,7 @@ python benchmarks/soak.py OUT [--kills N] [overrides]
 
 import argparse
 import json
+import logging
 import random
 import signal
 import subprocess
@@ -23,6 +24,7 @@ import lmtrain
 from lmtrain.core.stored import read_checkpoint, read_safetensors
 
 STEPS = {"kline_tokenizer": 600, "transformer_lm": 200, "transformer_mlm": 200, "mor_lm": 150, "seq2seq": 300}
+STEPS |= {"kline_predictor": 400}
 # Saves come so often that many kills land in one.
 SETTINGS = ("checkpoint_every=2", "eval_every=20", "model.dropout=0.1", "trainer.accumulate_grad_batches=2")
 SETTINGS += ("data.batch_size=4", "data.val_limit=32", "data.workers=1", "trainer.log_every_n_steps=1")
@@ -86,7 +88,15 @@ def wait_for_training(process: subprocess.Popen, run_dir: Path) -> None:
 def soak(out: Path, experiment: str, kills: int, overrides: list[str], rng: random.Random) -> None:
     def settings(run_dir: Path) -> list[str]:
         cache = [f"data.cache_dir={run_dir}.cache"] * experiment.endswith("lm")  # so that a kill may hit its making
-        return [f"experiment={experiment}", f"trainer.max_steps={STEPS[experiment]}", *SETTINGS, *cache, *overrides]
+        stage = ["tokenizer_steps=100"] * (experiment == "kline_predictor")
+        return [
+            f"experiment={experiment}",
+            f"trainer.max_steps={STEPS[experiment]}",
+            *SETTINGS,
+            *cache,
+            *stage,
+            *overrides,
+        ]
 
     unbroken = out / experiment
     whole = train(unbroken, *settings(unbroken))
@@ -122,6 +132,7 @@ def main() -> None:
     parser.add_argument("--kills", type=int, default=20)
     parser.add_argument("--experiments", nargs="+", default=list(STEPS), choices=STEPS)
     arguments, overrides = parser.parse_known_args()
+    logging.getLogger("tensorboard").setLevel(logging.ERROR)  # it reports each resume
     arguments.out.mkdir(parents=True)
     for experiment in arguments.experiments:
         soak(arguments.out, experiment, arguments.kills, overrides, random.Random(experiment))

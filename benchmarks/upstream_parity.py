@@ -17,6 +17,12 @@ from lmtrain.kline import read_candles
 from lmtrain.kline.windows import Windows
 
 
+def load_strictly(kind: type, folder: Path) -> torch.nn.Module:
+    network = kind.from_pretrained(folder).eval()
+    print(kind.__name__, network.load_state_dict(load_file(folder / "model.safetensors"), strict=True))
+    return network
+
+
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
@@ -24,10 +30,12 @@ def main() -> None:
         parser.add_argument(name, type=Path)
     arguments = parser.parse_args()
     sys.path.insert(0, str(arguments.kronos))
-    from model import KronosTokenizer
+    from model import Kronos, KronosTokenizer
 
-    theirs, ours = KronosTokenizer.from_pretrained(arguments.model).eval(), lmtrain.load(arguments.model)
-    print(theirs.load_state_dict(load_file(arguments.model / "model.safetensors"), strict=True))
+    model = lmtrain.load(arguments.model)
+    is_predictor = model.kind == "kline_predictor"
+    ours, folder = (model.tokenizer, arguments.model / "tokenizer") if is_predictor else (model, arguments.model)
+    theirs = load_strictly(KronosTokenizer, folder)
 
     windows = Windows.over(read_candles(arguments.file), ours.spec).thinned(200)
     x = windows[np.arange(len(windows))]
@@ -35,6 +43,11 @@ def main() -> None:
     same = (torch.stack(tokens) == torch.stack(theirs.encode(x, half=True))).all(0)
     gap = (ours.network.decode(*tokens) - theirs.decode(tokens, half=True)).abs().max()
     print(f"{same.sum():,} of {same.numel():,} candles get the same tokens; decoded values differ by at most {gap:.1e}")
+    if is_predictor:
+        stamps = torch.randint(1, 7, (*x.shape[:2], 5))
+        logits, _ = load_strictly(Kronos, arguments.model).decode_s1(*tokens, stamps)
+        hidden = model.network.hidden(torch.cat([torch.stack(tokens, -1), stamps], -1))
+        print(f"Coarse logits differ by at most {(model.network.coarse_logits(hidden) - logits).abs().max():.1e}")
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import torch
 from samples import random_candles, save, train
 from texts import sentences, train_text, write
 
+from lmtrain.kline.predictor_module import PredictorModule
 from lmtrain.kline.tokenizer_module import TokenizerModule
 from lmtrain.text.modules import RecursiveModule
 from lmtrain.translation.module import TranslationModule
@@ -37,7 +38,7 @@ def _in_a_scratch_folder(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def _no_pictures(monkeypatch):
     """They take longer than a smoke run. The shared runs are made before this applies, and have them."""
-    for module in (TokenizerModule, RecursiveModule, TranslationModule):
+    for module in (TokenizerModule, PredictorModule, RecursiveModule, TranslationModule):
         monkeypatch.setattr(module, "pictures", lambda self: {})
 
 

@@ -20,8 +20,11 @@ def train(experiment: str, *overrides: str) -> "Run":
     return compose_and_train([f"experiment={experiment}", *overrides])
 
 
-def load(model: "StrPath") -> Any:
-    """Open a run folder, a checkpoint, an exported folder or a hub name. The verbs depend on the model's kind."""
+def load(model: "StrPath", tokenizer: "StrPath | None" = None) -> Any:
+    """Open a run folder, a checkpoint, an exported folder or a hub name. The verbs depend on the model's kind.
+
+    `tokenizer` is for a Kronos predictor whose folder holds none.
+    """
     from lmtrain.loading import load_model
 
-    return load_model(model)
+    return load_model(model, tokenizer)

@@ -12,7 +12,7 @@ import typer
 
 from lmtrain import load
 from lmtrain.core.errors import UserError, exit_on_user_error
-from lmtrain.core.files import find_files, user_path, write_text
+from lmtrain.core.files import atomic_write, find_files, user_path, write_text
 from lmtrain.core.logs import print_in_utf8, routed
 
 if TYPE_CHECKING:
@@ -26,6 +26,11 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
+_INSTEAD = {
+    ("kline_tokenizer", "forecast"): " Name a predictor, or train one with experiment=kline_predictor tokenizer=MODEL.",
+    ("kline_predictor", "encode"): " Its tokenizer is in the run's best_model/tokenizer.",
+}
+
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A run folder, checkpoint, exported folder or hub name.")]
 Output = Annotated[Path | None, typer.Option("--output", "-o", help="Write to this file, not to standard output.")]
 Encoding = Annotated[str | None, typer.Option(help="The file's text encoding, such as cp1252.")]
@@ -36,6 +41,13 @@ DateOrder = Annotated[str | None, typer.Option(help="For candles: dmy, mdy or ym
 Decimal = Annotated[str | None, typer.Option(help="For candles: point or comma.")]
 Symbol = Annotated[str | None, typer.Option(help="For candles: the symbol of files that name none.")]
 Timezone = Annotated[str | None, typer.Option(help="For candles: where times with an offset go, as Asia/Tokyo.")]
+TopK = Annotated[int | None, typer.Option(help="Draw from this many of the likeliest tokens.")]
+TopP = Annotated[float, typer.Option(help="Draw from the likeliest that hold this much probability.")]
+Tokenizer = Annotated[str | None, typer.Option(help="For a Kronos predictor whose folder holds no tokenizer.")]
+Horizon = Annotated[int | None, typer.Option(help="Candles to forecast, up to 1,000; by default as in training.")]
+Paths = Annotated[int | None, typer.Option(help="Paths to sample for a forecast: 100.")]
+Seed = Annotated[int | None, typer.Option(help="Of the paths: 0.")]
+Lookback = Annotated[int | None, typer.Option(help="Candles of history for a forecast; by default as in training.")]
 
 
 @app.command(epilog="Example: lmtrain inspect download.csv -o clean.csv")
@@ -86,14 +98,57 @@ def decode(model: Model, file: str, output: Output = None, date_order: DateOrder
     _write_table(_verb(load(model), "decode")(file, date_order=date_order), output)
 
 
+@app.command(epilog="Example: lmtrain forecast runs/btc candles.csv --horizon 10 --plot forecast.png")
+def forecast(
+    model: Model,
+    file: str,
+    horizon: Horizon = None,
+    output: Output = None,
+    plot: Annotated[Path | None, typer.Option(help="Draw history, median and bands into this image.")] = None,
+    paths_output: Annotated[Path | None, typer.Option(help="Write every path's candles to this file.")] = None,
+    times: Annotated[str | None, typer.Option(help="The future times: a file, or a list with commas.")] = None,
+    tokenizer: Tokenizer = None,
+    paths: Paths = None,
+    seed: Seed = None,
+    lookback: Lookback = None,
+    context: Annotated[int | None, typer.Option(help="The most tokens that the networks see.")] = None,
+    temperature: Annotated[float | None, typer.Option(help="1, and 0 takes the likeliest token.")] = None,
+    top_k: TopK = None,
+    top_p: TopP = 1.0,
+    unrotated: Annotated[bool, typer.Option("--unrotated", help="Draw fine tokens as upstream does.")] = False,
+    columns: Columns = None,
+    date_order: DateOrder = None,
+    decimal: Decimal = None,
+    encoding: Encoding = None,
+    symbol: Symbol = None,
+    timezone: Timezone = None,
+) -> None:
+    """Write each symbol's median candles to come, with the quantiles of close."""
+    for target in (output, paths_output, plot):
+        _protect_input(file, target)
+    if plot and plot.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise UserError(f"--plot writes .png, .svg or .pdf. Give {plot} one of those endings.")
+    options = _given(paths=paths, seed=seed, lookback=lookback, context=context, temperature=temperature)
+    options |= _given(top_k=top_k, top_p=top_p, unrotated=unrotated, columns=columns, date_order=date_order)
+    options |= _given(decimal=decimal, encoding=encoding, symbol=symbol, timezone=timezone)
+    result = _verb(load(model, tokenizer), "forecast", method="predict")(file, horizon, times, **options)
+    _write_table(result.table, output)
+    if paths_output:
+        _write_table(result.paths, paths_output)
+    if plot:
+        with atomic_write(plot) as image:
+            result.figure().savefig(image, format=plot.suffix[1:].lower())
+        print(f"Wrote {plot}", file=sys.stderr)
+
+
 @app.command(epilog='Example: lmtrain generate runs/plays "ROMEO:" --seed 1')
 def generate(
     model: Model,
     prompt: Annotated[str, typer.Argument(metavar="[PROMPT]", show_default=False)] = "",
     max_tokens: Annotated[int, typer.Option(help="Stop after this many, if the text has not ended.")] = 200,
     temperature: Annotated[float, typer.Option(help="Lower is tamer, and 0 takes the likeliest token.")] = 0.8,
-    top_k: Annotated[int | None, typer.Option(help="Draw from this many of the likeliest tokens.")] = None,
-    top_p: Annotated[float, typer.Option(help="Draw from the likeliest that hold this much probability.")] = 1.0,
+    top_k: TopK = None,
+    top_p: TopP = 1.0,
     seed: Annotated[int | None, typer.Option(help="The same seed gives the same text.")] = None,
     output: Output = None,
 ) -> None:
@@ -144,6 +199,13 @@ def evaluate(
     source_lang: Annotated[str | None, typer.Option(help="For pairs: a suffix, column or number from 1.")] = None,
     target_lang: Annotated[str | None, typer.Option(help="Likewise.")] = None,
     beam: Annotated[int | None, typer.Option(help="For pairs, as in translate.")] = None,
+    horizon: Horizon = None,
+    stride: Annotated[int | None, typer.Option(help="Candles between origins; by default enough for 512.")] = None,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="For each forecast and outcome.")] = None,
+    tokenizer: Tokenizer = None,
+    paths: Paths = None,
+    seed: Seed = None,
+    lookback: Lookback = None,
     columns: Columns = None,
     date_order: DateOrder = None,
     decimal: Decimal = None,
@@ -151,11 +213,15 @@ def evaluate(
     timezone: Timezone = None,
 ) -> None:
     """Print the metrics on a file, or on the model's own held-out split, as JSON."""
-    loaded = load(model)
+    loaded = load(model, tokenizer)
+    for source in [file] if file else [loaded.data.get(name) for name in ("path", "val_path", "test_path")]:
+        if source:
+            _protect_input(source, output)
     options = _given(
         encoding=encoding, text_column=text_column, source_lang=source_lang, target_lang=target_lang, beam=beam
     )
     options |= _given(columns=columns, date_order=date_order, decimal=decimal, symbol=symbol, timezone=timezone)
+    options |= _given(horizon=horizon, stride=stride, output=output, paths=paths, seed=seed, lookback=lookback)
     if strays := options.keys() - {*signature(loaded.evaluate).parameters, *loaded.file_options}:
         raise UserError(f"A {loaded.kind} model takes no --{min(strays).replace('_', '-')}. Leave it out.")
     metrics = loaded.evaluate(file, **options)
@@ -168,9 +234,21 @@ def export(
     model: Model,
     folder: Path,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Write into a folder that is not empty.")] = False,
+    tokenizer: Tokenizer = None,
 ) -> None:
     """Write the model as a folder that other tools load."""
-    print(f"Wrote {load(model).export(folder, overwrite)}", file=sys.stderr)
+    print(f"Wrote {load(model, tokenizer).export(folder, overwrite)}", file=sys.stderr)
+
+
+@app.command(epilog="Example: lmtrain kronos config.yaml trainer.devices=2")
+def kronos(
+    config: Path,
+    overrides: Annotated[list[str] | None, typer.Argument(help="Our own settings, for both stages.")] = None,
+) -> None:
+    """Train a tokenizer and a predictor from upstream Kronos's fine-tuning YAML."""
+    from lmtrain.kronos import train_from_yaml
+
+    train_from_yaml(user_path(config), overrides or [])
 
 
 def _given(**options: Any) -> dict[str, Any]:
@@ -180,9 +258,9 @@ def _given(**options: Any) -> dict[str, Any]:
 def _verb(model: Any, verb: str, method: str | None = None) -> Callable[..., Any]:
     if not hasattr(model, verb):
         verbs = [command.callback.__name__ for command in app.registered_commands if command.callback]
-        raise UserError(
-            f"A {model.kind} model cannot {verb}. It can: {', '.join(v for v in verbs if hasattr(model, v))}."
-        )
+        can = ", ".join(name for name in verbs if hasattr(model, name))
+        remedy = _INSTEAD.get((model.kind, verb), "")
+        raise UserError(f"A {model.kind} model cannot {verb}. It can: {can}.{remedy}")
     return getattr(model, method or verb)
 
 

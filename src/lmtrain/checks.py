@@ -48,6 +48,10 @@ def _top_level(
     """The names and ranges of the settings outside any section."""
 
 
+def _for_predictors(tokenizer: str | None, tokenizer_steps: Count | None) -> None:
+    """Likewise."""
+
+
 def settle(settings: Settings, typed: set[str]) -> None:
     """`typed` names the settings that the user gave on the command line."""
     _choose_by_start(settings)
@@ -76,10 +80,12 @@ def _check(settings: Settings) -> None:
         "data.seed"
     }
     known |= {*parameters(_top_level), *(f"trainer.{name}" for name in trainer_setting_names())}
+    if targets["model"].kind == "kline_predictor":
+        known |= {*parameters(_for_predictors)}
     for name in flatten(settings):
         if name not in known and not name.endswith("._target_"):
             raise _unknown(name, known)
-    settings.update(checked(_top_level, settings))
+    settings.update(checked(_for_predictors, checked(_top_level, settings)))
     for section, target in targets.items():
         settings[section] = checked(target, settings[section], f"{section}.")
 
@@ -107,7 +113,11 @@ def inherit(settings: Settings, source: TrainedModel, typed: set[str]) -> None:
                 f"The model in init_from has {name} {size}. Leave out model.{name}: the sizes come from it."
             )
     for section, values in inherited.items():
-        settings[section] |= {name: value for name, value in values.items() if f"{section}.{name}" not in typed}
+        fill(settings, section, values, typed)
+
+
+def fill(settings: Settings, section: str, values: Settings, typed: set[str]) -> None:
+    settings[section] |= {name: value for name, value in values.items() if f"{section}.{name}" not in typed}
 
 
 def build_section(section: Settings, **extra: Any) -> Any:

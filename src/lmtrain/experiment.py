@@ -5,14 +5,15 @@ import math
 import pkgutil
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
 from omegaconf import OmegaConf
 
-from lmtrain.checks import BUDGETS, Settings, build_section, inherit
+from lmtrain import stages
+from lmtrain.checks import BUDGETS, Settings, build_section, fill, inherit
 from lmtrain.core import hardware, memory, ranks
 from lmtrain.core.budget import Batching, flops_per_example, rounded_up
 from lmtrain.core.data import TaskData
@@ -28,6 +29,7 @@ from lmtrain.core.trainer import resolve_hardware
 from lmtrain.core.training import Training
 from lmtrain.loading import load_model
 from lmtrain.overrides import is_path
+from lmtrain.stages import Request
 
 log = logging.getLogger(__name__)
 
@@ -37,16 +39,6 @@ _INCIDENTAL = ("checkpoint_every", "data.workers", "trainer.log_every_n_steps")
 # These may change as a run goes on, within rules of their own.
 _DIVISION = ("trainer.devices", "trainer.num_nodes", "trainer.strategy", "trainer.accumulate_grad_batches")
 _STOPPING = ("early_stopping.patience", "early_stopping.target")
-
-
-@dataclass
-class Request:
-    """What the user asked for."""
-
-    experiment: str
-    settings: Settings
-    typed: set[str]  # the settings given on the command line
-    swept: dict[str, Any] | None = None  # those that tell a sweep's job from the others; None outside a sweep
 
 
 class Experiment:
@@ -60,18 +52,31 @@ class Experiment:
         self.source = load_model(self.settings["init_from"]) if self.settings["init_from"] else None
         if self.source:
             inherit(self.settings, self.source, request.typed)
+        self.tokenizer = stages.named_tokenizer(self.settings, self.source) if request.first_stage else None
+        if self.tokenizer and not self.source:
+            fill(self.settings, "data", self.tokenizer.inherited_settings()["data"], request.typed)
+        self.first_stage = stages.first_stage(request) if request.first_stage and not self.tokenizer else None
         for section in ("model", "optim", "schedule"):  # to refuse them before the data takes its time
             build_section(self.settings[section])
         self.data: TaskData = build_section(self.settings["data"], seed=self.settings["seed"])
         if self.source:
             self.data.follow(self.source)
+        if self.tokenizer:
+            self.data.follow(self.tokenizer)
+            stages.report_changed_tokens(self.source, self.tokenizer, self.data)
+        asked = self._all_that_decides_the_result()
+        if self.first_stage:
+            self.tokenizer = stages.untrained_tokenizer(self.first_stage)
         module = self._build_module()
 
-        asked = self._all_that_decides_the_result()
         self.run = Run(user_path(self.settings["run_dir"] or Path("runs", self.name, digest(asked))))
         self.resumed_step: int | None = 0
         self._before = self.run.plan
         self._plan = self._make_plan(asked, module)
+        if self.first_stage:
+            self.first_stage.settings["run_dir"] = str(self.run.path / "tokenizer")
+            if self._before:
+                self.build_on(self.run)  # its checkpoints hold the tokenizer
         if self.settings["trainer"]["strategy"] == "fsdp":
             module.shardable_layers()
         self.training(module)  # Lightning has checks of its own
@@ -87,6 +92,10 @@ class Experiment:
                 write_text(self.run.path / "config.yaml", OmegaConf.to_yaml(self.settings | {"run_dir": str(self.run)}))
                 self._announce_changes()
             yield
+
+    def build_on(self, run: Run) -> None:
+        """Take the tokenizer of a finished first stage."""
+        self.tokenizer, self.first_stage = stages.tokenizer_of(run), None
 
     def training(self, module: TaskModule | None = None) -> Training:
         return Training(
@@ -113,6 +122,8 @@ class Experiment:
 
     def _build_module(self) -> TaskModule:
         settings, decided_by_data = self.settings, self.data.for_module()
+        if self.tokenizer:
+            decided_by_data |= {"tokenizer": self.tokenizer}
         parts = [build_section(settings[section]) for section in ("model", "optim", "schedule")]
         torch.manual_seed(settings["seed"])
         try:
@@ -121,6 +132,7 @@ class Experiment:
             if memory.ran_out(error):
                 raise UserError("The model alone does not fit in memory. Lower model.width or model.layers.") from error
             raise
+        module.data = self.data  # a FLOP count takes the losses before any Trainer has set the module up
         if self.source:
             module.start_from(self.source)
         return module
@@ -132,6 +144,11 @@ class Experiment:
             for name, value in flatten(self.settings).items()
             if name not in _INCIDENTAL and not is_path(name)
         }
+        if self.tokenizer:
+            asked |= {
+                "the tokenizer's fingerprint": weights_fingerprint(self.tokenizer.network),
+                "tokenizer_steps": None,
+            }
         return asked | {
             "experiment": self.name,
             "the data's fingerprint": self.data.record()["fingerprint"],

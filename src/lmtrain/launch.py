@@ -1,5 +1,6 @@
 """Which processes train a run: this one, ranks that it starts, or ranks that torchrun or SLURM started."""
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -11,7 +12,10 @@ from lmtrain.core import logs, processes, ranks
 from lmtrain.core.errors import Interrupted, Killed, OutOfMemory, UserError
 from lmtrain.core.run_folder import PLAN, Run
 from lmtrain.core.trainer import resolve_hardware
-from lmtrain.experiment import Experiment, Request
+from lmtrain.experiment import Experiment
+from lmtrain.stages import Request
+
+log = logging.getLogger(__name__)
 
 
 def launch(request: Request, should_stop: Callable[[], bool] = lambda: False) -> tuple[Run, str | None]:
@@ -27,8 +31,11 @@ def launch(request: Request, should_stop: Callable[[], bool] = lambda: False) ->
 
     with logs.routed() as run_log:
         experiment = Experiment(request)
-        with experiment.claim(), _ways_on(experiment):
-            if experiment.resumed_step is not None:
+        with experiment.claim():
+            if experiment.resumed_step is None:
+                return experiment.run, experiment.summary()
+            _train_first_stage(experiment, partial(launch, should_stop=should_stop))
+            with _ways_on(experiment):
                 run_log.open(experiment.run.path, rank=0)
                 if ranks.count(trainer) == 1 and request.swept is None:
                     experiment.training().train()
@@ -45,10 +52,17 @@ def _train_in_child(experiment: Experiment) -> None:
 
 
 def _as_one_rank(request: Request, trainer: dict) -> tuple[Run, str | None]:
-    with ExitStack() as stack:
-        run_log = stack.enter_context(logs.routed(terminal=ranks.number(trainer) == 0))
+    with logs.routed(terminal=ranks.number(trainer) == 0):
         ranks.join(trainer)
-        stack.callback(dist.destroy_process_group)
+        try:
+            return _with_the_other_ranks(request)
+        finally:
+            dist.destroy_process_group()
+
+
+def _with_the_other_ranks(request: Request) -> tuple[Run, str | None]:
+    with ExitStack() as stack:
+        run_log = stack.enter_context(logs.routed(terminal=dist.get_rank() == 0))
 
         def prepare() -> Experiment:
             experiment = Experiment(request)
@@ -60,10 +74,33 @@ def _as_one_rank(request: Request, trainer: dict) -> tuple[Run, str | None]:
             raise UserError(f"This machine lacks {experiment.run}. Set a run_dir that all machines share.")
         if experiment.resumed_step is not None:
             experiment.data.check_reach()
+            _train_first_stage(experiment, _with_the_other_ranks, records=rank == 0)
             run_log.open(experiment.run.path, rank)
             with _ways_on(experiment, records=rank == 0):
                 experiment.training().train()
     return experiment.run, None if rank else experiment.summary()
+
+
+def _train_first_stage(
+    experiment: Experiment, train: Callable[[Request], tuple[Run, str | None]], records: bool = True
+) -> None:
+    if not experiment.first_stage:
+        return
+    log.info("Stage 1 of 2: the tokenizer")
+    try:
+        run, _ = train(experiment.first_stage)
+    except Interrupted:
+        if records:
+            experiment.run.write_results(
+                {"experiment": experiment.name, "status": "interrupted", "step": 0, "metrics": {}}
+            )
+        raise
+    except UserError as error:
+        if records:
+            experiment.run.record_failure(experiment.name, error)
+        raise
+    experiment.build_on(run)
+    log.info(f"The tokenizer's val/mse is {run.metrics['val/mse']:.4g}.\n\nStage 2 of 2: the predictor")
 
 
 @contextmanager

@@ -24,7 +24,7 @@ def groups() -> list[str]:
 
 
 def is_path(key: str) -> bool:
-    return key in ("init_from", "data.tokenizer") or key.endswith(("_path", ".path", "_dir"))
+    return key in ("init_from", "tokenizer", "data.tokenizer") or key.endswith(("_path", ".path", "_dir"))
 
 
 def _is_verbatim(key: str) -> bool:

@@ -19,7 +19,7 @@ from lmtrain.overrides import CONF, asks_for_sweep, choices, for_hydra, typed_ke
 
 if TYPE_CHECKING:
     from lmtrain.core.run_folder import Run
-    from lmtrain.experiment import Request
+    from lmtrain.stages import Request
 
 _EXTRAS = ("joblib", "optuna", "submitit")  # each brings a plugin of Hydra's
 
@@ -46,9 +46,15 @@ def _request(config: DictConfig, about: DictConfig) -> "Request":
     own = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
     settings = {str(key): value for key, value in OmegaConf.to_container(own, resolve=True).items()}  # type: ignore[union-attr]
 
-    from lmtrain.experiment import Request
+    from lmtrain.stages import Request
 
-    return Request(experiment, settings, typed_keys(about.overrides.task))
+    request = Request(experiment, settings, typed_keys(about.overrides.task))
+    if str(OmegaConf.select(config, "model._target_")).endswith("PredictorConfig"):
+        debug = about.runtime.choices.debug
+        request.first_stage = _compose(["experiment=kline_tokenizer", *([f"debug={debug}"] if debug else [])])
+        if debug and "tokenizer_steps" not in request.typed:
+            settings["tokenizer_steps"] = request.first_stage.settings["trainer"]["max_steps"]
+    return request
 
 
 def _train(request: "Request") -> "Run":

@@ -21,7 +21,7 @@ from lmtrain.core.run_folder import PLAN, Run, digest
 from lmtrain.overrides import groups, quote
 
 if TYPE_CHECKING:
-    from lmtrain.experiment import Request
+    from lmtrain.stages import Request
 
 TABLE = "sweep.csv"
 # Hydra composes every job before it starts one, so a wrong `optim=adam,adamm` would end the whole sweep.

@@ -89,8 +89,8 @@ class Keeper(Callback):
             self._close_step(trainer, module)
 
     def on_validation_batch_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
-        if trainer.state.fn != "fit" and self._asked_to_stop(trainer):  # the final scoring has nothing to save
-            raise Interrupted
+        if trainer.state.fn != "fit":
+            self.stop_if_asked(trainer)
 
     on_test_batch_end = on_validation_batch_end
 
@@ -114,6 +114,11 @@ class Keeper(Callback):
         if memory.ran_out(exception) and self._between_steps and trainer.state.fn == "fit" and trainer.world_size == 1:
             module.zero_grad()
             self._save(trainer, module, LAST_CHECKPOINT)
+
+    def stop_if_asked(self, trainer: Trainer) -> None:
+        """For the final scoring, which has nothing to save."""
+        if self._asked_to_stop(trainer):
+            raise Interrupted
 
     def write_reports(self, trainer: Trainer, module: TaskModule, export: bool) -> None:
         """The history, and perhaps the export of the module, which must then hold the best weights."""

@@ -65,12 +65,14 @@ def atomic_folder(folder: Path, key_file: str) -> Iterator[Path]:
         if not folder.exists():
             temporary.rename(folder)
             return
-        _, *others = filecmp.cmpfiles(temporary, folder, [file.name for file in temporary.iterdir()], shallow=False)
+        names = [str(file.relative_to(temporary)) for file in temporary.rglob("*") if file.is_file()]
+        _, *others = filecmp.cmpfiles(temporary, folder, names, shallow=False)
         changed = {*others[0], *others[1]}
         if len(changed) > 1:  # one rename cannot do it, and a mix of old and new files must never open
             (folder / key_file).unlink(missing_ok=True)
             changed.add(key_file)
         for name in sorted(changed, key=key_file.__eq__):
+            (folder / name).parent.mkdir(exist_ok=True)
             (temporary / name).replace(folder / name)
 
 

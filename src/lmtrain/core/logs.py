@@ -65,6 +65,7 @@ def routed(terminal: bool = True) -> Iterator[RunLog]:
     run_log = RunLog()
     loggers = [logging.getLogger(name) for name in _LOGGERS]
     saved = [(logger.handlers, logger.level, logger.propagate) for logger in loggers]
+    is_nested = any(isinstance(handler, RunLog) for handler in loggers[0].handlers)
     for logger in loggers:
         logger.handlers, logger.propagate = [run_log, _Terminal()] if terminal else [run_log], False
         logger.setLevel(logging.INFO if logger.name == "lmtrain" else logging.WARNING)
@@ -73,7 +74,7 @@ def routed(terminal: bool = True) -> Iterator[RunLog]:
     try:
         yield run_log
     finally:
-        logging.captureWarnings(False)
+        logging.captureWarnings(is_nested)
         threading.excepthook = thread_hook
         for logger, (handlers, level, propagate) in zip(loggers, saved, strict=True):
             logger.handlers, logger.propagate = handlers, propagate

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
@@ -78,6 +78,10 @@ class TaskModule(LightningModule, ABC):
     def next_verb(self, run_dir: str, data: Any) -> list[str]:
         """The arguments of an `lmtrain` command to try on the finished run."""
 
+    def finish(self, stop_if_asked: Callable[[], None]) -> bool:
+        """Last work on the best weights, on every rank. Says whether it changed the trained model's record."""
+        return False
+
     def pictures(self) -> dict[str, "Figure"]:
         """Figures by name. Called once, after the best checkpoint's validation."""
         return {}
@@ -87,7 +91,7 @@ class TaskModule(LightningModule, ABC):
         return {}
 
     def notes(self) -> dict[str, Any]:
-        """What `results.json` must say for its metrics to be understood."""
+        """What `results.json` must say for its metrics to be understood. The summary prints a `remark`."""
         return {}
 
     def shardable_layers(self) -> list[nn.Module]:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from lmtrain.core.errors import UserError, first_line
-from lmtrain.core.files import StrPath, atomic_folder, atomic_write, user_path, write_json
+from lmtrain.core.files import StrPath, atomic_folder, atomic_write, read_json, user_path, write_json
 
 FORMAT_VERSION = 1
 RECORD_FILE = "lmtrain.json"  # in an exported folder: what the other files have no place for
@@ -138,6 +138,12 @@ def read_checkpoint(path: Path, remedy: str = _WHAT_TO_NAME) -> dict[str, Any]:
         raise UserError(f"{path} is damaged, or is not an lmtrain checkpoint. {remedy}") from error
     check_version(checkpoint, path)
     return checkpoint
+
+
+def read_record(folder: Path) -> dict[str, Any]:
+    record = read_json(folder / RECORD_FILE)
+    check_version(record, folder / RECORD_FILE)
+    return record
 
 
 def read_safetensors(path: Path) -> dict[str, Tensor]:

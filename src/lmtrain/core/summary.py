@@ -25,6 +25,7 @@ def summarise(results: dict[str, Any], baseline: str, run_dir: str, next_verb: l
         *_table(metrics),
         "",
         f"{headline} is {metrics[headline]:.4g}, beside {trivial:.4g} for {baseline}.",
+        *([results["remark"]] if "remark" in results else []),
         f"Files: {run_dir}",
         f"Next:  {shlex.join([*program, *next_verb])}",
     ]

@@ -9,7 +9,7 @@ from lightning import Trainer
 
 from lmtrain.core import hardware, memory, ranks, signals
 from lmtrain.core.board import Board, best_tag
-from lmtrain.core.checkpoints import Keeper
+from lmtrain.core.checkpoints import AtomicCheckpointIO, Keeper
 from lmtrain.core.data import TaskData
 from lmtrain.core.divergence import SkippedSteps
 from lmtrain.core.errors import Interrupted, LostRank, OutOfMemory, UserError
@@ -45,7 +45,7 @@ class Training:
 
     def __post_init__(self) -> None:
         self.per_step = self.data.examples_per_step()
-        self.parameters = sum(weight.numel() for weight in self.module.parameters())
+        self.parameters = sum(weight.numel() for weight in self.module.network.parameters())
         monitor = f"val/{self.module.monitor}"
         self.compared = [*dict.fromkeys([f"val/{self.module.headline or self.module.monitor}", monitor])]
         self.keeper = Keeper(self.run.path, monitor, self.eval_every, self.checkpoint_every, self.early_stopping)
@@ -129,7 +129,7 @@ class Training:
     def _score_best(self) -> dict[str, float]:
         log.info("Scoring the best checkpoint on the whole of each held-out split")
         best_step = int(self.keeper.history.best["step"])
-        self.trainer.strategy.load_model_state_dict(read_checkpoint(self.run.path / BEST_CHECKPOINT))
+        self._finish_best()
         self.keeper.write_reports(self.trainer, self.module, export=True)  # a kill may have come between the files
         self.trainer.validate(self.module, self.data, verbose=False)
         metrics = self.module.scores
@@ -142,6 +142,18 @@ class Training:
             chart(self.trainer, self.module.scores, best_step)
         self.board.save()
         return metrics | self.module.scores
+
+    def _finish_best(self) -> None:
+        best, strategy = read_checkpoint(self.run.path / BEST_CHECKPOINT), self.trainer.strategy
+        strategy.load_model_state_dict(best)
+        if self.module.is_sharded:
+            return
+        with self.module.to(strategy.root_device).as_loaded():  # Lightning has left it on the CPU
+            changed = self.module.finish(lambda: self.keeper.stop_if_asked(self.trainer))
+        if changed and self.trainer.is_global_zero:
+            AtomicCheckpointIO().save_checkpoint(
+                best | self.module.trained_model().record(), self.run.path / BEST_CHECKPOINT
+            )
 
     def _save_pictures(self, step: int) -> None:
         with self.module.as_loaded():

@@ -1,17 +1,19 @@
-"""Market candles (K-lines), and the Kronos tokenizer."""
+"""Market candles (K-lines), and the Kronos tokenizer and predictor."""
 
 import pkgutil
 from typing import TYPE_CHECKING, Any
 
 from lmtrain.kline.candles import read_candles
+from lmtrain.kline.predictor_config import PredictorConfig
 from lmtrain.kline.tokenizer_config import TokenizerConfig
 
 if TYPE_CHECKING:
+    from lmtrain.kline.predictor import KlinePredictor
     from lmtrain.kline.tokenizer import KlineTokenizer
 
-__all__ = ["KlineTokenizer", "TokenizerConfig", "read_candles"]
+__all__ = ["KlinePredictor", "KlineTokenizer", "PredictorConfig", "TokenizerConfig", "read_candles"]
 
-_NETWORKS = {"KlineTokenizer": "tokenizer"}
+_NETWORKS = {"KlinePredictor": "predictor", "KlineTokenizer": "tokenizer"}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,18 +1,24 @@
 """The LightningDataModule for candles."""
 
-from dataclasses import asdict
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from functools import cached_property
 from typing import Annotated, Any
 
+import numpy as np
 import pandas as pd
+import torch
 from pydantic import Field
+from torch import Tensor
 
 from lmtrain.core.batches import scoring_batches
-from lmtrain.core.data import TaskData
+from lmtrain.core.data import Examples, TaskData
 from lmtrain.core.files import absolute
 from lmtrain.core.settings import Count, Natural, Positive, ShareBelowOne
 from lmtrain.core.stored import TrainedModel
+from lmtrain.kline import calendar, exposure
 from lmtrain.kline.candles import Hints
-from lmtrain.kline.splits import SAMPLE_CREDIT, read_splits, sample_path, short_symbols, warn_of_overlap
+from lmtrain.kline.splits import SAMPLE_CREDIT, read_splits, sample_path, short_symbols
 from lmtrain.kline.windows import Windows, WindowSpec, warn_of_tiny_prices
 
 
@@ -49,45 +55,68 @@ class KlineData(TaskData):
         super().__init__(batch_size, self.spec.inference_batch_size, val_limit, workers, seed)
         hints = Hints(columns, date_order, decimal, encoding, symbol, timezone)
         splits = read_splits(path, val_path, test_path, val_ratio, test_ratio, val_start, test_start, hints)
-        self._windows = {name: splits.windows(name, self.spec) for name in splits.candles}
+        self.windows = {name: splits.windows(name, self.spec) for name in splits.candles}
         self._times = {name: candles["timestamps"] for name, candles in splits.candles.items()}
+        self.held_out = {name: candles for name, candles in splits.candles.items() if name != "train"}
         paths = {"path": path, "val_path": val_path, "test_path": test_path}
         self._record = {
             **asdict(self.spec),
             **splits.cuts,
             **{name: absolute(path) for name, path in paths.items()},
             "hints": asdict(hints),
-            "trained_on": [[str(self._times["train"].min()), str(self._times["train"].max())]],
+            "trained_on": [exposure.period_of(splits.candles["train"])],
+            "validated_on": exposure.period_of(splits.candles["val"]),
+            "marks": exposure.marks_of(splits.candles[name] for name in ("train", "val")),
+            "period": calendar.usual_period(splits.candles["train"]),
             "fingerprint": splits.fingerprint(),
         }
         warn_of_tiny_prices(splits.candles["train"])
         self._warn_of_overlap(self._record["trained_on"])
         self._description = [f"Data: {SAMPLE_CREDIT if path is None else path}"]
         for name, candles in splits.candles.items():
-            self._description += _describe_split(name, candles, self._windows[name])
+            self._description += _describe_split(name, candles, self.windows[name])
 
     @property
-    def splits(self) -> dict[str, Windows]:
-        return self._windows
+    def splits(self) -> Mapping[str, Examples]:
+        return self.windows
 
     def record(self) -> dict[str, Any]:
         return self._record
 
     def follow(self, source: TrainedModel) -> None:
-        periods = source.data.get("trained_on", [])
-        self._warn_of_overlap(periods)
-        self._record["trained_on"] += periods
+        self._warn_of_overlap(source.data.get("trained_on", []))
+        self._record |= exposure.joined(self._record, source.data)
 
     def describe(self) -> list[str]:
-        train = self._windows["train"]
+        train = self.windows["train"]
         (sample,) = scoring_batches(len(train), batch_size=1000, limit=1000)
         clipped = (train[sample].abs() >= self.spec.clip).float().mean()
         return [*self._description, f"  {clipped:.2%} of scaled training values are clipped at ±{self.spec.clip:g}"]
 
     def _warn_of_overlap(self, periods: list[list[str]]) -> None:
-        for name, times in self._times.items():
-            if name != "train":
-                warn_of_overlap(f"the {name}", times, periods)
+        for name, candles in self.held_out.items():
+            exposure.warn_of_overlap(f"the {name}", candles["timestamps"], periods)
+
+
+@dataclass(frozen=True)
+class DatedWindows:
+    windows: Windows
+    calendar_N5: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.windows)
+
+    def __getitem__(self, indices: np.ndarray) -> tuple[Tensor, Tensor]:
+        return self.windows[indices], torch.from_numpy(self.calendar_N5[self.windows.rows(indices)])
+
+
+class DatedKlineData(KlineData):
+    """The same windows, each with the calendar of its candles."""
+
+    @cached_property
+    def splits(self) -> Mapping[str, Examples]:
+        calendars = {name: calendar.fields(calendar.on_the_clock(times)) for name, times in self._times.items()}
+        return {name: DatedWindows(windows, calendars[name]) for name, windows in self.windows.items()}
 
 
 def _describe_split(name: str, candles: pd.DataFrame, windows: Windows) -> list[str]:

@@ -1,6 +1,7 @@
-"""Upstream Kronos's model folder. Its names, unfused matrices and layer counts stop at this file."""
+"""Upstream Kronos's model folders. Its names, unfused matrices and layer counts stop at this file."""
 
 import math
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -8,110 +9,164 @@ import torch
 from torch import Tensor
 
 from lmtrain.core.errors import UserError
-from lmtrain.core.files import atomic_folder, read_json, write_json
+from lmtrain.core.files import StrPath, atomic_folder, read_json, user_path, write_json
 from lmtrain.core.settings import checked
-from lmtrain.core.stored import WEIGHTS_FILE, check_weights, read_safetensors, write_safetensors
+from lmtrain.core.stored import BEST_MODEL, WEIGHTS_FILE, check_weights, locate, read_safetensors, write_safetensors
+from lmtrain.kline.calendar import FIELDS
 from lmtrain.kline.candles import CHANNELS
+from lmtrain.kline.predictor_config import FINE_HEADS, PredictorConfig
 from lmtrain.kline.tokenizer_config import TokenizerConfig
 from lmtrain.nn.attention import rotary_frequencies
 
 Weights = dict[str, Tensor]
 
-_SETTINGS = {
+_BITS = ("s1_bits", "s2_bits")
+_BLOCK_SETTINGS = {
     "d_model": "width",
     "n_heads": "heads",
     "ff_dim": "ff_width",
-    "n_enc_layers": "layers",
-    "n_dec_layers": "decoder_layers",
     "resid_dropout_p": "dropout",
     "attn_dropout_p": "attention_dropout",
     "ffn_dropout_p": "ff_dropout",
-    **{name: name for name in ("s1_bits", "s2_bits", "beta", "gamma0", "gamma", "zeta", "group_size")},
 }
-_LAYER_COUNTS = ("n_enc_layers", "n_dec_layers")  # upstream builds one block fewer than these say
+_LAYER_COUNTS = {"n_enc_layers": "layers", "n_dec_layers": "decoder_layers"}  # upstream builds one block fewer
+_SAME_NAMES = (*_BITS, "beta", "gamma0", "gamma", "zeta", "group_size")
+_TOKENIZER_SETTINGS = _BLOCK_SETTINGS | _LAYER_COUNTS | {name: name for name in _SAME_NAMES}
+_PREDICTOR_SETTINGS = _BLOCK_SETTINGS | {
+    "n_layers": "layers",
+    "token_dropout_p": "token_dropout",
+    "learn_te": "learn_calendar",
+}
 
 # Each of our layers, and those of upstream that are stacked in it.
 _LAYERS = {
-    "to_latent": ["quant_embed"],
-    "from_coarse": ["post_quant_embed_pre"],
-    "from_full": ["post_quant_embed"],
     "attention_norm": ["norm1"],
     "attention.qkv": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
     "attention.out": ["self_attn.out_proj"],
     "ff_norm": ["norm2"],
     "gate_up": ["ffn.w1", "ffn.w3"],
     "down": ["ffn.w2"],
+    "to_latent": ["quant_embed"],
+    "from_coarse": ["post_quant_embed_pre"],
+    "from_full": ["post_quant_embed"],
+    "coarse_embed": ["embedding.emb_s1"],
+    "fine_embed": ["embedding.emb_s2"],
+    "fuse": ["embedding.fusion_proj"],
+    "fine_attention.query": ["dep_layer.cross_attn.q_proj"],
+    "fine_attention.key_value": ["dep_layer.cross_attn.k_proj", "dep_layer.cross_attn.v_proj"],
+    "fine_attention.out": ["dep_layer.cross_attn.out_proj"],
+    "fine_norm": ["dep_layer.norm"],
+    "coarse_head": ["head.proj_s1"],
+    "fine_head": ["head.proj_s2"],
 }
 
 
-def read_tokenizer_config(folder: Path) -> TokenizerConfig:
-    path = folder / "config.json"
-    stored = read_json(path)
-    if "learn_te" in stored or "model_type" in stored:
-        what = "a Kronos predictor" if "learn_te" in stored else f"a {stored['model_type']} model"
-        raise UserError(f"{folder} holds {what}. Name a Kronos tokenizer's folder, or one that lmtrain wrote.")
-    if stored.get("d_in", len(CHANNELS)) != len(CHANNELS):
-        raise UserError(f"{path} has d_in={stored['d_in']}. Name a tokenizer of the channels {', '.join(CHANNELS)}.")
-    stored = _kronos_settings(TokenizerConfig()) | stored
-    try:
-        settings = checked(TokenizerConfig, {ours: stored[theirs] for theirs, ours in _SETTINGS.items()})
-        for name in _LAYER_COUNTS:
-            settings[_SETTINGS[name]] = max(0, (settings[_SETTINGS[name]] or 0) - 1)
-        for name in ("attention_dropout", "ff_dropout"):
-            if settings[name] == settings["dropout"]:
-                settings[name] = None  # so that `model.dropout` reaches it in a fine-tune
-        return TokenizerConfig(**settings)
-    except UserError as error:
-        raise UserError(f"{path} does not describe a tokenizer: {error}") from None
+@dataclass(frozen=True)
+class Format:
+    """How upstream stores one network."""
+
+    settings: dict[str, Any]
+    layers: dict[str, list[str]]
+    constants: Weights  # stored among the weights, although the settings determine them
+
+    def read(self, folder: Path, like: Weights) -> Weights:
+        """The folder's weights under the names of `like`. Upstream leaves a missing one random; we refuse it."""
+        path = folder / WEIGHTS_FILE
+        stored = read_safetensors(path)
+        check_weights({name: stored[name] for name in stored if name not in self.constants}, self.unfused(like), path)
+        return {name: torch.cat([stored[part] for part in self._names(name)]) for name in like}
+
+    def write(self, folder: Path, weights: Weights) -> None:
+        with atomic_folder(folder, "config.json") as temporary:
+            write_safetensors(temporary / WEIGHTS_FILE, self.unfused(weights) | self.constants)
+            write_json(temporary / "config.json", self.settings)
+
+    def unfused(self, weights: Weights) -> Weights:
+        unfused: Weights = {}
+        for name, weight in weights.items():
+            names = self._names(name)
+            unfused |= {part: chunk.cpu().clone() for part, chunk in zip(names, weight.chunk(len(names)), strict=True)}
+        return unfused
+
+    def _names(self, name: str) -> list[str]:
+        layer, _, kind = name.rpartition(".")
+        for ours, theirs in self.layers.items():
+            if f".{layer}".endswith(f".{ours}"):
+                return [f"{layer.removesuffix(ours)}{part}.{kind}" for part in theirs]
+        return [name]
 
 
-def read_weights(folder: Path, like: Weights, config: TokenizerConfig) -> Weights:
-    """The folder's weights under the names of `like`. Upstream leaves a missing one random; we refuse it."""
-    path = folder / WEIGHTS_FILE
-    stored, constants = read_safetensors(path), _constants(config)
-    check_weights({name: stored[name] for name in stored if name not in constants}, _unfused(like), path)
-    return {name: torch.cat([stored[part] for part in _kronos_names(name)]) for name in like}
-
-
-def write_tokenizer(folder: Path, weights: Weights, config: TokenizerConfig) -> None:
-    with atomic_folder(folder, "config.json") as temporary:
-        write_safetensors(temporary / WEIGHTS_FILE, _unfused(weights) | _constants(config))
-        write_json(temporary / "config.json", _kronos_settings(config))
-
-
-def _kronos_settings(config: TokenizerConfig) -> dict[str, Any]:
-    resolved = vars(config) | config.sizes | config.dropouts | {"group_size": _group_size(config)}
-    settings = {theirs: resolved[ours] for theirs, ours in _SETTINGS.items()}
-    return {"d_in": len(CHANNELS)} | settings | {name: settings[name] + 1 for name in _LAYER_COUNTS}
-
-
-def _group_size(config: TokenizerConfig) -> int:
-    return math.gcd(config.group_size, config.bits)  # upstream insists that it divide the bits
-
-
-def _kronos_names(name: str) -> list[str]:
-    layer, _, kind = name.rpartition(".")
-    for ours, theirs in _LAYERS.items():
-        if f".{layer}".endswith(f".{ours}"):
-            return [f"{layer.removesuffix(ours)}{part}.{kind}" for part in theirs]
-    return [name]
-
-
-def _unfused(weights: Weights) -> Weights:
-    unfused: Weights = {}
-    for name, weight in weights.items():
-        names = _kronos_names(name)
-        unfused |= {part: chunk.cpu().clone() for part, chunk in zip(names, weight.chunk(len(names)), strict=True)}
-    return unfused
-
-
-def _constants(config: TokenizerConfig) -> Weights:
-    """What upstream stores among the weights, although the config determines it."""
+def of_tokenizer(config: TokenizerConfig) -> Format:
+    group_size = math.gcd(config.group_size, config.bits)  # upstream insists that it divide the bits
+    settings = {"d_in": len(CHANNELS)} | _their_settings(config, _TOKENIZER_SETTINGS) | {"group_size": group_size}
     constants = {
         "tokenizer.bsq.basis": 2 ** torch.arange(config.bits).flip(0),
-        "tokenizer.bsq.group_basis": 2 ** torch.arange(_group_size(config)).flip(0),
+        "tokenizer.bsq.group_basis": 2 ** torch.arange(group_size).flip(0),
+        **_frequencies("encoder", config.layers, config),
+        **_frequencies("decoder", config.sizes["decoder_layers"], config),
     }
-    for stack, layers in (("encoder", config.layers), ("decoder", config.sizes["decoder_layers"])):
-        for block in range(layers):
-            constants[f"{stack}.{block}.self_attn.rotary.inv_freq"] = rotary_frequencies(config.width // config.heads)
-    return constants
+    return Format(settings | {name: settings[name] + 1 for name in _LAYER_COUNTS}, _LAYERS, constants)
+
+
+def of_predictor(config: PredictorConfig, bits: tuple[int, int]) -> Format:
+    settings = dict(zip(_BITS, bits, strict=True)) | _their_settings(config, _PREDICTOR_SETTINGS)
+    frozen = "" if config.learn_calendar else ".emb"
+    calendar = {f"calendar.{name}": [f"time_emb.{name}_embed{frozen}"] for name in FIELDS}
+    constants = {"dep_layer.cross_attn.rotary.inv_freq": rotary_frequencies(config.width // FINE_HEADS)}
+    return Format(settings, _LAYERS | calendar, constants | _frequencies("transformer", config.layers, config))
+
+
+def find_folder(model: StrPath) -> Path:
+    folder = locate(best if (best := user_path(model) / BEST_MODEL).is_dir() else model)
+    if folder.is_file():
+        raise UserError(f"{folder} is a checkpoint, not a Kronos folder. Name its run's {BEST_MODEL}, or an export.")
+    return folder
+
+
+def read_tokenizer_config(folder: Path) -> TokenizerConfig:
+    stored = of_tokenizer(TokenizerConfig()).settings | _read_settings(folder, "tokenizer")
+    try:
+        if stored["d_in"] != len(CHANNELS):
+            raise UserError(f"it has d_in={stored['d_in']}. Name one of the channels {', '.join(CHANNELS)}.")
+        settings = _our_settings(TokenizerConfig, stored, _TOKENIZER_SETTINGS)
+        settings |= {name: max(0, (settings[name] or 0) - 1) for name in _LAYER_COUNTS.values()}
+        return TokenizerConfig(**settings)
+    except UserError as error:
+        raise UserError(f"{folder / 'config.json'} does not describe a tokenizer: {error}") from None
+
+
+def read_predictor_config(folder: Path) -> tuple[PredictorConfig, tuple[int, int]]:
+    """With the bits of its coarse and fine tokens."""
+    stored = _read_settings(folder, "predictor")
+    try:
+        if missing := [name for name in (*_BITS, *_PREDICTOR_SETTINGS) if name not in stored]:
+            raise UserError(f"it lacks {', '.join(missing)}. Copy or download the model again.")
+        s1_bits, s2_bits = checked(TokenizerConfig, {name: stored[name] for name in _BITS}).values()
+        return PredictorConfig(**_our_settings(PredictorConfig, stored, _PREDICTOR_SETTINGS)), (s1_bits, s2_bits)
+    except UserError as error:
+        raise UserError(f"{folder / 'config.json'} does not describe a predictor: {error}") from None
+
+
+def _read_settings(folder: Path, wanted: str) -> dict[str, Any]:
+    stored = read_json(folder / "config.json")
+    found = "Kronos predictor" if "learn_te" in stored else "Kronos tokenizer"
+    found = f"{stored['model_type']} model" if "model_type" in stored else found
+    if found != f"Kronos {wanted}":
+        raise UserError(f"{folder} holds a {found}. Name a Kronos {wanted}'s folder, or one that lmtrain wrote.")
+    return stored
+
+
+def _our_settings(config_type: type, stored: dict[str, Any], names: dict[str, str]) -> dict[str, Any]:
+    settings = checked(config_type, {ours: stored[theirs] for theirs, ours in names.items()})
+    following = [name for name in ("attention_dropout", "ff_dropout") if settings[name] == settings["dropout"]]
+    return settings | dict.fromkeys(following)  # so that `model.dropout` reaches them in a fine-tune
+
+
+def _their_settings(config: TokenizerConfig | PredictorConfig, names: dict[str, str]) -> dict[str, Any]:
+    resolved = vars(config) | config.sizes | config.dropouts
+    return {theirs: resolved[ours] for theirs, ours in names.items()}
+
+
+def _frequencies(stack: str, layers: int, config: TokenizerConfig | PredictorConfig) -> Weights:
+    head_size = config.width // config.heads
+    return {f"{stack}.{block}.self_attn.rotary.inv_freq": rotary_frequencies(head_size) for block in range(layers)}

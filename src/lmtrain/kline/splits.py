@@ -1,7 +1,6 @@
 """Training, validation and test candles, cut by time."""
 
 import hashlib
-import logging
 from dataclasses import dataclass
 from importlib.resources import files
 
@@ -11,8 +10,6 @@ import pandas as pd
 from lmtrain.core.errors import UserError
 from lmtrain.kline.candles import Hints, read
 from lmtrain.kline.windows import Windows, WindowSpec
-
-log = logging.getLogger(__name__)
 
 SAMPLE_CREDIT = "daily candles of five US stocks (Quandl WIKI Prices, public domain, from bokeh-sampledata)"
 MAX_SCORED_WINDOWS = 20_000  # neighbours share all but one candle, so more would cost time and change nothing
@@ -97,13 +94,6 @@ def read_splits(
             f"{cuts['test_start']}. Move data.val_start earlier or data.test_start later."
         )
     return Splits({"train": rest} | {name: held_out[name] for name in ("val", "test") if name in held_out}, cuts)
-
-
-def warn_of_overlap(which: str, times: pd.Series, periods: list[list[str]]) -> None:
-    """By time alone, whatever the symbol: names change, and markets move together."""
-    times = times.dt.tz_localize(None)
-    if count := np.any([times.between(first, last) for first, last in periods], axis=0).sum():
-        log.warning(f"{count:,} of {which} candles date from a period that the model trains on, which can flatter it.")
 
 
 def _read(path: str, hints: Hints) -> pd.DataFrame:

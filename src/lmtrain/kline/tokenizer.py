@@ -9,13 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lmtrain.core.errors import UserError
 from lmtrain.core.files import StrPath, user_path
-from lmtrain.core.stored import BEST_MODEL, locate
 from lmtrain.kline import bsq, kronos_format
 from lmtrain.kline.candles import CHANNELS
 from lmtrain.kline.tokenizer_config import TokenizerConfig
 from lmtrain.nn.block import Block, Stack
+from lmtrain.nn.fork import Fork
 
 
 class Reconstruction(NamedTuple):
@@ -85,23 +84,21 @@ class KlineTokenizer(nn.Module):
         return self.tokens(self.latent(x))
 
     @torch.no_grad()
-    def decode(self, s1: Tensor, s2: Tensor) -> Tensor:
+    def decode(self, s1: Tensor, s2: Tensor, *, fork: Fork | None = None, start: int = 0) -> Tensor:
         bits_BTL = torch.cat([bsq.unpack(s1, self.config.s1_bits), bsq.unpack(s2, self.config.s2_bits)], -1)
-        return self._rebuild(self.from_full(bsq.corners(bits_BTL)))
+        return self._rebuild(self.from_full(bsq.corners(bits_BTL)), fork, start)
 
-    def _rebuild(self, x_BTD: Tensor) -> Tensor:
-        return self.head(self.decoder(x_BTD, self.head_size)).float()
+    def _rebuild(self, x_BTD: Tensor, fork: Fork | None = None, start: int = 0) -> Tensor:
+        return self.head(self.decoder(x_BTD, self.head_size, fork, start)).float()
 
     @classmethod
     def from_pretrained(cls, folder: StrPath) -> Self:
         """From a Kronos folder, a run folder or a hub name, ready for use."""
-        folder = locate(best if (best := user_path(folder) / BEST_MODEL).is_dir() else folder)
-        if folder.is_file():
-            raise UserError(f"{folder} is a checkpoint, not a Kronos folder. Use lmtrain.load(...).network.")
+        folder = kronos_format.find_folder(folder)
         network = cls(kronos_format.read_tokenizer_config(folder))
-        network.load_state_dict(kronos_format.read_weights(folder, network.state_dict(), network.config))
+        network.load_state_dict(kronos_format.of_tokenizer(network.config).read(folder, network.state_dict()))
         return network.eval()
 
     def save_pretrained(self, folder: StrPath) -> None:
         """As a folder that upstream's `KronosTokenizer.from_pretrained` loads."""
-        kronos_format.write_tokenizer(user_path(folder), self.state_dict(), self.config)
+        kronos_format.of_tokenizer(self.config).write(user_path(folder), self.state_dict())

@@ -39,11 +39,7 @@ class TokenizerConfig:
     decorrelation: NonNegative = 0.0  # weighs the correlation between bits
 
     def __post_init__(self) -> None:
-        if self.width % (2 * self.heads):
-            raise UserError(
-                f"model.width={self.width} does not split into model.heads={self.heads} heads of an even size, "
-                f"which rotary positions need. Use a multiple of {2 * self.heads}."
-            )
+        check_heads(self.width, self.heads)
 
     @property
     def bits(self) -> int:
@@ -64,8 +60,20 @@ class TokenizerConfig:
 
     @property
     def dropouts(self) -> dict[str, Any]:
-        return {
-            "attention_dropout": self.dropout if self.attention_dropout is None else self.attention_dropout,
-            "residual_dropout": self.dropout,
-            "ff_dropout": self.dropout if self.ff_dropout is None else self.ff_dropout,
-        }
+        return block_dropouts(self.dropout, self.attention_dropout, self.ff_dropout)
+
+
+def check_heads(width: int, heads: int) -> None:
+    if width % (2 * heads):
+        raise UserError(
+            f"model.width={width} does not split into model.heads={heads} heads of an even size, "
+            f"which rotary positions need. Use a multiple of {2 * heads}."
+        )
+
+
+def block_dropouts(dropout: float, attention: float | None, ff: float | None) -> dict[str, float]:
+    return {
+        "attention_dropout": dropout if attention is None else attention,
+        "residual_dropout": dropout,
+        "ff_dropout": dropout if ff is None else ff,
+    }

@@ -46,7 +46,7 @@ class TokenizerModule(TaskModule):
     def pictures(self) -> dict[str, "Figure"]:
         from lmtrain.kline import pictures  # matplotlib is slow to import
 
-        windows = self.data.splits["val"]
+        windows = self.data.windows["val"]
         raw = windows.raw(np.unique([0, len(windows) - 1]))
         mean, std = windows.spec.statistics(raw)
         coarse, full, _ = self.network(windows.spec.scale(raw).to(self.device))

@@ -95,7 +95,10 @@ class Windows:
         return self.spec.scale(self.raw(indices))
 
     def raw(self, indices: np.ndarray) -> np.ndarray:
-        return self.values_NC[self.starts[indices, None] + np.arange(self.spec.length)]
+        return self.values_NC[self.rows(indices)]
+
+    def rows(self, indices: np.ndarray) -> np.ndarray:
+        return self.starts[indices, None] + np.arange(self.spec.length)
 
     def thinned(self, limit: int) -> "Windows":
         """About `limit` windows at a regular stride, or as many more as it takes to hold every candle."""

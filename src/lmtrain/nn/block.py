@@ -44,11 +44,11 @@ class Block(HiddenLayer):
 
 
 class Stack(nn.ModuleList):
-    """Blocks applied in turn to a sequence that starts at position 0."""
+    """Blocks applied in turn to rows of tokens, the first of which is at position `start`."""
 
-    def forward(self, x_BTD: Tensor, head_size: int) -> Tensor:
-        rotation = rotation_at(torch.arange(x_BTD.size(1), device=x_BTD.device), head_size)
+    def forward(self, x_BTD: Tensor, head_size: int, scope: Scope | None = None, start: int = 0) -> Tensor:
+        rotation = rotation_at(torch.arange(start, start + x_BTD.size(1), device=x_BTD.device), head_size)
         x_BTD = x_BTD.float()  # the residual stream and the norms stay in float32 under autocast
         for block in self:
-            x_BTD = block(x_BTD, rotation)
+            x_BTD = block(x_BTD, rotation, scope)
         return x_BTD

@@ -10,20 +10,27 @@ def sample(
     top_k: int | None = None,
     top_p: float = 1.0,
     generator: torch.Generator | None = None,
+    uniform_B: Tensor | None = None,
 ) -> Tensor:
-    """Temperature 0 takes the likeliest. `top_p` keeps the fewest of the `top_k` that hold that much probability."""
+    """Temperature 0 takes the likeliest. `top_p` keeps the fewest of the `top_k` that hold that much probability.
+
+    Numbers from 0 to 1 can stand in for the generator, so that a row's token does not depend on its batch.
+    """
     if temperature == 0:
         return logits_BV.argmax(-1)
     # With the largest at 0, no temperature is small enough to overflow.
     scaled_BV = (logits_BV - logits_BV.amax(-1, keepdim=True)) / max(temperature, 1e-30)
     if top_k is None and top_p >= 1:
-        return _draw(scaled_BV.softmax(-1), generator)
+        return _draw(scaled_BV.softmax(-1), generator, uniform_B)
     scaled, tokens = scaled_BV.topk(min(top_k or scaled_BV.size(-1), scaled_BV.size(-1)))
     chances = scaled.softmax(-1)
     chances = chances.masked_fill(chances.cumsum(-1) - chances >= top_p, 0)
-    return tokens.gather(-1, _draw(chances, generator)[:, None])[:, 0]
+    return tokens.gather(-1, _draw(chances, generator, uniform_B)[:, None])[:, 0]
 
 
-def _draw(weights_BV: Tensor, generator: torch.Generator | None) -> Tensor:
+def _draw(weights_BV: Tensor, generator: torch.Generator | None, uniform_B: Tensor | None) -> Tensor:
+    if uniform_B is not None:
+        totals_BV = weights_BV.cumsum(-1)
+        return torch.searchsorted(totals_BV, uniform_B[:, None].clamp(min=1e-30) * totals_BV[:, -1:])[:, 0]
     # What `multinomial` does, less its check of the weights, which waits for the device.
     return (weights_BV / torch.empty_like(weights_BV).exponential_(generator=generator)).argmax(-1)

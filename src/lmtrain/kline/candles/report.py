@@ -50,9 +50,11 @@ def _sheets(sheets: list[dict]) -> list[str]:
 
 def _period(times: pd.Series) -> str:
     step = period(times.array.asi8, np.ones(len(times) - 1, bool))
-    if step is None:
-        return ""
-    seconds = step / 1e6
+    return "" if step is None else period_in_words(step)
+
+
+def period_in_words(microseconds: int) -> str:
+    seconds = microseconds / 1e6
     unit, length = next((item for item in _UNITS.items() if seconds >= 0.92 * item[1]), ("second", 1))
     count = round(seconds / length) if length >= _UNITS["month"] else round(seconds / length, 3)
     return f"{count:g} {unit}{'s' * (count != 1)}"
