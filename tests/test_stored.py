@@ -40,6 +40,7 @@ def test_a_stored_run_can_be_extended(folder):
     overrides = [f"{name}={json.dumps(value)}" for name, value in settings.items() if "fingerprint" not in name]
     overrides.remove(f'experiment="{folder.name}"')
     data = STORED / read(folder / "expected.json")["path"]
+    overrides += [f"tokenizer={folder}"] * (folder.name == "kline_predictor")
     run = lmtrain.train(folder.name, *overrides, f"data.path={data}", "run_dir=run", "trainer.max_steps=22")
     assert run.results["step"] == 22
     assert "Continuing from step 20" in (run.path / "train.log").read_text()

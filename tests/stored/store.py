@@ -13,9 +13,11 @@ from unittest import mock
 import lmtrain
 from lmtrain.core.stored import FORMAT_VERSION
 
+CANDLES = ("data.path=candles.csv", "data.lookback=6", "data.horizon=1", "model.layers=1")
 TEXT = ("data.path=animals.txt", "data.context=16", "data.vocab_size=280")
 RUNS = {
-    "kline_tokenizer": ("data.path=candles.csv", "data.lookback=6", "data.horizon=1", "model.layers=1"),
+    "kline_tokenizer": CANDLES,
+    "kline_predictor": (*CANDLES, "tokenizer=format1/kline_tokenizer"),
     "transformer_lm": (*TEXT, "model.layers=1"),
     "transformer_lm_classic": (*TEXT, "model.layers=1", "data.mode=packed", "data.hub=null", "data.split=null"),
     "transformer_mlm": (*TEXT, "model.layers=1"),

@@ -89,3 +89,37 @@ def test_rows_of_units_or_translations_under_the_header_are_passed_over():
 def test_columns_may_be_aligned_with_spaces():
     table = CLEAN.assign(time=CLEAN["timestamps"].dt.time, timestamps=CLEAN["timestamps"].dt.date)
     assert_frame_equal(read(table.to_string(index=False)), CLEAN)
+
+
+@pytest.mark.parametrize(
+    "units", [",-,-,-,-,-,-", ",USD,USD,USD,USD,,", ",USD,USD,USD,USD", ",USD,USD,USD,USD,shares,USD"]
+)
+def test_a_row_of_units_names_no_symbol(units):
+    header, rest = VALUES.to_csv().split("\n", 1)
+    assert_frame_equal(read(f"{header}\n{units}\n{rest}"), CLEAN)
+
+
+def test_a_separator_may_end_each_header_row():
+    text = f"Price,{','.join(CHANNELS)}\nTicker{',XY' * 6}\n{VALUES.to_csv(header=False)}"
+    assert_frame_equal(read(text.replace("\n", ",\n")), CLEAN.assign(symbol="XY"))
+
+
+def test_the_titles_of_header_rows_may_stand_in_any_column():
+    rows = VALUES.reset_index()[[*CHANNELS, "timestamps"]].to_csv(index=False, header=False)
+    candles = read(f"{','.join(CHANNELS)},Price\n{'XY,' * 6}Ticker\n,,,,,,Date\n{rows}")
+    assert_frame_equal(candles, CLEAN.assign(symbol="XY"))
+
+
+@pytest.mark.parametrize("zero", ["\uff10", "\u0660"])
+def test_digits_of_any_script_are_read(zero):
+    digits = {ord("0") + digit: ord(zero) + digit for digit in range(10)}
+    assert_frame_equal(read(VALUES.to_csv().translate(digits)), CLEAN)
+
+
+def test_a_number_with_a_point_is_not_taken_for_a_date():
+    epochs = CLEAN["timestamps"].astype("int64").astype(str) + ".0"
+    table = CLEAN.assign(timestamps=epochs, trades=2631.0)[["timestamps", *CHANNELS, "trades"]]
+    candles = read(table.to_csv(index=False, header=False))
+    assert candles["timestamps"].dt.tz_localize(None).equals(CLEAN["timestamps"])
+    with pytest.raises(UserError, match="If it is a spreadsheet's"):
+        read("date,open,high,low,close,volume\n43102,10,12,9,11,18151900.0\n43103,11,12,9,11,16886600.0\n")

@@ -1,5 +1,6 @@
 """Where a sheet's title ends, which rows are its header, and where its candles start."""
 
+import itertools
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -89,10 +90,14 @@ def _unmerged(row: Row) -> Row:
 def _by_symbol(labels: Row, symbols: Row) -> dict[str, list[int]]:
     """Empty, unless each symbol has all four prices."""
     groups: dict[str, list[int]] = {}
-    for place, (label, symbol) in enumerate(zip(labels, symbols, strict=False)):
-        if symbol and role_of(label) in CHANNELS:
+    for place, (label, symbol) in enumerate(zip(labels, itertools.chain(symbols, itertools.repeat("")), strict=False)):
+        is_trailing = not symbol and label in labels[:place]  # an empty column, taken for part of a merged cell
+        if role_of(label) in CHANNELS and not is_trailing:
             groups.setdefault(symbol, []).append(place)
-    groups = {symbol: places for symbol, places in groups.items() if places != [0]}  # the rows' titles: Price, Ticker
+    # One column may hold the rows' titles: Price, Ticker.
+    groups = {one: places for one, places in groups.items() if places != [0] and role_of(one) != "symbol"}
+    if not all(any(map(str.isalnum, symbol)) for symbol in groups):  # a row of units, with dashes or blanks
+        return {}
     whole = ({role_of(labels[place]) for place in places} >= {*PRICES} for places in groups.values())
     return groups if all(whole) else {}
 

@@ -44,7 +44,7 @@ def read_numbers(table: Table, places: Iterable[int], decimal: str | None, separ
 
 def _bare(table: Table, place: int) -> pd.Series:
     """Only digits, marks, a sign and an exponent; missing for a blank."""
-    text = table.text(place).mask(table.blank(place))
+    text = table.figures(place).mask(table.blank(place))
     if text.str.fullmatch(r"[\d.,]*").where(text.notna(), True).all():
         return text
     text = text.str.normalize("NFKC")

@@ -1,10 +1,14 @@
 """A sheet's cells below its header, and refusals that name one of them."""
 
+import re
+import unicodedata
 from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from lmtrain.core.errors import UserError
 from lmtrain.core.files import FORMULA_START
@@ -33,6 +37,15 @@ class Table:
         if cells.dtype.kind == "f" and (cells.dropna() % 1 == 0).all() and not cells.abs().max() >= 2**63:
             cells = cells.astype("Int64")  # a blank has turned whole numbers into floats
         return cells.astype(str).fillna("").str.strip()
+
+    def figures(self, place: int) -> pd.Series:
+        """The text of numbers or times, with the digits of any script as 0 to 9."""
+        text = self.text(place)
+        if not pc.any(pc.match_substring_regex(pa.array(text), r"[^\P{Nd}0-9]")).as_py():
+            return text
+        return text.map(
+            lambda cell: re.sub(r"\d", lambda digit: str(int(digit[0])), unicodedata.normalize("NFKC", cell))
+        )
 
     def blank(self, place: int) -> pd.Series:
         return self.text(place).isin(BLANKS) if self.is_text(place) else self.cells[place].isna()

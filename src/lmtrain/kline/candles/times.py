@@ -34,7 +34,9 @@ class UnsettledDates(UserError):
 
 
 def looks_like_written_time(cell: str) -> bool:
-    return bool(_LOOKS_WRITTEN.match(cell.strip()))
+    if re.fullmatch(NUMBER, cell := cell.strip()):  # most are prices or volumes
+        return bool(re.fullmatch(r"(18|19|20)\d\d\.(0?[1-9]|1[0-2])", cell))
+    return bool(_LOOKS_WRITTEN.match(cell))
 
 
 def looks_like_time(cell: str) -> bool:
@@ -56,7 +58,7 @@ def read_times(table: Table, place: int, clock: int | None, order: str | None) -
         times, order = _from_text(table, place, order)
     if clock is None:
         return times, order
-    text = _with_colons(table.text(clock).str.removeprefix("0 days "))
+    text = _with_colons(table.figures(clock).str.removeprefix("0 days "))
     parts = _split(text)
     of_day = _each_distinct(parts["clock"], _time_of_day, "m8[us]")
     problem = "is not a time of day. Correct it or remove the row; it can look like 09:30:00"
@@ -76,6 +78,7 @@ def _from_text(table: Table, place: int, order: str | None) -> tuple[pd.Series, 
         with suppress(pa.ArrowInvalid):
             if looks_like_written_time(text.iloc[0]):
                 return pa.array(text).cast(pa.timestamp("us", zone)).to_pandas().set_axis(text.index), None
+    text = table.figures(place)
     if (rounded := text.str.fullmatch(r"\d(?:[.,]\d{0,5})?[eE]\+?\d+")).mean() > 0.5:
         table.refuse(rounded, place, "was rounded by a spreadsheet. Export the file again, and do not save it there")
     if text.str.fullmatch(NUMBER).mean() > 0.5:
