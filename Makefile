@@ -7,7 +7,7 @@ EXPERIMENT ?= kline_tokenizer
 ARGS ?=
 BIN := .venv/bin
 
-.PHONY: install run test lint
+.PHONY: install run test lint bench
 
 install: .venv/installed
 
@@ -22,6 +22,11 @@ run: install
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+# make bench DATA=folder PEERS=folder; benchmarks/speed.py says what they hold.
+bench: install
+	$(BIN)/pip install --quiet --editable '.[bench]'
+	$(BIN)/python benchmarks/speed.py '$(DATA)' '$(PEERS)' "$$(mktemp -d)/bench" $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -12,7 +12,14 @@ from lmtrain.kline import KlineTokenizer, TokenizerConfig
 
 SHORT_WINDOWS = ("data.lookback=12", "data.horizon=3")  # windows of 16
 # No loss term over the whole batch, and no optimiser that magnifies rounding: dividing a batch changes nothing.
-DIVISIBLE = ("model.zeta=0", "model.decorrelation=0", "trainer.max_steps=3", "optim=adamw", "optim.eps=1e-3")
+DIVISIBLE = (
+    "model.zeta=0",
+    "model.decorrelation=0",
+    "model.evenness=0",
+    "trainer.max_steps=3",
+    "optim=adamw",
+    "optim.eps=1e-3",
+)
 
 
 def random_candles(rows=400, symbol="ACME", seed=0, start="2020-01-01", price=100.0):

@@ -11,7 +11,8 @@ model:
   beta: 0.0
   zeta: 0.01
   sharpness: 1.5
-  # It would rearrange the codes of a model that was trained without it.
+  # These would rearrange the codes of a model that was trained without them.
   decorrelation: {scratch: 1.0, fine_tune: 0.0}
+  evenness: {scratch: 0.03, fine_tune: 0.0}
 trainer:
-  max_steps: 2500
+  max_steps: 3000

@@ -33,7 +33,8 @@ from lmtrain.stages import Request
 
 log = logging.getLogger(__name__)
 
-COMPILE_FROM_STEPS = 10_000
+# Compiling takes about a minute, and saves about a quarter. Either of these is several minutes of training.
+COMPILE_FROM_STEPS, COMPILE_FROM_WEIGHT_STEPS = 10_000, 4e9
 # Changing these does not make it another run. Paths count through the fingerprints of what they hold.
 _INCIDENTAL = ("checkpoint_every", "data.workers", "trainer.log_every_n_steps")
 # These may change as a run goes on, within rules of their own.
@@ -165,7 +166,7 @@ class Experiment:
         trainer |= resolve_hardware(**trainer)
         batching = self._divide_batch()
         self._resolve_steps(module)
-        self._resolve_compile()
+        self._resolve_compile(module)
         steps, stopping = trainer["max_steps"], {name: asked[name] for name in _STOPPING}
         if before and steps <= before["steps"]:
             was = before["stopping"] | {"trainer.max_steps": before["steps"]}
@@ -201,10 +202,12 @@ class Experiment:
             if settings[name] == "epoch":
                 settings[name] = rounded_up(epoch)
 
-    def _resolve_compile(self) -> None:
+    def _resolve_compile(self, module: TaskModule) -> None:
         settings, trainer = self.settings, self.settings["trainer"]
         if settings["compile"] == "auto":
-            settings["compile"] = trainer["max_steps"] >= COMPILE_FROM_STEPS and hardware.has_compiler()
+            weights = sum(weight.numel() for weight in module.network.parameters())
+            repays = trainer["max_steps"] >= min(COMPILE_FROM_STEPS, COMPILE_FROM_WEIGHT_STEPS / weights)
+            settings["compile"] = repays and hardware.has_compiler()
         elif settings["compile"] and trainer["accelerator"] == "cpu" and not hardware.has_compiler():
             raise UserError("compile=true needs a C++ compiler. Install g++, or set compile=false.")
 

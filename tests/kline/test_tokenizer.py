@@ -136,3 +136,11 @@ def test_a_damaged_file_is_named(tmp_path, name, content, message):
     (tmp_path / name).write_text(content)
     with pytest.raises(UserError, match=message):
         KlineTokenizer.from_pretrained(tmp_path)
+
+
+def test_unevenness_is_0_for_every_code_alike_and_grows_as_codes_go_unused():
+    codes = bsq.corners(bsq.unpack(torch.arange(64), 6))[:, None]
+    whole, half, one = (float(bsq.unevenness(used)) for used in (codes, codes[:32], codes[:1]))
+    assert whole == pytest.approx(0, abs=1e-5)
+    assert one == pytest.approx(6 * half, rel=1e-3)
+    assert 0.3 < half < 0.7

@@ -4,6 +4,8 @@ import ctypes
 import os
 import platform
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -26,6 +28,16 @@ def best_precision(device_type: str) -> str:
         return "bf16-mixed"
     # fp16 pays from Volta on, the first GPUs with tensor cores.
     return "16-mixed" if device_type == "cuda" and torch.cuda.get_device_capability() >= (7, 0) else "32-true"
+
+
+@contextmanager
+def tf32(allowed: bool) -> Iterator[None]:
+    """Whether a GPU may round the inputs of float32 matmuls to 10 bits."""
+    before, torch.backends.cuda.matmul.allow_tf32 = torch.backends.cuda.matmul.allow_tf32, allowed
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = before
 
 
 def has_compiler() -> bool:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torchmetrics import Metric
 
+from lmtrain.core import hardware
 from lmtrain.core.data import TaskData
 from lmtrain.core.errors import UserError
 from lmtrain.core.optim import OptimizerFactory
@@ -128,12 +129,17 @@ class TaskModule(LightningModule, ABC):
         return bool(blocks)
 
     @contextmanager
+    def in_float32(self) -> Iterator[None]:
+        with torch.autocast(self.device.type, enabled=False), hardware.tf32(False):
+            yield
+
+    @contextmanager
     def as_loaded(self) -> Iterator[None]:
         """Uncompiled, in float32 and out of training mode: the model that users will load."""
         was_training = self.network.training
         self.network.eval()
         try:
-            with torch.autocast(self.device.type, enabled=False), torch.compiler.set_stance("force_eager"):
+            with self.in_float32(), torch.compiler.set_stance("force_eager"):
                 yield
         finally:
             self.network.train(was_training)

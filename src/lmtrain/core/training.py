@@ -89,7 +89,8 @@ class Training:
             self.board.list_settings(self.swept, self.compared)
         last = self.run.last_checkpoint if self.resumed_step else None
         try:
-            self.trainer.fit(self.module, self.data, ckpt_path=last, weights_only=True)
+            with hardware.tf32(self.trainer.strategy.root_device.type == "cuda"):
+                self.trainer.fit(self.module, self.data, ckpt_path=last, weights_only=True)
         finally:
             self.trainer.fit_loop.teardown()  # after an error in validation, Lightning leaves the loader's workers
 

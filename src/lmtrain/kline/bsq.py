@@ -4,7 +4,11 @@ Shapes: B batch, T time, N = B * T, L bits.
 """
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+
+_SURENESS = 1.3  # of a bit, for `unevenness`; a surer one buys more codes, and costs accuracy
+_EVEN_BITS = 10  # the most that it looks at, as its cost doubles with each
 
 
 def quantise(z_BTL: Tensor, sharpness: float = 0.0) -> Tensor:
@@ -29,6 +33,10 @@ def pack(bits_BTL: Tensor) -> Tensor:
 def unpack(ids_BT: Tensor, bits: int) -> Tensor:
     if (ids_BT >> bits).any():
         raise ValueError(f"Token ids must lie between 0 and {2**bits - 1}.")
+    return _bits_of(ids_BT, bits)
+
+
+def _bits_of(ids_BT: Tensor, bits: int) -> Tensor:
     return (ids_BT[..., None] >> torch.arange(bits, device=ids_BT.device)) & 1
 
 
@@ -47,6 +55,15 @@ def correlation(z_BTL: Tensor) -> Tensor:
     z_NL = z_BTL.flatten(0, 1)
     bits = z_NL.size(1)
     return (z_NL.T @ z_NL / len(z_NL) - torch.eye(bits, device=z_NL.device) / bits).square().sum()
+
+
+def unevenness(z_BTL: Tensor) -> Tensor:
+    """In nats, how far the batch is from using every code of these bits alike, were each bit a little unsure."""
+    z_NL = z_BTL[:, ::4, :_EVEN_BITS].flatten(0, 1)  # neighbours say much the same
+    bits = z_NL.size(1)
+    codes_VL = corners(_bits_of(torch.arange(2**bits, device=z_NL.device), bits))
+    use_V = (F.normalize(z_NL, dim=1) @ (_SURENESS * bits * codes_VL.T)).softmax(1).mean(0)
+    return (use_V * (use_V * len(use_V) + 1e-8).log()).sum()
 
 
 def _entropy(p: Tensor) -> Tensor:

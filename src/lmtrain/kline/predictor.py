@@ -12,10 +12,11 @@ from lmtrain.core.files import StrPath, user_path
 from lmtrain.kline import bsq, kronos_format
 from lmtrain.kline.calendar import FIELDS
 from lmtrain.kline.predictor_config import FINE_HEADS, PredictorConfig
-from lmtrain.nn.attention import NORM_EPS, attend, rotate, rotation_at
+from lmtrain.nn.attention import attend, rotate, rotation_at
 from lmtrain.nn.block import Block, HiddenLayer, Stack
 from lmtrain.nn.fork import Fork
 from lmtrain.nn.loss import cross_entropy
+from lmtrain.nn.norm import RMSNorm
 
 
 class KlinePredictor(nn.Module):
@@ -28,10 +29,10 @@ class KlinePredictor(nn.Module):
         self.calendar = nn.ModuleDict({name: nn.Embedding(rows, width) for name, rows in FIELDS.items()})
         self.token_dropout = nn.Dropout(config.token_dropout)
         self.transformer = Stack(Block(width, config.heads, ff_width, **config.dropouts) for _ in range(config.layers))
-        self.norm = nn.RMSNorm(width, NORM_EPS)
+        self.norm = RMSNorm(width)
         self.coarse_head = nn.Linear(width, 2**s1_bits)
         self.fine_attention = FineAttention(width)
-        self.fine_norm = nn.RMSNorm(width, NORM_EPS)
+        self.fine_norm = RMSNorm(width)
         self.fine_head = nn.Linear(width, 2**s2_bits)
         self._initialise()
 

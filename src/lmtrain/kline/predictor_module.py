@@ -61,7 +61,7 @@ class PredictorModule(TaskModule):
 
     def tokens(self, batch: Batch) -> Tensor:
         x_BTC, calendar_BT5 = batch
-        with torch.autocast(self.device.type, enabled=False):  # or training would see other tokens than a forecast
+        with self.in_float32():  # or training would see other tokens than a forecast
             return torch.cat([torch.stack(self.tokenizer.encode(x_BTC), -1), calendar_BT5.long()], -1)
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:

@@ -58,9 +58,11 @@ class KlineTokenizer(nn.Module):
         coarse_mse, mse = F.mse_loss(coarse_BTC, x_BTC), F.mse_loss(full_BTC, x_BTC)
         with torch.autocast(z_BTL.device.type, enabled=False):  # small differences of sums over the whole batch
             commitment, correlation = bsq.commitment(z_BTL), bsq.correlation(z_BTL)
+            uneven = bsq.unevenness(z_BTL[..., : config.s1_bits]) if config.evenness else 0.0
         position_entropy, batch_entropy = bsq.entropies(z_BTL)
         entropy = config.gamma0 * position_entropy - config.gamma * batch_entropy
         bsq_loss = config.beta * commitment + config.zeta * entropy + config.decorrelation * correlation
+        bsq_loss = bsq_loss + config.evenness * uneven
         return {
             "loss": (coarse_mse + mse + bsq_loss) / 2,
             "mse": mse,

@@ -37,6 +37,7 @@ class TokenizerConfig:
     # Aids to training that upstream lacks. They leave what a trained network computes unchanged; 0 turns each off.
     sharpness: NonNegative = 0.0  # of the quantiser's gradient
     decorrelation: NonNegative = 0.0  # weighs the correlation between bits
+    evenness: NonNegative = 0.0  # weighs the uneven use of coarse codes
 
     def __post_init__(self) -> None:
         check_heads(self.width, self.heads)

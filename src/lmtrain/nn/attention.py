@@ -9,8 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lmtrain.nn.norm import RMSNorm
+
 Rotation = tuple[Tensor, Tensor]
-NORM_EPS = 1e-5
+PLAIN_ATTENTION_UP_TO = 256  # tokens; its memory grows with their square
 
 
 def rotary_frequencies(head_size: int, device: torch.device | None = None, base: float = 10_000) -> Tensor:
@@ -34,10 +36,20 @@ def attend(q: Tensor, k: Tensor, v: Tensor, dropout: float, mask: Tensor | None 
     """On (B, T, H, K). Keys and values may have fewer heads than the queries."""
     q, k, v = (part.transpose(1, 2) for part in (q, k, v))
     if q.is_cpu:  # where the 16-bit kernel's backward pass is slow
+        if v.dtype == torch.bfloat16 and mask is None and k.shape == q.shape and q.size(2) <= PLAIN_ATTENTION_UP_TO:
+            return _by_matmuls(q, k, v, dropout, causal).transpose(1, 2)
         q, k, v = q.float(), k.float(), v.float()
     with torch.autocast("cpu", enabled=False):
         y = F.scaled_dot_product_attention(q, k, v, mask, dropout, causal, enable_gqa=k.size(1) != q.size(1))
     return y.transpose(1, 2)
+
+
+def _by_matmuls(q: Tensor, k: Tensor, v: Tensor, dropout: float, causal: bool) -> Tensor:
+    """On (B, H, T, K)."""
+    length, head_size = q.shape[2:]
+    bias_TT = v.new_full((length, length), -torch.inf if causal else 0).triu(1)
+    scores = torch.baddbmm(bias_TT, q.flatten(0, 1), k.flatten(0, 1).mT, alpha=head_size**-0.5)
+    return (F.dropout(scores.softmax(-1), dropout) @ v.flatten(0, 1)).view(q.shape)
 
 
 @dataclass
@@ -66,8 +78,8 @@ class Attention(nn.Module):
         self.heads = [heads, kv_heads or heads, kv_heads or heads]  # of queries, keys and values
         self.dropout = dropout
         self.qkv = nn.Linear(width, sum(self.heads) * self.head_size, bias)
-        self.q_norm = nn.RMSNorm(self.head_size, NORM_EPS) if qk_norm else None
-        self.k_norm = nn.RMSNorm(self.head_size, NORM_EPS) if qk_norm else None
+        self.q_norm = RMSNorm(self.head_size) if qk_norm else None
+        self.k_norm = RMSNorm(self.head_size) if qk_norm else None
         self.out = nn.Linear(width, width, bias)
 
     @property

@@ -4,7 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lmtrain.nn.attention import NORM_EPS, Attention, Rotation, Scope, rotation_at
+from lmtrain.nn.attention import Attention, Rotation, Scope, rotation_at
+from lmtrain.nn.norm import RMSNorm
 
 
 class HiddenLayer(nn.Module):
@@ -25,10 +26,10 @@ class Block(HiddenLayer):
         qk_norm: bool = False,
     ) -> None:
         super().__init__()
-        self.attention_norm = nn.RMSNorm(width, NORM_EPS)
+        self.attention_norm = RMSNorm(width)
         self.attention = Attention(width, heads, attention_dropout, kv_heads, bias, qk_norm)
         self.residual_dropout = nn.Dropout(residual_dropout)
-        self.ff_norm = nn.RMSNorm(width, NORM_EPS)
+        self.ff_norm = RMSNorm(width)
         self.gate_up = nn.Linear(width, 2 * ff_width, bias=False)
         self.down = nn.Linear(ff_width, width, bias=False)
         self.ff_dropout = nn.Dropout(ff_dropout)

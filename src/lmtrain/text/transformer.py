@@ -10,9 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lmtrain.nn.attention import NORM_EPS, Rotation, Scope, rotary_frequencies, rotation_at
+from lmtrain.nn.attention import Rotation, Scope, rotary_frequencies, rotation_at
 from lmtrain.nn.block import Block
 from lmtrain.nn.cache import Cache
+from lmtrain.nn.norm import RMSNorm
 from lmtrain.nn.packing import Packed, Packing
 from lmtrain.text.config import ClassicConfig, TextConfig, TransformerConfig
 
@@ -74,7 +75,7 @@ class Transformer(TextNetwork):
         super().__init__(config, vocab_size)
         self.embed = nn.Embedding(vocab_size + self.extra_embeddings, config.width)
         self.build_layers()
-        self.norm = nn.RMSNorm(config.width, NORM_EPS)
+        self.norm = RMSNorm(config.width)
         self.head = None if config.tie_embeddings else nn.Linear(config.width, vocab_size, bias=False)
         nn.init.normal_(self.embed.weight, std=0.05)
         if config.init_std:

@@ -1,0 +1,168 @@
+"""The language models beside nanoGPT, transformers and litgpt. `speed.py` runs these."""
+
+import math
+import pickle
+import re
+import shutil
+import statistics
+import subprocess
+import sys
+import time
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from processes import train
+from timing import US, compare, in_turn, now, steps_beside
+
+import lmtrain
+from lmtrain.core import hardware
+from lmtrain.nn.sampling import sample
+from lmtrain.text.config import TransformerConfig
+from lmtrain.text.generation import continue_prompts
+from lmtrain.text.transformer import Transformer
+
+NATS_A_CHARACTER = 1.88
+NANOGPT_ON_CPU = {"device": "cpu", "compile": False, "eval_iters": 20, "log_interval": 1, "block_size": 64}
+NANOGPT_ON_CPU |= {"batch_size": 12, "n_layer": 4, "n_head": 4, "n_embd": 128, "dropout": 0.0}
+NANOGPT_ON_CPU |= {"max_iters": 2000, "lr_decay_iters": 2000}
+LLAMA = {"width": 256, "layers": 4, "heads": 4, "ff_width": 704, "qk_norm": False}
+VOCABULARY, ROWS, CONTEXT = 2048, 8, 256
+
+
+def _nanogpt(text: str, checkout: Path, folder: Path) -> tuple[float, float, float]:
+    """Its seconds of training without evaluations, those of its process, and its last validation loss."""
+    shutil.copytree(checkout, folder, ignore=shutil.ignore_patterns(".git"))
+    letters, tokens = np.unique(list(text), return_inverse=True)
+    data = folder / "data/shakespeare_char"
+    for name, part in zip(("train", "val"), np.split(tokens.astype(np.uint16), [int(0.9 * len(text))]), strict=True):
+        part.tofile(data / f"{name}.bin")
+    (data / "meta.pkl").write_bytes(pickle.dumps({"vocab_size": len(letters)}))
+    options, began = [f"--{name}={value}" for name, value in NANOGPT_ON_CPU.items()], time.perf_counter()
+    line = [sys.executable, "train.py", "config/train_shakespeare_char.py", *options]
+    printed = subprocess.run(line, cwd=folder, capture_output=True, text=True, check=True).stdout
+    whole = time.perf_counter() - began
+    steps = [float(ms) for step, ms in re.findall(r"iter (\d+):.*time ([\d.]+)ms", printed) if int(step) % 250]
+    return 2 * statistics.mean(steps), whole, float(re.findall(r"val loss ([\d.]+)", printed)[-1])
+
+
+def time_to_loss(data: Path, peers: Path, out: Path) -> None:
+    """Ours is the default recipe with the least budget, in tens of steps, that is as good on the whole split."""
+    path = data / "tinyshakespeare.txt"
+    training, whole, loss = _nanogpt(path.read_text(), peers / "nanoGPT", out / "nanoGPT")
+    runs, steps = [], 60
+    for seed in range(3):
+        while True:
+            name = f"to_loss_{seed}_{steps}"
+            settings = f"data.path={path}", f"data.cache_dir={out / name}.cache", f"seed={seed}"
+            results = train(out / name, "experiment=transformer_lm", *settings, f"trainer.max_steps={steps}")
+            if results["metrics"]["val/bits_per_byte"] * math.log(2) <= NATS_A_CHARACTER:
+                break
+            steps += 10
+        runs.append(results)
+    print(f"nanoGPT ends at {loss:.3f} nats a character; we take {[run['step'] for run in runs]} steps")
+    compare(f"to {NATS_A_CHARACTER} nats a character, training", [training], [run["train_seconds"] for run in runs], 10)
+    compare("  as a whole process", [whole], [run["seconds"] for run in runs], 5)
+
+
+def _transformers_llama(sizes: dict) -> torch.nn.Module:
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    names = {"hidden_size": "width", "num_hidden_layers": "layers", "intermediate_size": "ff_width"}
+    settings = {theirs: sizes[ours] for theirs, ours in (names | {"num_attention_heads": "heads"}).items()}
+    return LlamaForCausalLM(LlamaConfig(vocab_size=VOCABULARY, tie_word_embeddings=True, **settings))
+
+
+def _trainer_steps(out: Path, steps: int, compiled: bool) -> list[float]:
+    from transformers import Trainer, TrainerCallback, TrainingArguments
+    from transformers.trainer_callback import PrinterCallback
+
+    ends = []
+
+    class Clock(TrainerCallback):
+        def on_step_end(self, *arguments, **others) -> None:
+            ends.append(now())
+
+    rows = [{"input_ids": row, "labels": row} for row in torch.randint(VOCABULARY, (1000, CONTEXT))]
+    options = {"use_cpu": True, "bf16": hardware.has_fast_bf16("cpu"), "torch_compile": compiled, "disable_tqdm": True}
+    options |= {"per_device_train_batch_size": ROWS, "max_steps": steps + 4, "save_strategy": "no", "report_to": []}
+    trainer = Trainer(
+        _transformers_llama(LLAMA), TrainingArguments(out, **options), train_dataset=rows, callbacks=[Clock]
+    )
+    trainer.remove_callback(PrinterCallback)
+    trainer.train()
+    return np.diff(ends)[3:].tolist()
+
+
+def _litgpt_step(compiled: bool):
+    """What the loop of `litgpt pretrain` does with a batch."""
+    from litgpt import GPT, Config
+    from litgpt.utils import chunked_cross_entropy
+
+    sizes = {"n_embd": LLAMA["width"], "n_layer": LLAMA["layers"], "n_head": LLAMA["heads"], "block_size": CONTEXT}
+    shape = {"rotary_percentage": 1.0, "parallel_residual": False, "bias": False, "norm_class_name": "RMSNorm"}
+    shape |= {"mlp_class_name": "LLaMAMLP", "intermediate_size": LLAMA["ff_width"], "padded_vocab_size": VOCABULARY}
+    network = GPT(Config(**sizes, **shape))
+    network.transformer.wte.weight = network.lm_head.weight
+    optimizer = torch.optim.AdamW(network.parameters(), fused=True)
+    forward = torch.compile(network) if compiled else network
+
+    def step(batch) -> None:
+        with torch.autocast("cpu", enabled=hardware.has_fast_bf16("cpu")):
+            logits = forward(batch.tokens)
+        chunked_cross_entropy(logits.float(), batch.targets).backward()
+        torch.nn.utils.clip_grad_norm_(network.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def training_tokens(data: Path, peers: Path, out: Path, steps: int = 30) -> None:
+    """All three have the same sizes, batch, precision and fused AdamW. The Trainer has its turn after the others."""
+    settings = [f"model.{name}={value}" for name, value in LLAMA.items()]
+    settings += [f"data.path={data / 'tinyshakespeare.txt'}", f"data.batch_size={ROWS}", f"data.context={CONTEXT}"]
+    for compiled in (False, True):
+        litgpt = {"litgpt": _litgpt_step(compiled)}
+        times = steps_beside(
+            lambda _, peer=litgpt: peer, steps, "transformer_lm", *settings, "optim=adamw", f"compile={compiled}"
+        )
+        times["transformers' Trainer"] = _trainer_steps(out / "trainer", steps, compiled)
+        for peer in sorted(times.keys() - {US}):
+            compare(f"a step of {ROWS * CONTEXT:,} tokens, {peer}, compile={compiled}", times[peer], times[US], 1.2)
+
+
+def _decode(network, prompts: list[list[int]], steps: int, temperature: float = 0) -> None:
+    """With no end token, so that every row goes the whole way."""
+    pick = partial(sample, temperature=temperature, generator=torch.Generator().manual_seed(0))
+    assert len(list(continue_prompts(network, prompts, CONTEXT, -1, steps, pick))) == steps
+
+
+def generated_tokens(data: Path, peers: Path, out: Path, steps: int = 128) -> None:
+    """Greedy, in float32, with random weights."""
+    ours, theirs = Transformer(TransformerConfig(**LLAMA), VOCABULARY).eval(), _transformers_llama(LLAMA).eval()
+    for rows in (1, 16):
+        prompts = torch.randint(VOCABULARY, (rows, 16))
+        options = {"min_new_tokens": steps, "max_new_tokens": steps, "do_sample": False, "pad_token_id": 0}
+        generate = partial(theirs.generate, prompts, attention_mask=torch.ones_like(prompts), **options)
+        times = in_turn({"transformers": generate, US: partial(_decode, ours, prompts.tolist(), steps)}, 7)
+        compare(f"generating {steps} tokens for {rows} prompt(s), transformers", times["transformers"], times[US], 2)
+
+
+def recursive_decoding(data: Path, peers: Path, out: Path, steps: int = 64) -> None:
+    """Routers must be trained to route. The plain network's weights do not change its cost, so they are random."""
+    path = data / "tinyshakespeare.txt"
+    larger = "model.width=256", "model.heads=4", "model.layers=14", "data.batch_size=4", "trainer.max_steps=150"
+    for name, overrides in (("default", ()), ("larger", larger)):
+        depth = train(out / f"mor_{name}", "experiment=mor_lm", f"data.path={path}", *overrides)["metrics"][
+            "val/mean_depth"
+        ]
+        model = lmtrain.load(out / f"mor_{name}")
+        sizes = {size: model.network.config.sizes[size] for size in ("width", "heads", "layers")}
+        networks = {"plain": Transformer(TransformerConfig(**sizes), model.tokenizer.size).eval(), "mor": model.network}
+        for rows in (64, 256):
+            prompts = np.reshape(model.tokenizer.encode(path.read_text()[-50_000:])[: 16 * rows], (rows, 16)).tolist()
+            times = in_turn({kind: partial(_decode, one, prompts, steps, 0.8) for kind, one in networks.items()}, 3)
+            title = f"decoding {rows} rows, width {sizes['width']}, {sizes['layers']} layers, mean depth {depth:.2f}"
+            compare(title, times["plain"], times["mor"], 1.3)
