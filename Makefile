@@ -26,6 +26,7 @@ test: install
 # make bench DATA=folder PEERS=folder; benchmarks/speed.py says what they hold.
 bench: install
 	$(BIN)/pip install --quiet --editable '.[bench]'
+	$(BIN)/pip install --quiet --no-deps litgpt==0.5.13  # its pin of huggingface-hub would hold transformers back
 	$(BIN)/python benchmarks/speed.py '$(DATA)' '$(PEERS)' "$$(mktemp -d)/bench" $(ARGS)
 
 lint: install

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from processes import report, train
 
-TINY = ("experiment=kline_tokenizer", "debug=smoke", "model.layers=1", "data.lookback=8", "data.horizon=0")
-TINY += ("optim=adamw", "compile=false", "eval_every=500", "checkpoint_every=500", "trainer.log_every_n_steps=10")
+# The cheapest steps that there are, at the default intervals. Resuming is the same code for every model.
+TINY = (f"--config-dir={Path(__file__).parents[1] / 'examples/spirals'}", "experiment=spirals", "eval_every=500")
 DEFAULTS = ("kline_tokenizer", "kline_predictor", "transformer_lm", "transformer_mlm", "mor_lm", "seq2seq")
 
 

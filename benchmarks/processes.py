@@ -9,7 +9,7 @@ from pathlib import Path
 
 
 def start(run_dir: Path, *overrides: str) -> subprocess.Popen:
-    line = [sys.executable, "-m", "lmtrain.run", f"run_dir={run_dir}", *overrides]
+    line = [sys.executable, "-m", "lmtrain.run", *overrides, f"run_dir={run_dir}"]
     with run_dir.with_name(f"{run_dir.name}.txt").open("a") as output:
         return subprocess.Popen(line, stdout=output, stderr=output)
 

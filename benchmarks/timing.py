@@ -85,8 +85,8 @@ def watch(experiment: str, *overrides: str, steps: int | None = None, peers: Cal
     """Trains for `steps` of the run's own budget, or to its end. `peers` gives their steps, from our module."""
     stopwatch, build = Stopwatch(steps, peers), training.build_trainer
 
-    def with_stopwatch(settings, eval_every, callbacks, logger):
-        return build(settings, eval_every, [*callbacks, stopwatch], logger)
+    def with_stopwatch(settings, eval_every, callbacks, loggers):
+        return build(settings, eval_every, [*callbacks, stopwatch], loggers)
 
     patch = mock.patch.object(training, "build_trainer", with_stopwatch)
     with (

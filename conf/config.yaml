@@ -21,6 +21,10 @@ eval_every: 500 # optimiser steps, or `epoch`
 checkpoint_every: 500 # likewise
 compile: auto
 
+# Lightning's own, by name: callbacks.rate._target_=lightning.pytorch.callbacks.LearningRateMonitor
+callbacks: {}
+loggers: {}
+
 early_stopping:
   patience: null # validations in a row without a new best
   target: null # a value of the monitored metric

@@ -138,7 +138,7 @@ def test_the_slurm_preset_submits_jobs_that_are_warned_before_their_time_is_up(c
 
 def test_a_missing_extra_is_named_with_its_install_command(candle_file):
     Path("hydra_plugins.py").write_text("__path__ = []")  # it hides those that are installed
-    assert "pip install '.[optuna]'" in finish(start(candle_file, "sweep", "sweep=optuna"), 1)[1]
+    assert "-m pip install 'lmtrain[optuna]'" in finish(start(candle_file, "sweep", "sweep=optuna"), 1)[1]
 
 
 def job(folder, score, headline="val/bleu", **settings):

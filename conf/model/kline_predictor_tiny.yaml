@@ -4,3 +4,4 @@ width: 64
 heads: 2
 layers: 2
 dropout: 0.0
+learn_calendar: false # on a month or two of candles, it learns the dates by heart

@@ -13,11 +13,11 @@ __all__ = ["UserError", "load", "train"]
 # Both import late, because torch and Lightning take seconds and `lmtrain --help` needs neither.
 
 
-def train(experiment: str, *overrides: str) -> "Run":
+def train(experiment: str, *overrides: str, config_dir: "StrPath | None" = None) -> "Run":
     """Do what `python -m lmtrain.run experiment=NAME overrides...` does, and return the run."""
     from lmtrain.run import compose_and_train
 
-    return compose_and_train([f"experiment={experiment}", *overrides])
+    return compose_and_train([f"experiment={experiment}", *overrides], config_dir)
 
 
 def load(model: "StrPath", tokenizer: "StrPath | None" = None) -> Any:

@@ -1,12 +1,17 @@
 """An experiment's settings as plain data: settled, checked, and turned into objects."""
 
+import inspect
 import pkgutil
 from typing import Any, Literal
 
-from lightning import Trainer
+from hydra.errors import InstantiationException
+from hydra.utils import instantiate
+from lightning import Callback, Trainer
+from lightning.pytorch.loggers import Logger
 
-from lmtrain.core.errors import UserError
+from lmtrain.core.errors import UserError, first_line
 from lmtrain.core.history import EarlyStopping
+from lmtrain.core.module import TaskModule
 from lmtrain.core.settings import (
     Count,
     Natural,
@@ -18,13 +23,14 @@ from lmtrain.core.settings import (
     setting_names,
     suggestion,
 )
-from lmtrain.core.stored import TrainedModel
+from lmtrain.core.stored import CUSTOM_KIND, TrainedModel
 from lmtrain.core.trainer import resolve_hardware, trainer_setting_names
 from lmtrain.overrides import groups
 
 Settings = dict[str, Any]
 
 SECTIONS = ("model", "data", "optim", "schedule")  # each names what receives its settings in `_target_`
+ADDITIONS = {"callbacks": Callback, "loggers": Logger}
 BUDGETS = ("trainer.max_steps", "flops", "epochs", "epoch_limit")
 _FOR_OTHER_NAMES = {
     "trainer.max_epochs": "epochs",
@@ -71,23 +77,36 @@ def _choose_by_start(settings: Settings) -> None:
 
 def _check(settings: Settings) -> None:
     """Refuse an unknown name or a value out of range, and give every value its argument's type."""
-    targets = {name: pkgutil.resolve_name(settings[name]["_target_"]) for name in SECTIONS}
-    module_type = pkgutil.resolve_name(settings["module"])
-    if targets["model"].kind not in module_type.kinds or not issubclass(targets["data"], module_type.data_type):
+    targets = {name: _resolve(settings[name]["_target_"]) for name in SECTIONS}
+    module_type, kind = _resolve(settings["module"]), _kind(settings)
+    if not (isinstance(module_type, type) and issubclass(module_type, TaskModule)):
+        raise UserError(f"{settings['module']} must extend lmtrain.custom.Module, which is a LightningModule.")
+    if kind not in module_type.kinds or not issubclass(targets["data"], module_type.data_type):
         raise UserError("That model= or data= belongs to another experiment. Choose it with experiment= instead.")
     targets |= {"trainer": resolve_hardware, "early_stopping": EarlyStopping}
     known = {name for section, target in targets.items() for name in setting_names(target, f"{section}.")} - {
         "data.seed"
     }
     known |= {*parameters(_top_level), *(f"trainer.{name}" for name in trainer_setting_names())}
-    if targets["model"].kind == "kline_predictor":
+    if kind == "kline_predictor":
         known |= {*parameters(_for_predictors)}
     for name in flatten(settings):
-        if name not in known and not name.endswith("._target_"):
+        if name not in known and not name.endswith("._target_") and name.partition(".")[0] not in ADDITIONS:
             raise _unknown(name, known)
     settings.update(checked(_for_predictors, checked(_top_level, settings)))
     for section, target in targets.items():
         settings[section] = checked(target, settings[section], f"{section}.")
+
+
+def _resolve(name: str) -> Any:
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise UserError(f"Cannot import {name}: {error}. Your own code belongs in the --config-dir folder.") from error
+
+
+def _kind(settings: Settings) -> str:
+    return getattr(_resolve(settings["model"]["_target_"]), "kind", CUSTOM_KIND)
 
 
 def _unknown(name: str, known: set[str]) -> UserError:
@@ -104,7 +123,7 @@ def _unknown(name: str, known: set[str]) -> UserError:
 
 
 def inherit(settings: Settings, source: TrainedModel, typed: set[str]) -> None:
-    inherited, kind = source.inherited_settings(), pkgutil.resolve_name(settings["model"]["_target_"]).kind
+    inherited, kind = source.inherited_settings(), _kind(settings)
     if source.kind != kind:
         raise UserError(f"init_from holds a {source.kind}, and this is a {kind}. Set experiment={source.kind}.")
     for name, size in inherited["model"].items():
@@ -118,6 +137,21 @@ def inherit(settings: Settings, source: TrainedModel, typed: set[str]) -> None:
 
 def fill(settings: Settings, section: str, values: Settings, typed: set[str]) -> None:
     settings[section] |= {name: value for name, value in values.items() if f"{section}.{name}" not in typed}
+
+
+def build_additions(settings: Settings, section: str, run_dir: str) -> list[Any]:
+    """The user's callbacks or loggers. One that takes a `save_dir` writes into the run folder unless told otherwise."""
+    built = []
+    for name, config in settings[section].items() if isinstance(settings[section], dict) else [("NAME", None)]:
+        kind = _resolve(config["_target_"]) if isinstance(config, dict) and "_target_" in config else None
+        if not (isinstance(kind, type) and issubclass(kind, ADDITIONS[section])):
+            raise UserError(f"Set {section}.{name}._target_ to the class of a Lightning {section[:-1]}.")
+        folder = {"save_dir": run_dir} if "save_dir" in inspect.signature(kind).parameters else {}
+        try:
+            built.append(instantiate(folder | (config or {}), _convert_="all"))
+        except InstantiationException as error:
+            raise UserError(f"Cannot build {section}.{name}: {first_line(error.__cause__ or error)}") from error
+    return built
 
 
 def build_section(section: Settings, **extra: Any) -> Any:

@@ -13,7 +13,7 @@ import torch
 from omegaconf import OmegaConf
 
 from lmtrain import stages
-from lmtrain.checks import BUDGETS, Settings, build_section, fill, inherit
+from lmtrain.checks import BUDGETS, Settings, build_additions, build_section, fill, inherit
 from lmtrain.core import hardware, memory, ranks
 from lmtrain.core.budget import Batching, flops_per_example, rounded_up
 from lmtrain.core.data import TaskData
@@ -112,6 +112,8 @@ class Experiment:
             fine_tune=self.source is not None,
             resumed_step=self.resumed_step or 0,
             swept=self.swept or {},
+            callbacks=build_additions(self.settings, "callbacks", str(self.run)),
+            loggers=build_additions(self.settings, "loggers", str(self.run)),
         )
 
     def summary(self) -> str:
@@ -125,8 +127,8 @@ class Experiment:
         settings, decided_by_data = self.settings, self.data.for_module()
         if self.tokenizer:
             decided_by_data |= {"tokenizer": self.tokenizer}
-        parts = [build_section(settings[section]) for section in ("model", "optim", "schedule")]
         torch.manual_seed(settings["seed"])
+        parts = [build_section(settings[section]) for section in ("model", "optim", "schedule")]
         try:
             module = pkgutil.resolve_name(settings["module"])(*parts, seed=settings["seed"], **decided_by_data)
         except Exception as error:
@@ -143,7 +145,7 @@ class Experiment:
         asked = {
             name: list(value) if isinstance(value, tuple) else value
             for name, value in flatten(self.settings).items()
-            if name not in _INCIDENTAL and not is_path(name)
+            if name not in _INCIDENTAL and not is_path(name) and not name.startswith("loggers.")
         }
         if self.tokenizer:
             asked |= {

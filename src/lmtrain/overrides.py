@@ -1,14 +1,16 @@
 """Overrides as people type them, turned into what Hydra's grammar takes."""
 
 import glob
+import os
 import re
+import sys
 from collections.abc import Collection
 from pathlib import Path
 
 from hydra.core.override_parser.types import Quote, QuotedString
 
 from lmtrain.core.errors import UserError
-from lmtrain.core.files import user_path
+from lmtrain.core.files import StrPath, user_path
 from lmtrain.core.settings import suggestion
 
 # The wheel has conf/ inside the package, and a checkout has it at the top.
@@ -21,6 +23,20 @@ def choices(group: str) -> list[str]:
 
 def groups() -> list[str]:
     return [folder.name for folder in CONF.iterdir() if folder.is_dir()]
+
+
+def admit(config_dir: StrPath) -> Path:
+    """Let this process, and those that it starts, import the code in a user's folder of configs."""
+    folder = user_path(config_dir).absolute()
+    if not folder.is_dir():
+        raise UserError(f"There is no folder {folder}. Give --config-dir one that holds experiment/NAME.yaml.")
+    for file in folder.glob("*/*.yaml"):
+        if (CONF / file.relative_to(folder)).exists() and not folder.samefile(CONF):
+            raise UserError(f"{file} has the name of a built-in config, which Hydra would use instead. Rename it.")
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(folder)]))
+    return folder
 
 
 def is_path(key: str) -> bool:

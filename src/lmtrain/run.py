@@ -1,6 +1,8 @@
 """`python -m lmtrain.run experiment=NAME [overrides]`: the one place where Hydra's config is seen."""
 
+import argparse
 import os
+import shlex
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,9 +17,10 @@ from omegaconf.errors import OmegaConfBaseException
 from lmtrain.core.errors import UserError, exit_on_user_error, first_line
 from lmtrain.core.logs import print_in_utf8
 from lmtrain.core.processes import QUIET_TORCH
-from lmtrain.overrides import CONF, asks_for_sweep, choices, for_hydra, typed_keys, unknown_choice
+from lmtrain.overrides import CONF, admit, asks_for_sweep, choices, for_hydra, quote, typed_keys, unknown_choice
 
 if TYPE_CHECKING:
+    from lmtrain.core.files import StrPath
     from lmtrain.core.run_folder import Run
     from lmtrain.stages import Request
 
@@ -26,11 +29,12 @@ _EXTRAS = ("joblib", "optuna", "submitit")  # each brings a plugin of Hydra's
 # Lightning is imported late throughout, so that a wrong name is refused before it loads.
 
 
-def compose_and_train(overrides: list[str]) -> "Run":
+def compose_and_train(overrides: list[str], config_dir: "StrPath | None" = None) -> "Run":
     if asks_for_sweep(overrides):
         raise UserError("lmtrain.train trains one run. Start a sweep with python -m lmtrain.run -m.")
+    search = [f"hydra.searchpath=[{quote(f'file://{admit(config_dir)}')}]"] if config_dir else []
     with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
-        request = _compose(for_hydra(overrides))
+        request = _compose([*search, *for_hydra(overrides)])
     return _train(request)
 
 
@@ -98,7 +102,8 @@ def _plain_errors() -> Iterator[None]:
     except MissingConfigException as error:
         group, _, wrong = str(error.missing_cfg_file).rpartition("/")
         if group.startswith("hydra") and (extra := wrong.partition("_")[0]) in _EXTRAS:
-            raise UserError(f"This sweep needs {extra}. In lmtrain's folder, run: pip install '.[{extra}]'") from None
+            command = shlex.join([sys.executable, "-m", "pip", "install", f"lmtrain[{extra}]"])
+            raise UserError(f"This sweep needs {extra}. Run: {command}") from None
         raise (
             unknown_choice(group, wrong, list(error.options)) if error.options else UserError(first_line(error))
         ) from None
@@ -114,8 +119,13 @@ def main() -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # or Hydra prints errors in its own way
     os.environ |= QUIET_TORCH | os.environ
     print_in_utf8()
-    arguments = [argument for argument in sys.argv[1:] if argument not in ("-m", "--multirun")]
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--config-dir", "-cd")
+    parser.add_argument("--multirun", "-m", action="store_true")
+    flags, arguments = parser.parse_known_args()
     with exit_on_user_error(), _plain_errors():
+        if flags.config_dir:
+            arguments.insert(0, f"--config-dir={admit(flags.config_dir)}")
         if asks_for_sweep(sys.argv[1:]):
             _sweep(for_hydra(arguments, sweep=True))
         else:

@@ -9,7 +9,7 @@ from lmtrain.nn.attention import attend, rotate, rotation_at
 def test_rotation_pairs_each_channel_with_the_one_half_a_head_on():
     turned = rotate(torch.tensor([[1.0, 0.0, 2.0, 0.0]]), rotation_at(torch.tensor([3]), 4))
     cos, sin = math.cos(3), math.sin(3)
-    torch.testing.assert_close(turned, torch.tensor([[cos - 2 * sin, 0, 2 * cos + sin, 0]]))
+    torch.testing.assert_close(turned[0], torch.tensor([[cos - 2 * sin, 0, 2 * cos + sin, 0]]))
 
 
 def test_attention_scores_depend_on_distance_alone():

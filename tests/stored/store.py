@@ -17,7 +17,7 @@ CANDLES = ("data.path=candles.csv", "data.lookback=6", "data.horizon=1", "model.
 TEXT = ("data.path=animals.txt", "data.context=16", "data.vocab_size=280")
 RUNS = {
     "kline_tokenizer": CANDLES,
-    "kline_predictor": (*CANDLES, "tokenizer=format1/kline_tokenizer"),
+    "kline_predictor": CANDLES,
     "transformer_lm": (*TEXT, "model.layers=1"),
     "transformer_lm_classic": (*TEXT, "model.layers=1", "data.mode=packed", "data.hub=null", "data.split=null"),
     "transformer_mlm": (*TEXT, "model.layers=1"),
@@ -28,10 +28,17 @@ TINY = ("debug=smoke", "model.width=8", "trainer.accelerator=cpu", "trainer.prec
 KEPT = ("run.json", "results.json", "checkpoints/best.ckpt", "best_model")
 
 
+def few_bits(scratch):
+    """A tokenizer that keeps a predictor's tables small."""
+    bits = ("model.s1_bits=3", "model.s2_bits=3")
+    return lmtrain.train("kline_tokenizer", *TINY, *CANDLES, *bits, f"run_dir={scratch}/tokenizer")
+
+
 def store(kind, folder):
     with TemporaryDirectory() as scratch, mock.patch.dict(os.environ, XDG_CACHE_HOME=scratch):
         with mock.patch.object(Path, "absolute", lambda path: path):  # a run records where its data was
-            run = lmtrain.train(kind, *TINY, *RUNS[kind], f"run_dir={scratch}/run")
+            given = [f"tokenizer={few_bits(scratch)}"] if kind == "kline_predictor" else []
+            run = lmtrain.train(kind, *TINY, *RUNS[kind], *given, f"run_dir={scratch}/run")
         (folder / "checkpoints").mkdir(parents=True)
         for name in KEPT:
             shutil.move(run.path / name, folder / name)

@@ -41,6 +41,12 @@ class Board(TensorBoardLogger):
         self.experiment.flush()
 
     @rank_zero_only
+    def pair_curves(self, metric: str) -> None:
+        """Training and validation on one chart, in the Custom Scalars tab."""
+        chart = ["Multiline", [f"^{split}/{metric}$" for split in ("train", "val")]]
+        self.experiment.add_custom_scalars({"training and validation": {metric: chart}})
+
+    @rank_zero_only
     def list_settings(self, settings: dict[str, Any], metrics: list[str]) -> None:
         """For the HPARAMS tab. Lightning's `log_hyperparams` would also add a point to each metric's curve."""
         plain = {name: value if isinstance(value, int | float) else str(value) for name, value in settings.items()}

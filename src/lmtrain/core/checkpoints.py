@@ -17,7 +17,7 @@ from lmtrain.core.errors import Interrupted
 from lmtrain.core.files import atomic_write, write_text
 from lmtrain.core.history import EarlyStopping, History
 from lmtrain.core.module import TaskModule
-from lmtrain.core.stored import BEST_CHECKPOINT, BEST_MODEL, LAST_CHECKPOINT, read_checkpoint
+from lmtrain.core.stored import BEST_CHECKPOINT, BEST_MODEL, LAST_CHECKPOINT, StoredModel, read_checkpoint
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
@@ -127,9 +127,19 @@ class Keeper(Callback):
         with self._saving():
             write_text(self.folder / "history.csv", self.history.to_csv())
             if export:
-                model, best = module.trained_model(), self.folder / BEST_CHECKPOINT
-                whole = model.from_checkpoint(read_checkpoint(best), best) if module.is_sharded else model
-                whole.export(self.folder / BEST_MODEL, overwrite=True)
+                self._whole_model(module).export(self.folder / BEST_MODEL, overwrite=True)
+
+    def add_outcome(self, module: TaskModule, outcome: dict[str, Any]) -> None:
+        """To the best checkpoint and its export, with all that the module has added to its record since."""
+        with self._saving():
+            model, best = self._whole_model(module), self.folder / BEST_CHECKPOINT
+            model.outcome = outcome
+            AtomicCheckpointIO().save_checkpoint(read_checkpoint(best) | model.record(), best)
+            model.export(self.folder / BEST_MODEL, overwrite=True)
+
+    def _whole_model(self, module: Any) -> StoredModel:
+        model, best = module.trained_model(), self.folder / BEST_CHECKPOINT
+        return model.from_checkpoint(read_checkpoint(best), best) if module.is_sharded else model
 
     def _add_row(self, trainer: Trainer, module: TaskModule) -> None:
         row: dict[str, float] = {"step": trainer.global_step}

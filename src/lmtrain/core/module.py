@@ -19,7 +19,7 @@ from lmtrain.core.data import TaskData
 from lmtrain.core.errors import UserError
 from lmtrain.core.optim import OptimizerFactory
 from lmtrain.core.schedules import ScheduleFactory
-from lmtrain.core.stored import TrainedModel
+from lmtrain.core.stored import StoredModel, TrainedModel
 from lmtrain.nn.block import Block
 
 if TYPE_CHECKING:
@@ -72,16 +72,15 @@ class TaskModule(LightningModule, ABC):
         """Add a batch to `self.metric`."""
 
     @abstractmethod
-    def trained_model(self) -> TrainedModel:
+    def trained_model(self) -> StoredModel:
         """The network as `lmtrain.load` would give it."""
 
     @abstractmethod
     def next_verb(self, run_dir: str, data: Any) -> list[str]:
         """The arguments of an `lmtrain` command to try on the finished run."""
 
-    def finish(self, stop_if_asked: Callable[[], None]) -> bool:
-        """Last work on the best weights, on every rank. Says whether it changed the trained model's record."""
-        return False
+    def finish(self, stop_if_asked: Callable[[], None]) -> None:
+        """Last work on the best weights, on every rank. It may add to the trained model's record."""
 
     def pictures(self) -> dict[str, "Figure"]:
         """Figures by name. Called once, after the best checkpoint's validation."""
@@ -199,6 +198,11 @@ class TaskModule(LightningModule, ABC):
 
     test_step = validation_step
 
+    def on_validation_epoch_start(self) -> None:
+        self.metric.reset()  # not at the end: what `Trainer.validate` makes in inference mode, `fit` could not add to
+
+    on_test_epoch_start = on_validation_epoch_start
+
     def on_validation_epoch_end(self) -> None:
         self._finish_scoring("val")
 
@@ -207,7 +211,6 @@ class TaskModule(LightningModule, ABC):
 
     def _finish_scoring(self, split: str) -> None:
         results = self.metric.compute()
-        self.metric.reset()
         self.scores = {f"{split}/{name}": value.item() for name, value in results.items() if value.ndim == 0}
         self.details = {name: value.cpu() for name, value in results.items() if value.ndim > 0}
         self.log_dict(self.scores, logger=False)  # for callbacks; loggers get them at the true step from Reporter

@@ -11,10 +11,12 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from lmtrain.core.card import CARD_FILE, model_card
 from lmtrain.core.errors import UserError, first_line
-from lmtrain.core.files import StrPath, atomic_folder, atomic_write, read_json, user_path, write_json
+from lmtrain.core.files import StrPath, atomic_folder, atomic_write, read_json, user_path, write_json, write_text
 
 FORMAT_VERSION = 1
+CUSTOM_KIND = "custom"  # of a user's own network
 RECORD_FILE = "lmtrain.json"  # in an exported folder: what the other files have no place for
 WEIGHTS_FILE = "model.safetensors"
 BEST_CHECKPOINT = Path("checkpoints/best.ckpt")
@@ -23,42 +25,21 @@ BEST_MODEL = Path("best_model")
 _WHAT_TO_NAME = "Name a run folder, a checkpoint, a model folder or a hub name."
 
 
-class TrainedModel(ABC):
-    """What each task gives to `lmtrain.load`: a network, a record of its data, and the verbs that use them."""
+class StoredModel(ABC):
+    """A network, with a record of its data and of how its training came out."""
 
     kind: str
-    file_options: tuple[str, ...] = ()  # the keywords that each of its verbs passes on to its reader
 
     def __init__(self, network: nn.Module, data: dict[str, Any]) -> None:
         self.network = network
         self.data = data
-
-    @classmethod
-    @abstractmethod
-    def from_checkpoint(cls, checkpoint: dict[str, Any], path: Path) -> Self: ...
-
-    @classmethod
-    @abstractmethod
-    def from_folder(cls, folder: Path, data: dict[str, Any]) -> Self:
-        """`data` is empty for a folder that another tool wrote."""
+        self.outcome: dict[str, Any] = {}  # the experiment, the step and the scores
 
     @abstractmethod
     def save_network(self, folder: Path) -> None: ...
 
     @abstractmethod
     def network_config(self) -> dict[str, Any]: ...
-
-    @abstractmethod
-    def inherited_settings(self) -> dict[str, dict[str, Any]]:
-        """The `model` and `data` settings that a fine-tune takes from this model."""
-
-    @abstractmethod
-    def evaluate(self, source: Any = None) -> dict[str, Any]:
-        """The metrics on the source, or on the held-out part of the training data."""
-
-    @abstractmethod
-    def describe(self, metrics: dict[str, Any]) -> str:
-        """What `evaluate` found, in a sentence."""
 
     def export(self, folder: StrPath, overwrite: bool = False) -> Path:
         folder = user_path(folder)
@@ -71,6 +52,7 @@ class TrainedModel(ABC):
         with atomic_folder(folder, "config.json") as temporary:
             self.save_network(temporary)
             write_json(temporary / RECORD_FILE, self.record())
+            write_text(temporary / CARD_FILE, model_card(self.record()))
         return folder
 
     def record(self) -> dict[str, Any]:
@@ -79,7 +61,39 @@ class TrainedModel(ABC):
             "format_version": FORMAT_VERSION,
             "model": self.network_config(),
             "data": self.data,
+            "outcome": self.outcome,
         }
+
+
+class TrainedModel(StoredModel):
+    """What each task gives to `lmtrain.load`: a stored model that can be opened again, and its verbs."""
+
+    file_options: tuple[str, ...] = ()  # the keywords that each of its verbs passes on to its reader
+
+    @classmethod
+    @abstractmethod
+    def from_checkpoint(cls, checkpoint: dict[str, Any], path: Path) -> Self: ...
+
+    @classmethod
+    @abstractmethod
+    def from_folder(cls, folder: Path, data: dict[str, Any]) -> Self:
+        """`data` is empty for a folder that another tool wrote."""
+
+    @abstractmethod
+    def inherited_settings(self) -> dict[str, dict[str, Any]]:
+        """The settings that a fine-tune takes from this model, by section."""
+
+    @abstractmethod
+    def evaluate(self, source: Any = None) -> dict[str, Any]:
+        """The metrics on the source, or on the held-out part of the training data."""
+
+    @abstractmethod
+    def describe(self, metrics: dict[str, Any]) -> str:
+        """What `evaluate` found, in a sentence."""
+
+    def check_record(self) -> None:
+        if "fingerprint" not in self.data:
+            raise UserError("This model has no record of its training data. Name a file to evaluate it on.")
 
 
 def scored_on(metrics: dict[str, Any], file: str) -> str:

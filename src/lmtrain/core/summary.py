@@ -10,7 +10,7 @@ STILL_IMPROVING = 0.01  # a gain over the last quarter of the run that is worth 
 
 def summarise(results: dict[str, Any], baseline: str, run_dir: str, next_verb: list[str]) -> str:
     metrics, headline = results["metrics"], results["headline"]
-    trivial = metrics[headline.replace("/", "/baseline_")]
+    trivial = metrics.get(headline.replace("/", "/baseline_"))
     skipped = results["skipped_steps"]
     ending = f"Stopped early, as {results['stop_reason']}," if results["status"] == "stopped_early" else "Finished"
     program = ["lmtrain"] if shutil.which("lmtrain") else [sys.executable, "-m", "lmtrain"]  # as after `make run`
@@ -24,10 +24,11 @@ def summarise(results: dict[str, Any], baseline: str, run_dir: str, next_verb: l
         f"The best checkpoint (step {results['best_step']:,}), on the whole of each split:",
         *_table(metrics),
         "",
-        f"{headline} is {metrics[headline]:.4g}, beside {trivial:.4g} for {baseline}.",
+        f"{headline} is {metrics[headline]:.4g}"
+        + ("." if trivial is None else f", beside {trivial:.4g} for {baseline}."),
         *([results["remark"]] if "remark" in results else []),
         f"Files: {run_dir}",
-        f"Next:  {shlex.join([*program, *next_verb])}",
+        *([f"Next:  {shlex.join([*program, *next_verb])}"] if next_verb else []),
     ]
     return "\n".join(lines)
 

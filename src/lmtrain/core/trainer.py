@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 import torch
 from lightning import Callback, Trainer
+from lightning.pytorch.callbacks import Checkpoint, ModelSummary, ProgressBar
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from pydantic import Field
@@ -22,10 +23,12 @@ _FIXED: dict[str, Any] = {
     "check_val_every_n_epoch": None,
     "num_sanity_val_steps": -1,
     "use_distributed_sampler": False,
-    "enable_checkpointing": False,
-    "enable_progress_bar": False,
-    "enable_model_summary": False,
     "enable_autolog_hparams": False,
+}
+_OFF_UNLESS_ADDED = {
+    "enable_checkpointing": Checkpoint,
+    "enable_progress_bar": ProgressBar,
+    "enable_model_summary": ModelSummary,
 }
 _BUILT_HERE = ("val_check_interval", "callbacks", "logger", "plugins", "default_root_dir")
 _AGAINST_THE_BUDGET = ("min_epochs", "min_steps", "max_time", "fast_dev_run", "overfit_batches", "barebones")
@@ -33,7 +36,7 @@ _AGAINST_THE_BUDGET = ("min_epochs", "min_steps", "max_time", "fast_dev_run", "o
 
 def trainer_setting_names() -> list[str]:
     """Lightning's arguments that are the user's to set."""
-    taken = (*_FIXED, *_BUILT_HERE, *_AGAINST_THE_BUDGET)
+    taken = (*_FIXED, *_OFF_UNLESS_ADDED, *_BUILT_HERE, *_AGAINST_THE_BUDGET)
     return [name for name in parameters(Trainer) if name not in taken and not name.startswith("limit_")]
 
 
@@ -66,14 +69,18 @@ def resolve_hardware(
     return {"accelerator": device_type, "devices": devices, "precision": precision}
 
 
-def build_trainer(settings: dict[str, Any], eval_every: int, callbacks: list[Callback], logger: Logger) -> Trainer:
+def build_trainer(
+    settings: dict[str, Any], eval_every: int, callbacks: list[Callback], loggers: list[Logger]
+) -> Trainer:
+    settings = settings | {
+        flag: any(isinstance(one, kind) for one in callbacks) for flag, kind in _OFF_UNLESS_ADDED.items()
+    }
     try:
         trainer = Trainer(
-            **settings | _distribution(settings),
-            **_FIXED,
+            **settings | _distribution(settings) | _FIXED,
             val_check_interval=eval_every * settings["accumulate_grad_batches"],  # it counts micro-batches
             callbacks=callbacks,
-            logger=logger,
+            logger=loggers,
             plugins=[AtomicCheckpointIO(), ranks.cluster(settings)],
         )
     except (MisconfigurationException, TypeError, ValueError) as error:

@@ -5,11 +5,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from lightning import Trainer
+from lightning import Callback, Trainer
+from lightning.pytorch.loggers import Logger
 
 from lmtrain.core import hardware, memory, ranks, signals
 from lmtrain.core.board import Board, best_tag
-from lmtrain.core.checkpoints import AtomicCheckpointIO, Keeper
+from lmtrain.core.checkpoints import Keeper
 from lmtrain.core.data import TaskData
 from lmtrain.core.divergence import SkippedSteps
 from lmtrain.core.errors import Interrupted, LostRank, OutOfMemory, UserError
@@ -42,6 +43,8 @@ class Training:
     fine_tune: bool
     resumed_step: int
     swept: dict[str, Any]
+    callbacks: list[Callback]  # the user's own
+    loggers: list[Logger]
 
     def __post_init__(self) -> None:
         self.per_step = self.data.examples_per_step()
@@ -55,8 +58,10 @@ class Training:
             self.keeper.history, self.per_step, self.data.unit, self.trainer_settings["log_every_n_steps"]
         )
         # The keeper goes last: it saves the others' state, and adds to the history that the reporter compares with.
-        callbacks = [self.skipped, reporter, Sampler(self.board), self.keeper]
-        self.trainer: Trainer = build_trainer(self.trainer_settings, self.eval_every, callbacks, self.board)
+        callbacks = [self.skipped, reporter, Sampler(self.board), *self.callbacks, self.keeper]
+        self.trainer: Trainer = build_trainer(
+            self.trainer_settings, self.eval_every, callbacks, [self.board, *self.loggers]
+        )
 
     def train(self) -> None:
         """Train, or go on from the last checkpoint; then score the best one. Any ending is put on record."""
@@ -85,6 +90,7 @@ class Training:
         if self.compile and self.module.compile_blocks():
             log.info("Compiling: the first step can take a minute")
         self.board.open()
+        self.board.pair_curves(self.module.monitor)
         if self.swept:
             self.board.list_settings(self.swept, self.compared)
         last = self.run.last_checkpoint if self.resumed_step else None
@@ -121,7 +127,10 @@ class Training:
         history, step = self.keeper.history, self.trainer.global_step
         outcome: dict[str, Any] = {"status": "finished", "still_improving": history.recent_gain() > STILL_IMPROVING}
         if step < self.trainer.max_steps:
-            outcome |= {"status": "stopped_early", "stop_reason": self.early_stopping.reason(history)}
+            outcome |= {
+                "status": "stopped_early",
+                "stop_reason": self.early_stopping.reason(history) or "a callback asked",
+            }
         if self.fine_tune:
             rows = {"before": history.rows[0], "after": history.best, "last": history.rows[-1]}
             outcome["fine_tune"] = {name: row[history.monitor] for name, row in rows.items()}
@@ -131,7 +140,7 @@ class Training:
         log.info("Scoring the best checkpoint on the whole of each held-out split")
         best_step = int(self.keeper.history.best["step"])
         self._finish_best()
-        self.keeper.write_reports(self.trainer, self.module, export=True)  # a kill may have come between the files
+        self.keeper.write_reports(self.trainer, self.module, export=False)  # a kill may have come between the files
         self.trainer.validate(self.module, self.data, verbose=False)
         metrics = self.module.scores
         if self.swept:
@@ -142,19 +151,16 @@ class Training:
             self.trainer.test(self.module, self.data, verbose=False)
             chart(self.trainer, self.module.scores, best_step)
         self.board.save()
-        return metrics | self.module.scores
+        metrics = metrics | self.module.scores
+        if self.trainer.is_global_zero:
+            self.keeper.add_outcome(self.module, {"experiment": self.experiment, "step": best_step} | metrics)
+        return metrics
 
     def _finish_best(self) -> None:
-        best, strategy = read_checkpoint(self.run.path / BEST_CHECKPOINT), self.trainer.strategy
-        strategy.load_model_state_dict(best)
-        if self.module.is_sharded:
-            return
-        with self.module.to(strategy.root_device).as_loaded():  # Lightning has left it on the CPU
-            changed = self.module.finish(lambda: self.keeper.stop_if_asked(self.trainer))
-        if changed and self.trainer.is_global_zero:
-            AtomicCheckpointIO().save_checkpoint(
-                best | self.module.trained_model().record(), self.run.path / BEST_CHECKPOINT
-            )
+        self.trainer.strategy.load_model_state_dict(read_checkpoint(self.run.path / BEST_CHECKPOINT))
+        if not self.module.is_sharded:
+            with self.module.to(self.trainer.strategy.root_device).as_loaded():  # Lightning has left it on the CPU
+                self.module.finish(lambda: self.keeper.stop_if_asked(self.trainer))
 
     def _save_pictures(self, step: int) -> None:
         with self.module.as_loaded():

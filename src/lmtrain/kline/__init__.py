@@ -5,13 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 from lmtrain.kline.candles import read_candles
 from lmtrain.kline.predictor_config import PredictorConfig
+from lmtrain.kline.sample import sample_path
 from lmtrain.kline.tokenizer_config import TokenizerConfig
 
 if TYPE_CHECKING:
     from lmtrain.kline.predictor import KlinePredictor
     from lmtrain.kline.tokenizer import KlineTokenizer
 
-__all__ = ["KlinePredictor", "KlineTokenizer", "PredictorConfig", "TokenizerConfig", "read_candles"]
+__all__ = ["KlinePredictor", "KlineTokenizer", "PredictorConfig", "TokenizerConfig", "read_candles", "sample_path"]
 
 _NETWORKS = {"KlinePredictor": "predictor", "KlineTokenizer": "tokenizer"}
 

@@ -18,7 +18,8 @@ from lmtrain.core.settings import Count, Natural, Positive, ShareBelowOne
 from lmtrain.core.stored import TrainedModel
 from lmtrain.kline import calendar, exposure
 from lmtrain.kline.candles import Hints
-from lmtrain.kline.splits import SAMPLE_CREDIT, read_splits, sample_path, short_symbols
+from lmtrain.kline.sample import SAMPLE_CREDIT, sample_path
+from lmtrain.kline.splits import read_splits, short_symbols
 from lmtrain.kline.windows import Windows, WindowSpec, warn_of_tiny_prices
 
 

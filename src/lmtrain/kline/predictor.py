@@ -121,4 +121,4 @@ def _split_heads(x_BTD: Tensor, start: int | None) -> Tensor:
     x = x_BTD.unflatten(-1, (FINE_HEADS, -1))
     if start is None:
         return x
-    return rotate(x, rotation_at(torch.arange(start, start + x.size(1), device=x.device)[:, None], x.size(-1)))
+    return rotate(x, rotation_at(torch.arange(start, start + x.size(1), device=x.device), x.size(-1)))

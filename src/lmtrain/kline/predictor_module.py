@@ -76,7 +76,7 @@ class PredictorModule(TaskModule):
         tokenizer = TrainedTokenizer(self.tokenizer, self._tokenizer_data)
         return TrainedPredictor(self.network, self.data.record() | calibration, tokenizer)
 
-    def finish(self, stop_if_asked: Callable[[], None]) -> bool:
+    def finish(self, stop_if_asked: Callable[[], None]) -> None:
         """Calibrate on the validation split, and give the verdict on the test split."""
         spec, candles, most = self.data.spec, self.data.held_out, self.data.val_limit
         log.info("Calibrating the bands on the validation split")
@@ -93,7 +93,6 @@ class PredictorModule(TaskModule):
                 self._notes |= {"forecasts": metrics, "remark": model.describe(metrics)}
             except UserError as error:
                 self._notes |= {"remark": f"There is no verdict on the test split. {error}"}
-        return True
 
     def notes(self) -> dict[str, Any]:
         return self._notes

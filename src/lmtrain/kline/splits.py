@@ -2,16 +2,15 @@
 
 import hashlib
 from dataclasses import dataclass
-from importlib.resources import files
 
 import numpy as np
 import pandas as pd
 
 from lmtrain.core.errors import UserError
 from lmtrain.kline.candles import Hints, read
+from lmtrain.kline.sample import sample_path
 from lmtrain.kline.windows import Windows, WindowSpec
 
-SAMPLE_CREDIT = "daily candles of five US stocks (Quandl WIKI Prices, public domain, from bokeh-sampledata)"
 MAX_SCORED_WINDOWS = 20_000  # neighbours share all but one candle, so more would cost time and change nothing
 _TITLES = {"train": "training", "val": "validation", "test": "test"}
 
@@ -42,10 +41,6 @@ class Splits:
                 f"and a window needs {spec}.\nUse more data, lower data.lookback, {remedy}."
             )
         return windows if name == "train" else windows.thinned(MAX_SCORED_WINDOWS)
-
-
-def sample_path() -> str:
-    return str(files("bokeh_sampledata") / "_data/stocks.csv.gz")
 
 
 def longest_symbol(candles: pd.DataFrame) -> int:

@@ -46,8 +46,7 @@ class CandleModel(TrainedModel):
 
     def _held_out(self) -> tuple[str, Splits]:
         """The name of the split to evaluate on, and the training data as it was split."""
-        if "fingerprint" not in self.data:
-            raise UserError("This model has no record of its training data. Name a file to evaluate it on.")
+        self.check_record()
         try:
             splits = read_splits(**self._recorded_for(read_splits), reading=Hints(**self.data.get("hints", {})))
         except UserError as error:

@@ -3,13 +3,15 @@
 Shapes: B batch, T time, D width, H heads, K head size. `...` is (B, T), or one axis of packed tokens.
 """
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lmtrain.nn.norm import RMSNorm
+from lmtrain.nn.linear import Linear
+from lmtrain.nn.norm import NORM_EPS, RMSNorm
 
 Rotation = tuple[Tensor, Tensor]
 PLAIN_ATTENTION_UP_TO = 256  # tokens; its memory grows with their square
@@ -20,8 +22,8 @@ def rotary_frequencies(head_size: int, device: torch.device | None = None, base:
 
 
 def rotation_at(positions_T: Tensor, head_size: int, base: float = 10_000) -> Rotation:
-    """The cosines and signed sines that `rotate` needs. One pair serves every block of a stack."""
-    angles = positions_T[..., None] * rotary_frequencies(head_size, positions_T.device, base)
+    """The cosines and signed sines that `rotate` needs, as (T, 1, K). One pair serves every head and block."""
+    angles = positions_T[:, None, None] * rotary_frequencies(head_size, positions_T.device, base)
     cos, sin = angles.cos(), angles.sin()
     return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
 
@@ -39,7 +41,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, dropout: float, mask: Tensor | None 
         if v.dtype == torch.bfloat16 and mask is None and k.shape == q.shape and q.size(2) <= PLAIN_ATTENTION_UP_TO:
             return _by_matmuls(q, k, v, dropout, causal).transpose(1, 2)
         q, k, v = q.float(), k.float(), v.float()
-    with torch.autocast("cpu", enabled=False):
+    with torch.autocast("cpu", enabled=False) if torch.is_autocast_enabled("cpu") else nullcontext():
         y = F.scaled_dot_product_attention(q, k, v, mask, dropout, causal, enable_gqa=k.size(1) != q.size(1))
     return y.transpose(1, 2)
 
@@ -72,15 +74,17 @@ class Attention(nn.Module):
         kv_heads: int | None = None,
         bias: bool = True,
         qk_norm: bool = False,
+        head_size: int | None = None,
+        norm_eps: float = NORM_EPS,
     ) -> None:
         super().__init__()
-        self.head_size = width // heads
+        self.head_size = head_size or width // heads
         self.heads = [heads, kv_heads or heads, kv_heads or heads]  # of queries, keys and values
         self.dropout = dropout
-        self.qkv = nn.Linear(width, sum(self.heads) * self.head_size, bias)
-        self.q_norm = RMSNorm(self.head_size) if qk_norm else None
-        self.k_norm = RMSNorm(self.head_size) if qk_norm else None
-        self.out = nn.Linear(width, width, bias)
+        self.qkv = Linear(width, sum(self.heads) * self.head_size, bias)
+        self.q_norm = RMSNorm(self.head_size, norm_eps) if qk_norm else None
+        self.k_norm = RMSNorm(self.head_size, norm_eps) if qk_norm else None
+        self.out = Linear(heads * self.head_size, width, bias)
 
     @property
     def active_dropout(self) -> float:
@@ -88,15 +92,21 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor, rotation: Rotation, scope: Scope) -> Tensor:
         if scope.borrows_keys:
-            width, bias = x.size(-1), self.qkv.bias
+            width, bias = self.out.in_features, self.qkv.bias
             q = F.linear(x, self.qkv.weight[:width], None if bias is None else bias[:width])
             y = scope.attend(self, _place(q.unflatten(-1, (-1, self.head_size)), self.q_norm, rotation))
         else:
-            q, k, v = self.qkv(x).unflatten(-1, (-1, self.head_size)).split(self.heads, -2)
-            y = scope.attend(self, _place(q, self.q_norm, rotation), _place(k, self.k_norm, rotation), v)
+            y = scope.attend(self, *self._project(x, rotation))
         return self.out(y.flatten(-2))
+
+    def _project(self, x: Tensor, rotation: Rotation) -> tuple[Tensor, ...]:
+        qkv = self.qkv(x).contiguous().view(*x.shape[:-1], -1, self.head_size)
+        if self.q_norm is None and not qkv.requires_grad:  # fewer calls for decoding, but more copies backwards
+            qk, v = qkv.split_with_sizes([sum(self.heads[:2]), self.heads[2]], -2)
+            return *rotate(qk, rotation).split_with_sizes(self.heads[:2], -2), v
+        q, k, v = qkv.split_with_sizes(self.heads, -2)
+        return _place(q, self.q_norm, rotation), _place(k, self.k_norm, rotation), v
 
 
 def _place(x: Tensor, norm: nn.Module | None, rotation: Rotation) -> Tensor:
-    cos, sin = rotation
-    return rotate(norm(x.float()) if norm else x, (cos[..., None, :], sin[..., None, :])).type_as(x)
+    return rotate(norm(x.float()), rotation).type_as(x) if norm else rotate(x, rotation)

@@ -5,7 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lmtrain.nn.attention import Attention, Rotation, Scope, rotation_at
-from lmtrain.nn.norm import RMSNorm
+from lmtrain.nn.linear import Linear
+from lmtrain.nn.norm import NORM_EPS, RMSNorm
 
 
 class HiddenLayer(nn.Module):
@@ -24,24 +25,29 @@ class Block(HiddenLayer):
         kv_heads: int | None = None,
         bias: bool = True,
         qk_norm: bool = False,
+        head_size: int | None = None,
+        norm_eps: float = NORM_EPS,
     ) -> None:
         super().__init__()
-        self.attention_norm = RMSNorm(width)
-        self.attention = Attention(width, heads, attention_dropout, kv_heads, bias, qk_norm)
-        self.residual_dropout = nn.Dropout(residual_dropout)
-        self.ff_norm = RMSNorm(width)
-        self.gate_up = nn.Linear(width, 2 * ff_width, bias=False)
-        self.down = nn.Linear(ff_width, width, bias=False)
-        self.ff_dropout = nn.Dropout(ff_dropout)
+        self.attention_norm = RMSNorm(width, norm_eps)
+        self.attention = Attention(width, heads, attention_dropout, kv_heads, bias, qk_norm, head_size, norm_eps)
+        self.residual_dropout = residual_dropout
+        self.ff_norm = RMSNorm(width, norm_eps)
+        self.gate_up = Linear(width, 2 * ff_width, bias=False)
+        self.down = Linear(ff_width, width, bias=False)
+        self.ff_dropout = ff_dropout
         # A block that starts as the identity trains faster, and at any depth.
         for parameter in (*self.attention.out.parameters(), self.down.weight):
             nn.init.zeros_(parameter)
 
     def forward(self, x: Tensor, rotation: Rotation, scope: Scope | None = None) -> Tensor:
         """`x` is (B, T, D), or packed tokens with the scope that says where they belong."""
-        x = x + self.residual_dropout(self.attention(self.attention_norm(x), rotation, scope or Scope()))
+        x = x + self._drop(self.attention(self.attention_norm(x), rotation, scope or Scope()), self.residual_dropout)
         gate, up = self.gate_up(self.ff_norm(x)).chunk(2, -1)
-        return x + self.ff_dropout(self.down(F.silu(gate) * up))
+        return x + self._drop(self.down(F.silu(gate) * up), self.ff_dropout)
+
+    def _drop(self, x: Tensor, share: float) -> Tensor:
+        return F.dropout(x, share) if share and self.training else x  # in decoding, even an idle call shows
 
 
 class Stack(nn.ModuleList):

@@ -40,9 +40,12 @@ class Cached(Scope):
     borrows_keys: bool = False
 
     def __post_init__(self) -> None:
-        self._reach = int(self.slot_N.max()) + 1
-        slots_S = torch.arange(self._reach, device=self.slot_N.device)
-        self._mask_R1LS = slots_S <= self.packing.to_rows(self.slot_N)[:, None, :, None]
+        first, last = map(int, self.slot_N.aminmax())
+        self._reach, self._mask_R1LS = last + 1, None
+        self._in_step = first == last and self.packing.rows == len(self.cache.lengths_B)  # as in most of decoding
+        if first != last:
+            slots_S = torch.arange(self._reach, device=self.slot_N.device)
+            self._mask_R1LS = slots_S <= self.packing.to_rows(self.slot_N)[:, None, :, None]
 
     @torch.compiler.disable  # or each layer's entry in the cache would need a compilation of its own
     def attend(self, layer: Attention, q: Tensor, *keys_and_values: Tensor) -> Tensor:
@@ -52,6 +55,6 @@ class Cached(Scope):
                 new.new_zeros(len(cache.lengths_B), cache.capacity, *new.shape[1:]) for new in keys_and_values
             ]
         for kept, new in zip(cache.layers[layer], keys_and_values, strict=False):
-            kept[packing.row_N, self.slot_N] = new
+            kept[(slice(None), self._reach - 1) if self._in_step else (packing.row_N, self.slot_N)] = new
         k, v = (kept[packing.row_R, : self._reach] for kept in cache.layers[layer])
         return packing.from_rows(attend(packing.to_rows(q), k, v, layer.active_dropout, self._mask_R1LS, causal=False))

@@ -1,4 +1,4 @@
-"""RMSNorm with a cheaper backward pass on the CPU. Shapes: D the last axis."""
+"""RMSNorm in fewer passes on the CPU, where torch has no kernel for it. Shapes: D the last axis."""
 
 from typing import Any
 
@@ -11,15 +11,20 @@ NORM_EPS = 1e-5
 class RMSNorm(nn.RMSNorm):
     def __init__(self, width: int, eps: float = NORM_EPS) -> None:
         super().__init__(width, eps)
+        self._root_width, self._least_length = torch.tensor([width, width * eps], device="cpu").sqrt()
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.is_cpu and x.requires_grad and x.dtype == self.weight.dtype and not torch.compiler.is_compiling():
-            return _Normalise.apply(x, self.weight, self.eps)
-        return super().forward(x)
+        weight_D = self.weight
+        if not x.is_cpu or x.dtype != weight_D.dtype or torch.compiler.is_compiling():
+            return super().forward(x)
+        if torch.is_grad_enabled():
+            return _Normalise.apply(x, weight_D, self.eps)
+        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True).hypot_(self._least_length)
+        return (x * weight_D).mul_(self._root_width / length)
 
 
 class _Normalise(torch.autograd.Function):
-    """On the CPU, torch differentiates RMSNorm op by op, but has one kernel for LayerNorm, which differs by a mean."""
+    """Backwards, it borrows the kernel of LayerNorm, which differs by a mean."""
 
     @staticmethod
     def forward(context: Any, x: Tensor, weight_D: Tensor, eps: float) -> Tensor:

@@ -28,6 +28,8 @@ class Packing:
     @cached_property
     def rank_N(self) -> Tensor:
         """Each token's place among those of its row."""
+        if self.longest == 1:
+            return torch.zeros_like(self.row_N)
         starts_B = self.counts_B.cumsum(0) - self.counts_B
         return torch.arange(self.tokens, device=starts_B.device) - starts_B[self.row_N]
 
@@ -46,11 +48,11 @@ class Packing:
         """From (N, ...) to (R, L, ...), padded on the right."""
         if (cells := self.rows * self.longest) > self.tokens:
             x = x.new_full((cells, *x.shape[1:]), fill).index_copy(0, self._cell_N, x)
-        return x.unflatten(0, (self.rows, self.longest))
+        return x.view(self.rows, self.longest, *x.shape[1:])
 
     def from_rows(self, x: Tensor) -> Tensor:
         x = x.flatten(0, 1)
-        return x.index_select(0, self._cell_N) if len(x) > self.tokens else x
+        return x.index_select(0, self._cell_N) if x.size(0) > self.tokens else x
 
 
 @dataclass

@@ -1,7 +1,9 @@
 """The settings of the text networks. The vocabulary's size is not among them: the data decides it."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field
 
 from lmtrain.core.errors import UserError
 from lmtrain.core.settings import Count, NonNegative, Positive, ShareBelowOne
@@ -48,6 +50,8 @@ class TransformerConfig(TextConfig):
     tie_embeddings: bool = True
     rope_theta: Positive = 10_000.0
     init_std: Positive | None = None  # draw every matrix from N(0, this); None: each block starts as the identity
+    head_size: Annotated[Count, Field(multiple_of=2)] | None = None  # None: the width over the heads
+    norm_eps: Positive = 1e-5
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -56,7 +60,11 @@ class TransformerConfig(TextConfig):
 
     @property
     def sizes(self) -> dict[str, Any]:
-        return super().sizes | {"kv_heads": self.kv_heads or self.heads, "ff_width": self.ff_width or 2 * self.width}
+        return super().sizes | {
+            "kv_heads": self.kv_heads or self.heads,
+            "head_size": self.head_size or self.width // self.heads,
+            "ff_width": self.ff_width or 2 * self.width,
+        }
 
 
 @dataclass(frozen=True)

@@ -93,18 +93,11 @@ class RecursiveModule(LanguageModule):
 
     def samples(self) -> dict[str, str]:
         raised = str.maketrans("0123456789", "⁰¹²³⁴⁵⁶⁷⁸⁹")
-        return super().samples() | {
-            "depths": "".join(text + str(depth).translate(raised) for text, depth in self._depths())
-        }
+        depths = self.trained_model().depths(self.excerpt(self.data, 256))
+        return super().samples() | {"depths": "".join(text + str(depth).translate(raised) for text, depth in depths)}
 
     def pictures(self) -> dict[str, "Figure"]:
-        from lmtrain.text import pictures  # matplotlib is slow to import
-
-        shares = [share for name, share in self.scores.items() if name.startswith("val/share_at_depth")]
-        return {"depth": pictures.depth_use(self._depths(), shares)}
-
-    def _depths(self) -> list[tuple[str, int]]:
-        return self.trained_model().depths(self.excerpt(self.data, 256))
+        return {"depth": self.trained_model().depth_figure(self.excerpt(self.data, 256))}
 
 
 class MaskedModule(TextModule):

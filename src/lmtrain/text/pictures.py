@@ -12,20 +12,21 @@ from matplotlib.ticker import PercentFormatter
 COLUMNS, ROWS = 80, 16
 
 
-def depth_use(tokens: list[tuple[str, int]], shares: list[float]) -> Figure:
-    """Text coloured by each token's depth, beside the share of tokens at each depth, which is also the legend."""
+def depth_use(tokens: list[tuple[str, int]], recursions: int) -> Figure:
+    """Text coloured by each token's depth, beside the share of its tokens at each depth, which is also the legend."""
     figure = Figure(figsize=(12, 4.4), layout="constrained")
     text, bars = figure.subplots(1, 2, width_ratios=[3, 1])
-    colours, depths = colormaps["YlOrRd"](np.linspace(0.03, 0.62, len(shares))), range(1, len(shares) + 1)
+    colours, depths = colormaps["YlOrRd"](np.linspace(0.03, 0.62, recursions)), range(1, recursions + 1)
+    shares = [sum(taken == depth for _, taken in tokens) / max(len(tokens), 1) for depth in depths]
     _draw_text(text, tokens, colours)
     bars.bar(depths, shares, color=colours, edgecolor="grey")
-    bars.set(xticks=depths, xlabel="recursions", title="Share of validation tokens")
+    bars.set(xticks=depths, xlabel="recursions", title="Share of its tokens")
     bars.yaxis.set_major_formatter(PercentFormatter(1))
     return figure
 
 
 def _draw_text(axes: Axes, tokens: list[tuple[str, int]], colours: np.ndarray) -> None:
-    axes.set(xlim=(0, COLUMNS), ylim=(ROWS, 0), title="Validation text, by the recursions that each token took")
+    axes.set(xlim=(0, COLUMNS), ylim=(ROWS, 0), title="Text, by the recursions that each token took")
     axes.axis("off")
     row = column = 0
     for token, depth in tokens:

@@ -1,6 +1,7 @@
 """Byte-level tokenizers. Each token stands for known bytes, so any string comes back exactly."""
 
 import codecs
+import itertools
 import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -15,7 +16,7 @@ from lmtrain.core.files import user_path
 from lmtrain.core.stored import BEST_MODEL
 
 FILE = "tokenizer.json"
-_OTHER_ENDS = ("<|end_of_text|>", "</s>", "<eos>")
+_OTHER_ENDS = ("<|end_of_text|>", "</s>", "<eos>", "<|im_end|>")
 _PROBE = "Ab  c\t\r\n\x00e\u0301 \ufb01 漢🙂 <|endoftext|> "
 
 # Byte-level vocabularies spell a printable byte as itself, and the others as the characters from U+0100 on.
@@ -32,7 +33,8 @@ class TextTokenizer:
         backend.encode_special_tokens = True  # so a literal <|endoftext|> stays text; it is not saved with the rest
         vocabulary = backend.get_vocab()
         self.size = max(vocabulary.values()) + 1
-        self.end = next(vocabulary[name] for name in (END, *_OTHER_ENDS) if name in vocabulary)
+        self.end_name = next(name for name in (END, *_OTHER_ENDS) if name in vocabulary)
+        self.end = vocabulary[self.end_name]
         self.spellings = [b""] * self.size
         added = backend.get_added_tokens_decoder()
         for name, token in vocabulary.items():
@@ -40,6 +42,7 @@ class TextTokenizer:
                 self.spellings[token] = bytes(map(_BYTE_OF.__getitem__, name))
             elif not added[token].special:
                 self.spellings[token] = name.encode()
+        self._lacking = bytes(byte for letter, byte in _BYTE_OF.items() if letter not in vocabulary)
 
     def __reduce__(self) -> tuple:
         return type(self), (self.definition,)  # the backend's own pickle forgets `encode_special_tokens`
@@ -53,21 +56,33 @@ class TextTokenizer:
         """`bytes`, a `tokenizer.json`, a folder or run that has one, or a hub name."""
         if name == "bytes":
             return cls.train([], vocab_size=0, min_frequency=0)
-        path = _locate(name)
+        remedy = "Use data.tokenizer=bpe, or a byte-level one such as openai-community/gpt2."
+        return cls._read(_locate(name), name, None, remedy)
+
+    @classmethod
+    def of_model(cls, path: Path, size: int) -> Self:
+        """With exactly the tokens that a pretrained network has embeddings for."""
+        tokenizer = cls._read(path, str(path), size, "Name a model that has a byte-level one, such as SmolLM2.")
+        if tokenizer.size != size:
+            raise UserError(
+                f"{path} has {tokenizer.size:,} tokens, and the model {size:,}. Use files that belong together."
+            )
+        return tokenizer
+
+    @classmethod
+    def _read(cls, path: Path, name: str, size: int | None, remedy: str) -> Self:
         try:
-            definition = _made_lossless(json.loads(path.read_bytes()))
+            definition = _made_lossless(json.loads(path.read_bytes()), size)
         except Exception as error:  # `tokenizers` raises nothing narrower
             raise UserError(f"Cannot read {path} as a tokenizer: {first_line(error)}. Name a {FILE}.") from error
         try:
             tokenizer = cls(definition)
-            if tokenizer.decode(tokenizer.encode(_PROBE)) == _PROBE:
+            probe = "".join(character for character in _PROBE if tokenizer._can_spell(character))
+            if "Ab  c" in probe and tokenizer.decode(tokenizer.encode(probe)) == probe:
                 return tokenizer
         except KeyError:  # a token that is not spelt in bytes
             pass
-        raise UserError(
-            f"The tokenizer {name} is not byte-level, so it cannot give every text back exactly. "
-            "Use data.tokenizer=bpe, or a byte-level one such as openai-community/gpt2."
-        )
+        raise UserError(f"The tokenizer {name} is not byte-level, so it cannot give every text back exactly. {remedy}")
 
     def encode(self, text: str) -> list[int]:
         try:
@@ -77,7 +92,13 @@ class TextTokenizer:
         return self.encode_batch([text])[0]
 
     def encode_batch(self, texts: list[str]) -> list[list[int]]:
+        for text in itertools.filterfalse(self._can_spell, texts if self._lacking else ()):  # it would drop them
+            stray = next(itertools.filterfalse(self._can_spell, text))
+            raise UserError(f"The text holds {stray!a}, for which this model has no token. Remove it from the text.")
         return [encoding.ids for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def _can_spell(self, text: str) -> bool:
+        return len((encoded := text.encode()).translate(None, self._lacking)) == len(encoded)
 
     def decode(self, tokens: Iterable[int]) -> str:
         return "".join(self.decode_stream(tokens))
@@ -111,8 +132,8 @@ def _locate(name: str) -> Path:
         ) from error
 
 
-def _made_lossless(definition: dict) -> str:
-    """Take out the steps that would change or cut a text, and add the bytes and the end token if they are missing."""
+def _made_lossless(definition: dict, size: int | None) -> str:
+    """Take out the steps that would change or cut a text. Add the end token and any missing bytes, or fill the size."""
     definition |= dict.fromkeys(("normalizer", "truncation", "padding", "post_processor"))
     steps = definition["pre_tokenizer"] or {}
     for step in steps.get("pretokenizers", [steps]):
@@ -122,10 +143,11 @@ def _made_lossless(definition: dict) -> str:
         for added in definition["added_tokens"]:
             added |= {"lstrip": False, "rstrip": False}
             vocabulary[added["content"]] = added["id"]  # or the new bytes would shift it
-        missing = [letter for letter in _BYTE_OF if letter not in vocabulary]
+        missing = [letter for letter in _BYTE_OF if letter not in vocabulary and size is None]
         vocabulary |= {letter: token for token, letter in enumerate(missing, max(vocabulary.values()) + 1)}
     backend = Tokenizer.from_str(json.dumps(definition))
     backend.add_special_tokens(
         [next((end for end in (END, *_OTHER_ENDS) if backend.token_to_id(end) is not None), END)]
     )
+    backend.add_special_tokens([f"<|unused {token}|>" for token in range(backend.get_vocab_size(), size or 0)])
     return backend.to_str()

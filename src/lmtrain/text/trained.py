@@ -16,7 +16,7 @@ from lmtrain.core.errors import UserError, first_line
 from lmtrain.core.files import read_json, write_json, write_text
 from lmtrain.core.settings import build, checked
 from lmtrain.core.stored import WEIGHTS_FILE, TrainedModel, load_weights, read_safetensors, scored_on, write_safetensors
-from lmtrain.text import readers, sources, tokenizer
+from lmtrain.text import readers, sources, tokenizer, transformers_format
 from lmtrain.text.config import ClassicConfig, MaskedConfig, RecursiveConfig, TextConfig, TransformerConfig
 from lmtrain.text.corpus import Corpus, documents_of
 from lmtrain.text.examples import Batch, Examples, Masked, scoring_batch_size
@@ -30,6 +30,7 @@ from lmtrain.text.transformer import ClassicTransformer, MaskedTransformer, Text
 log = logging.getLogger(__name__)
 
 BASELINE = "guessing by token frequency alone (a unigram model)"
+_FOREIGN_CONTEXT = 2048  # the most that a model of transformers is given, as a longer one takes gigabytes
 _NETWORKS: dict[type[TextConfig], Any] = {
     TransformerConfig: Transformer,
     MaskedConfig: MaskedTransformer,
@@ -62,6 +63,9 @@ class TrainedTextModel(TrainedModel):
     @classmethod
     def from_folder(cls, folder: Path, data: dict[str, Any]) -> Self:
         settings, path = read_json(folder / "config.json"), folder / tokenizer.FILE
+        if "model_type" in settings:
+            context = min(settings.get("max_position_embeddings", _FOREIGN_CONTEXT), _FOREIGN_CONTEXT)
+            return cls(*transformers_format.read(folder), data or {"context": context, "mode": "packed"})
         if not path.is_file():
             raise UserError(f"{path} is missing. Restore it from a copy.")
         definition = path.read_text("utf-8", errors="replace")
@@ -82,6 +86,9 @@ class TrainedTextModel(TrainedModel):
             ) from error
 
     def save_network(self, folder: Path) -> None:
+        if type(self.network) is Transformer:
+            transformers_format.write(folder, self.network, self.tokenizer, self.context)
+            return
         write_safetensors(folder / WEIGHTS_FILE, self.network.state_dict())
         write_text(folder / tokenizer.FILE, self.tokenizer.definition)
         write_json(folder / "config.json", {"kind": self.kind} | self.network_config())
@@ -90,6 +97,8 @@ class TrainedTextModel(TrainedModel):
         return asdict(self.network.config)
 
     def inherited_settings(self) -> dict[str, dict[str, Any]]:
+        if "fingerprint" not in self.data:  # a pretrained model, which a decay towards 0 would make forget
+            return {"model": self.network.config.sizes, "optim": {"weight_decay": 0.0}}
         return {"model": self.network.config.sizes, "data": {"context": self.context, "mode": self.data["mode"]}}
 
     def evaluate(self, source: Any = None, encoding: str = "utf-8", text_column: str | None = None) -> dict[str, Any]:
@@ -97,7 +106,7 @@ class TrainedTextModel(TrainedModel):
         if source is None:
             split, examples = self._held_out()
             return self._score(examples) | {"split": split}
-        mode, found = self.data["mode"], _source(source, encoding, text_column or self.data["text_column"])
+        mode, found = self.data["mode"], _source(source, encoding, text_column or self.data.get("text_column", "text"))
         with TemporaryDirectory() as folder, TemporaryFile(dir=folder) as scratch:
             spool = Spool.write(scratch, documents_of(found, mode, LineFilter(), set(), Counter()))
             if not len(spool):
@@ -106,6 +115,7 @@ class TrainedTextModel(TrainedModel):
             return self._score(Examples.of(file, mode, self.context)) | {"split": "file"}
 
     def _held_out(self) -> tuple[str, Examples]:
+        self.check_record()
         corpus = build(Corpus, {setting.name: self.data[setting.name] for setting in fields(Corpus)})
         try:
             prepared = corpus.prepare(None if corpus.tokenizer == "bpe" else self.tokenizer)
@@ -122,7 +132,8 @@ class TrainedTextModel(TrainedModel):
 
         config, device = self.network.config, self.network.device
         examples = Masked(spans) if isinstance(config, MaskedConfig) else spans
-        metric = TextScores(config, self.tokenizer, self.data["token_counts"]).to(device)
+        counts = self.data.get("token_counts") or spans.tokens.counts().tolist()  # the text's own, for want of others
+        metric = TextScores(config, self.tokenizer, counts).to(device)
         for indices in scoring_batches(len(examples), scoring_batch_size(self.context)):
             metric.update(self.network, Batch(*(part.to(device) for part in examples[indices])))
         return {name: value.item() for name, value in metric.compute().items()} | {"tokens": int(metric.tokens)}

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Annotated, Any, overload
+from typing import TYPE_CHECKING, Annotated, Any, overload
 
 import torch
 from pydantic import Field
@@ -14,6 +14,9 @@ from lmtrain.core.settings import Count, Natural, NonNegative, Share, checked, p
 from lmtrain.nn.sampling import sample
 from lmtrain.text.generation import continue_prompts
 from lmtrain.text.trained import BASELINE, TrainedTextModel, scored_text
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 log = logging.getLogger(__name__)
 
@@ -59,6 +62,11 @@ class TrainedLanguageModel(TrainedTextModel):
                 raise UserError(f"A {self.kind} model gives every token the same depth. Train experiment=mor_lm.")
             depths += depth_N.tolist()
         return list(zip(self.tokenizer.decode_stream(tokens), depths[len(start) :], strict=False))
+
+    def depth_figure(self, text: str) -> "Figure":
+        from lmtrain.text import pictures  # matplotlib is slow to import
+
+        return pictures.depth_use(self.depths(text), self.network_config().get("recursions", 1))
 
     def describe(self, metrics: dict[str, Any]) -> str:
         depth = f" A token takes {metrics['mean_depth']:.2f} recursions on average." if "mean_depth" in metrics else ""

@@ -7,12 +7,12 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lmtrain.nn.attention import Rotation, Scope, rotary_frequencies, rotation_at
 from lmtrain.nn.block import Block
 from lmtrain.nn.cache import Cache
+from lmtrain.nn.linear import linear
 from lmtrain.nn.norm import RMSNorm
 from lmtrain.nn.packing import Packed, Packing
 from lmtrain.text.config import ClassicConfig, TextConfig, TransformerConfig
@@ -75,7 +75,7 @@ class Transformer(TextNetwork):
         super().__init__(config, vocab_size)
         self.embed = nn.Embedding(vocab_size + self.extra_embeddings, config.width)
         self.build_layers()
-        self.norm = RMSNorm(config.width)
+        self.norm = RMSNorm(config.width, config.norm_eps)
         self.head = None if config.tie_embeddings else nn.Linear(config.width, vocab_size, bias=False)
         nn.init.normal_(self.embed.weight, std=0.05)
         if config.init_std:
@@ -101,6 +101,8 @@ class Transformer(TextNetwork):
                 kv_heads=config.kv_heads,
                 bias=False,
                 qk_norm=config.qk_norm,
+                head_size=config.head_size,
+                norm_eps=config.norm_eps,
             )
             for _ in range(count)
         )
@@ -114,7 +116,7 @@ class Transformer(TextNetwork):
 
     def logits(self, states_ND: Tensor) -> Tensor:
         weight_VD = self.head.weight if self.head else self.embed.weight[: self.vocab_size]
-        return F.linear(self.norm(states_ND), weight_VD).float()
+        return linear(self.norm(states_ND), weight_VD).float()
 
     def place(self, packing: Packing, caches: Caches | None) -> tuple[Scope, Tensor]:
         """What the tokens attend to, and their positions."""
@@ -124,7 +126,7 @@ class Transformer(TextNetwork):
         return scope, scope.slot_N
 
     def rotation(self, position_N: Tensor) -> Rotation:
-        return rotation_at(position_N, self.config.width // self.config.heads, self.config.rope_theta)
+        return rotation_at(position_N, self.config.sizes["head_size"], self.config.rope_theta)
 
 
 class MaskedTransformer(Transformer):

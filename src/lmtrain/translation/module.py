@@ -105,10 +105,8 @@ class TranslationModule(TaskModule):
     def pictures(self) -> dict[str, "Figure"]:
         if not self.network.config.attention:
             return {}
-        from lmtrain.translation import pictures  # matplotlib is slow to import
-
         sources = sorted(self._examples(9)[0], key=len)
-        return {"attention": pictures.attention_map(*self.trained_model().attention(sources[len(sources) // 2]))}
+        return {"attention": self.trained_model().attention_figure(sources[len(sources) // 2])}
 
     def next_verb(self, run_dir: str, data: TranslationData) -> list[str]:
         return ["translate", run_dir]

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, fields
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, Self, overload
+from typing import TYPE_CHECKING, Any, Self, overload
 
 import numpy as np
 import torch
@@ -28,6 +28,9 @@ from lmtrain.translation.scoring import BASELINE, Scorer
 from lmtrain.translation.search import beam_search
 from lmtrain.translation.sides import Sides
 from lmtrain.translation.vocabulary import END, Vocabularies, Vocabulary
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 log = logging.getLogger(__name__)
 
@@ -145,6 +148,11 @@ class TrainedTranslator(TrainedModel):
         batch = (Sentences.of(side)[np.arange(1)].to(self.network.device) for side in (rows, [output]))
         source, target = self.vocabularies
         return source.spell(rows[0]), target.spell(output), self.network.attention_map(*batch)[0].cpu()
+
+    def attention_figure(self, sentence: str) -> "Figure":
+        from lmtrain.translation import pictures  # matplotlib is slow to import
+
+        return pictures.attention_map(*self.attention(sentence))
 
     @torch.no_grad()
     def nats(self, sentences: Sequence[str], references: Sequence[str]) -> tuple[float, int]:

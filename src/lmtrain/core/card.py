@@ -1,0 +1,36 @@
+"""The short model card of an export."""
+
+import textwrap
+from pathlib import PurePath
+from typing import Any
+
+import yaml
+
+CARD_FILE = "README.md"
+_FOR_PROGRAMS = ("marks", "token_counts", "cache_dir")
+
+
+def model_card(record: dict[str, Any]) -> str:
+    data = {name: value for name, value in record["data"].items() if name not in _FOR_PROGRAMS}
+    data |= {name: PurePath(path).name for name, path in data.items() if name.endswith("path") and path}
+    sections = {"Scores": record["outcome"], "Data": data, "Settings": record["model"]}
+    return "\n".join(
+        [
+            f"---\nlibrary_name: lmtrain\n---\n\n# {record['kind']}\n",
+            "Open this folder with `lmtrain.load(FOLDER)`, or name it to any verb of `lmtrain`.\n",
+            *(f"## {title}\n\n{_as_block(content)}" for title, content in sections.items()),
+        ]
+    )
+
+
+def _as_block(content: dict[str, Any]) -> str:
+    """Indented, which keeps whatever it holds from being read as Markdown."""
+    if not (content := _tidied(content)):
+        return "Not recorded.\n"
+    return textwrap.indent(yaml.safe_dump(content, sort_keys=False, allow_unicode=True), "    ")
+
+
+def _tidied(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: tidy for name, part in value.items() if (tidy := _tidied(part)) not in (None, {})}
+    return float(f"{value:.5g}") if isinstance(value, float) else value
