@@ -11,6 +11,7 @@ from lmtrain.core.stored import FORMAT_VERSION
 from lmtrain.loading import KINDS
 
 STORED = Path(__file__).parent / "stored"
+ADDED_SINCE = {"kline_tokenizer": ["model.evenness=0"]}  # what a recipe has gained, switched off
 each_run = pytest.mark.parametrize(
     "folder", sorted(STORED.glob("format*/*")), ids=lambda path: "/".join(path.parts[-2:])
 )
@@ -39,6 +40,7 @@ def test_a_stored_run_can_be_extended(folder):
     settings = plan["identity"] | plan["batching"]["on_device"]
     overrides = [f"{name}={json.dumps(value)}" for name, value in settings.items() if "fingerprint" not in name]
     overrides.remove(f'experiment="{folder.name}"')
+    overrides += [setting for setting in ADDED_SINCE.get(folder.name, ()) if setting.partition("=")[0] not in settings]
     data = STORED / read(folder / "expected.json")["path"]
     overrides += [f"tokenizer={folder}"] * (folder.name == "kline_predictor")
     run = lmtrain.train(folder.name, *overrides, f"data.path={data}", "run_dir=run", "trainer.max_steps=22")

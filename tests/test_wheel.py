@@ -53,9 +53,7 @@ def test_the_wheel_runs_every_default_and_the_readme(tmp_path):
     write("plays.txt", sentences(300))
     write_aligned("corpus", reversed_numbers(300))
     write("news.de", ["eins zwei", "", "drei"])
-    write(
-        "example.py", blocks("python").replace("lmtrain.train(", "(lambda *all: lmtrain.train(*all, 'debug=smoke'))(")
-    )
+    write("example.py", re.sub(r"(lmtrain\.train\(.*?)\)", r"\1, 'debug=smoke')", blocks("python")))
     commands = [["lmtrain.run", f"experiment={name}", *SMOKE, f"run_dir=defaults/{name}"] for name in DEFAULTS]
     commands += [*readme_commands(), ["example"]]
     line = [sys.executable, "-c", SHELL, site, json.dumps(commands)]

@@ -139,6 +139,15 @@ def fill(settings: Settings, section: str, values: Settings, typed: set[str]) ->
     settings[section] |= {name: value for name, value in values.items() if f"{section}.{name}" not in typed}
 
 
+def defaults(settings: Settings) -> Settings:
+    """By dotted name, what each section takes for a setting that is left out."""
+    return {
+        f"{section}.{name}": parameter.default
+        for section in SECTIONS
+        for name, parameter in inspect.signature(_resolve(settings[section]["_target_"])).parameters.items()
+    }
+
+
 def build_additions(settings: Settings, section: str, run_dir: str) -> list[Any]:
     """The user's callbacks or loggers. One that takes a `save_dir` writes into the run folder unless told otherwise."""
     built = []

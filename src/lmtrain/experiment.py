@@ -13,7 +13,7 @@ import torch
 from omegaconf import OmegaConf
 
 from lmtrain import stages
-from lmtrain.checks import BUDGETS, Settings, build_additions, build_section, fill, inherit
+from lmtrain.checks import BUDGETS, Settings, build_additions, build_section, defaults, fill, inherit
 from lmtrain.core import hardware, memory, ranks
 from lmtrain.core.budget import Batching, flops_per_example, rounded_up
 from lmtrain.core.data import TaskData
@@ -164,7 +164,8 @@ class Experiment:
         free = {*BUDGETS, *_DIVISION, *_STOPPING, *self.data.batch_sizes()}
         identity = {name: value for name, value in asked.items() if name not in free}
         if before:
-            self.run.refuse_changes(before["identity"], identity)
+            left_out = defaults(self.settings)  # as is a setting that came after the run's version of lmtrain
+            self.run.refuse_changes(left_out | before["identity"], left_out | identity)
         trainer |= resolve_hardware(**trainer)
         batching = self._divide_batch()
         self._resolve_steps(module)

@@ -58,6 +58,7 @@ class TaskModule(LightningModule, ABC):
         self.optimizer_factory = optimizer
         self.schedule_factory = schedule
         self.seed = seed
+        self.has_reporter = False  # which charts at the true step. Under a plain Trainer, the module logs by itself.
         self.finished_step: Step | None = None  # None while gradients accumulate
         self._step_losses: list[dict[str, Tensor]] = []
         self.scores: dict[str, float] = {}  # from the latest validation or test, as `val/mse`
@@ -190,6 +191,8 @@ class TaskModule(LightningModule, ABC):
         if batch_idx % self.trainer.accumulate_grad_batches == 0:
             self.finished_step, self._step_losses = None, []
         self._step_losses.append({name: loss.detach() for name, loss in losses.items()})
+        if not self.has_reporter:
+            self.log("train/loss", losses["loss"], prog_bar=True)
         return losses["loss"]
 
     def validation_step(self, batch: Any) -> None:
@@ -213,7 +216,7 @@ class TaskModule(LightningModule, ABC):
         results = self.metric.compute()
         self.scores = {f"{split}/{name}": value.item() for name, value in results.items() if value.ndim == 0}
         self.details = {name: value.cpu() for name, value in results.items() if value.ndim > 0}
-        self.log_dict(self.scores, logger=False)  # for callbacks; loggers get them at the true step from Reporter
+        self.log_dict(self.scores, logger=not self.has_reporter)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint.update(self.trained_model().record())

@@ -47,6 +47,7 @@ class Training:
     loggers: list[Logger]
 
     def __post_init__(self) -> None:
+        self.module.has_reporter = True
         self.per_step = self.data.examples_per_step()
         self.parameters = sum(weight.numel() for weight in self.module.network.parameters())
         monitor = f"val/{self.module.monitor}"
@@ -150,7 +151,8 @@ class Training:
         if "test" in self.data.splits:
             self.trainer.test(self.module, self.data, verbose=False)
             chart(self.trainer, self.module.scores, best_step)
-        self.board.save()
+        for logger in self.trainer.loggers:
+            logger.save()
         metrics = metrics | self.module.scores
         if self.trainer.is_global_zero:
             self.keeper.add_outcome(self.module, {"experiment": self.experiment, "step": best_step} | metrics)
