@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -6,6 +7,7 @@ import torch
 from samples import random_candles, save, train
 from texts import sentences, train_text, write
 
+from lmtrain.__main__ import main
 from lmtrain.kline.predictor_module import PredictorModule
 from lmtrain.kline.tokenizer_module import TokenizerModule
 from lmtrain.text.modules import RecursiveModule
@@ -81,3 +83,16 @@ def recursive_model(text_file, tmp_path_factory):
 @pytest.fixture(scope="session")
 def masked_model(text_file, tmp_path_factory):
     return train_text("transformer_mlm", text_file, tmp_path_factory.mktemp("mlm"), *LEARN, "data.mode=lines")
+
+
+@pytest.fixture
+def verb(monkeypatch, capsys):
+    """The `lmtrain` command in this process: its status, output and errors."""
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["lmtrain", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ending:
+            main()
+        return ending.value.code, *capsys.readouterr()
+
+    return run

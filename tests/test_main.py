@@ -9,62 +9,50 @@ from pandas.testing import assert_frame_equal
 from samples import command, random_candles, save
 
 import lmtrain
-from lmtrain.__main__ import main
 from lmtrain.kline import KlineTokenizer, read_candles
 
 
-@pytest.fixture
-def run(monkeypatch, capsys):
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["lmtrain", *map(str, arguments)])
-        with pytest.raises(SystemExit) as ending:
-            main()
-        return ending.value.code, *capsys.readouterr()
-
-    return run
-
-
-def test_files_give_what_python_gives(run, trained, tmp_path):
+def test_files_give_what_python_gives(verb, trained, tmp_path):
     candles = pd.concat([random_candles(40, "000001"), random_candles(9, "=NA")], ignore_index=True)
     save(candles, tmp_path / "in.csv")
-    assert run("encode", trained, "in.csv", "-o", "tokens.csv")[:2] == (0, "")
-    assert run("decode", trained, "tokens.csv", "-o", "out.csv")[:2] == (0, "")
+    assert verb("encode", trained, "in.csv", "-o", "tokens.csv")[:2] == (0, "")
+    assert verb("decode", trained, "tokens.csv", "-o", "out.csv")[:2] == (0, "")
     model = lmtrain.load(trained)
     assert_frame_equal(read_candles("out.csv"), model.decode(model.encode(candles)), check_exact=True)
-    assert run("decode", trained, "tokens.csv")[1] == (tmp_path / "out.csv").read_text()
+    assert verb("decode", trained, "tokens.csv")[1] == (tmp_path / "out.csv").read_text()
 
 
-def test_evaluate_prints_json_and_a_sentence(run, trained):
-    status, out, err = run("evaluate", trained)
+def test_evaluate_prints_json_and_a_sentence(verb, trained):
+    status, out, err = verb("evaluate", trained)
     assert status == 0
     assert json.loads(out)["mse"] == pytest.approx(trained.metrics["test/mse"], rel=1e-4)
     assert err.startswith("On the test split")
 
 
-def test_export_writes_a_kronos_folder(run, trained):
-    assert run("export", trained, "out")[0] == 0
+def test_export_writes_a_kronos_folder(verb, trained):
+    assert verb("export", trained, "out")[0] == 0
     assert KlineTokenizer.from_pretrained("out").config.width == 32
 
 
-def test_mistakes_end_in_a_message_and_lose_nothing(run, trained, tmp_path):
+def test_mistakes_end_in_a_message_and_lose_nothing(verb, trained, tmp_path):
     before = save(random_candles(20), tmp_path / "in.csv").read_text()
-    assert "would overwrite the input" in run("encode", trained, "in.csv", "-o", "./in.csv")[0]
-    assert "There is no file none.csv" in run("encode", trained, "none.csv", "-o", "in.csv")[0]
-    assert "There is no model at nowhere" in run("encode", "nowhere", "in.csv")[0]
-    assert "has no column tokenizer, s1, s2" in run("decode", trained, "in.csv")[0]
-    assert "Cannot write" in run("encode", trained, "in.csv", "-o", "in.csv/tokens.csv")[0]
+    assert "would overwrite the input" in verb("encode", trained, "in.csv", "-o", "./in.csv")[0]
+    assert "There is no file none.csv" in verb("encode", trained, "none.csv", "-o", "in.csv")[0]
+    assert "There is no model at nowhere" in verb("encode", "nowhere", "in.csv")[0]
+    assert "has no column tokenizer, s1, s2" in verb("decode", trained, "in.csv")[0]
+    assert "Cannot write" in verb("encode", trained, "in.csv", "-o", "in.csv/tokens.csv")[0]
     assert (tmp_path / "in.csv").read_text() == before
 
 
-def test_generate_and_fill_print_what_python_gives(run, language_model, masked_model, tmp_path):
+def test_generate_and_fill_print_what_python_gives(verb, language_model, masked_model, tmp_path):
     expected = lmtrain.load(language_model).generate(
         "the 猫", max_tokens=9, temperature=1.5, top_k=9, top_p=0.9, seed=3
     )
     options = ("--max-tokens", 9, "--temperature", 1.5, "--top-k", 9, "--top-p", 0.9, "--seed", 3)
-    assert run("generate", language_model, "the 猫", *options) == (0, expected + "\n", "")
-    assert run("generate", language_model, "the 猫", *options, "-o", "out.txt")[:2] == (0, "")
+    assert verb("generate", language_model, "the 猫", *options) == (0, expected + "\n", "")
+    assert verb("generate", language_model, "the 猫", *options, "-o", "out.txt")[:2] == (0, "")
     assert (tmp_path / "out.txt").read_text("utf-8") == expected + "\n"
-    status, out, err = run("fill", masked_model, "the owl <mask> at 3")
+    status, out, err = verb("fill", masked_model, "the owl <mask> at 3")
     assert (status, out) == (0, "the owl hoots at 3\n")
     assert err.startswith("Mask 1: 'hoots'")
 
@@ -74,17 +62,17 @@ def test_text_is_printed_as_utf8_in_any_locale(language_model):
     assert (done.returncode, done.stdout[0]) == (0, "猫")
 
 
-def test_evaluate_reads_text_as_it_is_told(run, language_model, tmp_path):
+def test_evaluate_reads_text_as_it_is_told(verb, language_model, tmp_path):
     (tmp_path / "a.csv").write_text("body\nthe café", "cp1252")
-    status, out, err = run("evaluate", language_model, "a.csv", "--encoding", "cp1252", "--text-column", "body")
+    status, out, err = verb("evaluate", language_model, "a.csv", "--encoding", "cp1252", "--text-column", "body")
     assert (status, json.loads(out)) == (0, lmtrain.load(language_model).evaluate(["the café"]))
     assert "bits a byte" in err
 
 
-def test_a_verb_of_another_model_is_refused(run, trained, language_model):
-    assert "cannot generate. It can: encode, decode, evaluate, export." in run("generate", trained, "a")[0]
-    assert "cannot fill. It can: generate, evaluate, export." in run("fill", language_model, "<mask>")[0]
-    assert "takes no --beam" in run("evaluate", trained, "--beam", "2")[0]
+def test_a_verb_of_another_model_is_refused(verb, trained, language_model):
+    assert "cannot generate. It can: encode, decode, evaluate, export." in verb("generate", trained, "a")[0]
+    assert "cannot fill. It can: generate, evaluate, export." in verb("fill", language_model, "<mask>")[0]
+    assert "takes no --beam" in verb("evaluate", trained, "--beam", "2")[0]
 
 
 @pytest.mark.parametrize(("arguments", "unwanted"), [(["--help"], "torch"), (["evaluate", "{}"], "lightning")])

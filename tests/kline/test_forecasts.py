@@ -1,5 +1,4 @@
 import json
-import sys
 
 import numpy as np
 import pandas as pd
@@ -10,7 +9,6 @@ from samples import random_candles, random_tokenizer, save
 
 import lmtrain
 from lmtrain import UserError
-from lmtrain.__main__ import main
 from lmtrain.kline.candles import COLUMNS, PRICES
 
 LEARN = ("model.width=32", "data.batch_size=16", "trainer.max_steps=200", "eval_every=100", "checkpoint_every=100")
@@ -23,17 +21,6 @@ def on_walk(candle_file, trained, tmp_path_factory):
     return train_predictor(
         candle_file, tmp_path_factory.mktemp("walk"), *LEARN, f"tokenizer={trained}", "data.val_limit=128"
     )
-
-
-@pytest.fixture
-def verb(monkeypatch, capsys):
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["lmtrain", *map(str, arguments)])
-        with pytest.raises(SystemExit) as ending:
-            main()
-        return ending.value.code, *capsys.readouterr()
-
-    return run
 
 
 def later(rows=300, symbol="NEW", seed=5):

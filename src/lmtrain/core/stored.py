@@ -4,8 +4,9 @@ import hashlib
 import re
 import zipfile
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import safetensors.torch
 import torch
@@ -23,6 +24,8 @@ BEST_CHECKPOINT = Path("checkpoints/best.ckpt")
 LAST_CHECKPOINT = Path("checkpoints/last.ckpt")
 BEST_MODEL = Path("best_model")
 _WHAT_TO_NAME = "Name a run folder, a checkpoint, a model folder or a hub name."
+
+Read = TypeVar("Read")
 
 
 class StoredModel(ABC):
@@ -91,9 +94,17 @@ class TrainedModel(StoredModel):
     def describe(self, metrics: dict[str, Any]) -> str:
         """What `evaluate` found, in a sentence."""
 
-    def check_record(self) -> None:
+    def read_again(self, read: Callable[[], Read], fingerprint: Callable[[Read], str]) -> Read:
+        """The training data, if it is still what the model was trained on."""
         if "fingerprint" not in self.data:
             raise UserError("This model has no record of its training data. Name a file to evaluate it on.")
+        try:
+            found = read()
+        except UserError as error:
+            raise UserError(f"The training data cannot be read again, so name a file to evaluate on. {error}") from None
+        if fingerprint(found) != self.data["fingerprint"]:
+            raise UserError("The data has changed since this model was trained. Name a file to evaluate it on.")
+        return found
 
 
 def scored_on(metrics: dict[str, Any], file: str) -> str:

@@ -5,7 +5,6 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from lmtrain.core.errors import UserError
 from lmtrain.core.settings import parameters
 from lmtrain.core.stored import TrainedModel
 from lmtrain.kline.candles import Hints
@@ -46,11 +45,6 @@ class CandleModel(TrainedModel):
 
     def _held_out(self) -> tuple[str, Splits]:
         """The name of the split to evaluate on, and the training data as it was split."""
-        self.check_record()
-        try:
-            splits = read_splits(**self._recorded_for(read_splits), reading=Hints(**self.data.get("hints", {})))
-        except UserError as error:
-            raise UserError(f"The training data cannot be read again, so name a file to evaluate on. {error}") from None
-        if splits.fingerprint() != self.data["fingerprint"]:
-            raise UserError("The data has changed since this model was trained. Name a file to evaluate it on.")
+        recorded = self._recorded_for(read_splits) | {"reading": Hints(**self.data.get("hints", {}))}
+        splits = self.read_again(lambda: read_splits(**recorded), Splits.fingerprint)
         return "test" if "test" in splits.candles else "val", splits

@@ -18,7 +18,7 @@ from lmtrain.core.settings import build, checked
 from lmtrain.core.stored import WEIGHTS_FILE, TrainedModel, load_weights, read_safetensors, scored_on, write_safetensors
 from lmtrain.text import readers, sources, tokenizer, transformers_format
 from lmtrain.text.config import ClassicConfig, MaskedConfig, RecursiveConfig, TextConfig, TransformerConfig
-from lmtrain.text.corpus import Corpus, documents_of
+from lmtrain.text.corpus import Corpus, Prepared, documents_of
 from lmtrain.text.examples import Batch, Examples, Masked, scoring_batch_size
 from lmtrain.text.line_filter import LineFilter
 from lmtrain.text.recursions import MixtureOfRecursions
@@ -115,16 +115,13 @@ class TrainedTextModel(TrainedModel):
             return self._score(Examples.of(file, mode, self.context)) | {"split": "file"}
 
     def _held_out(self) -> tuple[str, Examples]:
-        self.check_record()
-        corpus = build(Corpus, {setting.name: self.data[setting.name] for setting in fields(Corpus)})
-        try:
-            prepared = corpus.prepare(None if corpus.tokenizer == "bpe" else self.tokenizer)
-        except UserError as error:
-            raise UserError(f"The training data cannot be read again, so name a file to evaluate on. {error}") from None
-        if prepared.fingerprint != self.data["fingerprint"]:
-            raise UserError("The data has changed since this model was trained. Name a file to evaluate it on.")
+        def prepare() -> Prepared:
+            corpus = build(Corpus, {setting.name: self.data[setting.name] for setting in fields(Corpus)})
+            return corpus.prepare(None if corpus.tokenizer == "bpe" else self.tokenizer)
+
+        prepared = self.read_again(prepare, lambda found: found.fingerprint)
         split = "test" if "test" in prepared.splits else "val"
-        return split, Examples.of(prepared.splits[split], corpus.mode, self.context)
+        return split, Examples.of(prepared.splits[split], self.data["mode"], self.context)
 
     @torch.no_grad()
     def _score(self, spans: Examples) -> dict[str, Any]:

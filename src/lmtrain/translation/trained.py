@@ -187,12 +187,7 @@ class TrainedTranslator(TrainedModel):
 
     def _held_out(self) -> tuple[str, Pairs]:
         corpus = Corpus(**{setting.name: self.data[setting.name] for setting in fields(Corpus)})
-        try:
-            splits, _ = corpus.read(self.data["languages"])
-        except UserError as error:
-            raise UserError(f"The training data cannot be read again, so name a file to evaluate on. {error}") from None
-        if fingerprint(splits) != self.data["fingerprint"]:
-            raise UserError("The data has changed since this model was trained. Name a file to evaluate it on.")
+        splits = self.read_again(lambda: corpus.read(self.data["languages"])[0], fingerprint)
         split = "test" if "test" in splits else "val"
         return split, splits[split]
 
