@@ -57,7 +57,7 @@ def runs(data: Path, out: Path) -> None:
     print(f"cycle: the 90% band is {width:.2f} wide, and the cycle {2 * AMPLITUDE:g}")
 
 
-def speed(data: Path, out: Path, kronos: Path, rounds: int = 3) -> None:
+def speed(data: Path, out: Path, kronos: Path, rounds: int = 2) -> None:
     """The published small size with random weights, which cost as much as trained ones. Both are in float32."""
     sys.path.insert(0, str(kronos))
     import model as upstream

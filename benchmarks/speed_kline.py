@@ -5,7 +5,8 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from processes import report, train
+from kline_tokenizer import default_run
+from processes import report
 from timing import US, compare, matmul_limit, steps_beside, timed, watch
 
 from lmtrain.core import hardware
@@ -84,8 +85,7 @@ def time_to_mse(data: Path, peers: Path, out: Path) -> None:
 
 
 def code_use(data: Path, peers: Path, out: Path) -> None:
-    metrics = train(out / "btcusdt_1m", "experiment=kline_tokenizer", f"data.path={data / 'btcusdt_1m.csv'}")["metrics"]
+    metrics = default_run("btcusdt_1m", out, f"data.path={data / 'btcusdt_1m.csv'}")
     for name in ("coarse", "fine"):
         perplexity = metrics[f"val/{name}_perplexity"]
         report(f"{name} codes in use, at a perplexity of {perplexity:.0f}", metrics[f"val/{name}_use"], 0.8, True)
-    print(f"  val/mse {metrics['val/mse']:.4f}")

@@ -57,7 +57,7 @@ def finish(process, status=0):
     """Standard output and standard error, once every process that holds them has ended."""
     output, errors = process.communicate(timeout=200)
     assert process.returncode == status, errors
-    assert "Traceback" not in errors
+    assert status < 0 or "Traceback" not in errors  # a killed run's loader workers may complain as they end
     return output, errors
 
 

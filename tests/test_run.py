@@ -28,6 +28,7 @@ def test_a_run_speaks_plainly_and_its_next_command_works(tmp_path):
     assert len((tmp_path / "tokens.csv").read_text().splitlines()) == 1 + 12_154
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar(candle_file):
     ours, theirs = pty.openpty()
     line = [sys.executable, "-m", "lmtrain.run", "experiment=kline_tokenizer", *smoke_overrides(candle_file, "run")]

@@ -57,6 +57,7 @@ def test_a_stop_in_any_stage_changes_nothing(both, candle_file, monkeypatch, mod
     assert run.results["forecasts"] == both.results["forecasts"]
 
 
+@pytest.mark.slow
 def test_both_stages_run_on_two_ranks(candle_file):
     run = train_predictor(candle_file, "run", "trainer.devices=2")
     assert all("Device: 2 x" in (folder / "train.log").read_text() for folder in (run.path, run.path / "tokenizer"))

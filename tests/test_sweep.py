@@ -49,6 +49,7 @@ def test_bad_jobs_are_recorded_and_the_rest_are_ranked(candle_file):
     assert events.Scalars("best/mse")[-1].value == pytest.approx(scores[0])
 
 
+@pytest.mark.slow
 def test_the_same_command_skips_finished_jobs_and_continues_the_others(candle_file):
     swept = (*LONGER, "-m", "seed=1,2,3")
     process = start(candle_file, "sweep", *swept)
@@ -68,6 +69,7 @@ def test_the_same_command_skips_finished_jobs_and_continues_the_others(candle_fi
     assert jobs()["seed=2"].results == before
 
 
+@pytest.mark.slow
 def test_jobs_may_have_several_devices(candle_file):
     finish(start(candle_file, None, ONE_STEP, "-m", "trainer.devices=2", "optim.lr=1e-3,1e-2"))
     (folder,) = Path("runs/sweep").iterdir()
@@ -77,6 +79,7 @@ def test_jobs_may_have_several_devices(candle_file):
         assert (run.path / "train.rank1.log").read_text().count("Budget") == 1
 
 
+@pytest.mark.slow
 def test_the_preset_gives_both_models_the_same_flops(text_file):
     small = ("model.width=16", "model.heads=2", "data.context=24", "data.vocab_size=300", f"data.path={text_file}")
     done = command("lmtrain.run", "sweep=mor_vs_transformer", *small, "flops=5e8", "seed=0", "run_dir=sweep")
@@ -93,6 +96,7 @@ def test_the_preset_gives_both_models_the_same_flops(text_file):
     assert table()["mean"].is_monotonic_increasing
 
 
+@pytest.mark.slow
 def test_a_search_outlives_failed_trials_and_draws_the_same_ones_again(candle_file):
     search = (ONE_STEP, "sweep=optuna", "hydra.sweeper.n_trials=5", "hydra.sweeper.sampler.n_startup_trials=3")
     search += ("model.heads=2,3,5",)
@@ -105,6 +109,7 @@ def test_a_search_outlives_failed_trials_and_draws_the_same_ones_again(candle_fi
     pd.testing.assert_frame_equal(table(), first)
 
 
+@pytest.mark.slow
 def test_joblib_runs_jobs_side_by_side_and_ctrl_c_saves_them(candle_file):
     process = start(candle_file, "sweep", "sweep=joblib", "seed=1,2,3", "trainer.max_steps=9000")
     for seed in (1, 2):
@@ -115,11 +120,13 @@ def test_joblib_runs_jobs_side_by_side_and_ctrl_c_saves_them(candle_file):
 
 
 @pytest.mark.parametrize("launcher", ["joblib", "submitit_local"])
+@pytest.mark.slow
 def test_a_launcher_runs_good_jobs_beside_bad_ones(candle_file, launcher):
     finish(start(candle_file, "sweep", ONE_STEP, f"sweep={launcher}", "model.heads=3,2"), status=1)
     assert table()[["model.heads", "status"]].to_numpy().tolist() == [[2, "finished"], [3, "failed"]]
 
 
+@pytest.mark.slow
 def test_the_slurm_preset_submits_jobs_that_are_warned_before_their_time_is_up(candle_file, tmp_path):
     """This `sbatch` runs the script at once, and this `srun` runs its command."""
     variables = "SLURM_JOB_ID=7 SLURM_NTASKS=1 SLURM_PROCID=0 SLURM_LOCALID=0 SLURM_NODEID=0 SLURM_JOB_NUM_NODES=1"

@@ -7,10 +7,10 @@ defaults:
 
 module: lmtrain.kline.predictor_module.PredictorModule
 tokenizer: null # a run, checkpoint, Kronos folder or hub name; null: that of init_from, or else a first stage trains one
-tokenizer_steps: 1500 # the budget of that stage
+tokenizer_steps: 1200 # the budget of that stage
 eval_every: 100 # a small file is overfitted within a few hundred steps
 data:
   _target_: lmtrain.kline.data.DatedKlineData
   batch_size: 16
 trainer:
-  max_steps: 700
+  max_steps: 600

@@ -47,6 +47,7 @@ def test_two_ranks_match_one_and_only_the_first_speaks(candle_file):
     assert "step 3" in (two.path / "train.rank1.log").read_text()
 
 
+@pytest.mark.slow
 def test_ctrl_c_and_a_dead_rank_change_nothing(candle_file, unbroken):
     last = RUN.path / "checkpoints/last.ckpt"
     process = start(candle_file, "run", *LONGER, "trainer.devices=2")
@@ -64,6 +65,7 @@ def test_ctrl_c_and_a_dead_rank_change_nothing(candle_file, unbroken):
     assert_same(train(candle_file, "run", *LONGER, "trainer.devices=2"), unbroken)
 
 
+@pytest.mark.slow
 def test_two_nodes_go_on_under_another_launcher_after_one_dies(candle_file, unbroken):
     first, second = start_nodes(candle_file, lambda node: {"NODE_RANK": node})
     wait_for(RUN.path / "checkpoints/last.ckpt", first)
@@ -81,6 +83,7 @@ def test_two_nodes_go_on_under_another_launcher_after_one_dies(candle_file, unbr
     assert_same(RUN, unbroken)
 
 
+@pytest.mark.slow
 def test_slurms_warning_to_one_task_stops_all_and_one_device_goes_on(candle_file):
     job = {"SLURM_JOB_ID": "7", "SLURM_JOB_NAME": "train", "SLURM_NTASKS": "2", "SLURM_NTASKS_PER_NODE": "1"}
     tasks = start_nodes(
@@ -97,6 +100,7 @@ def test_slurms_warning_to_one_task_stops_all_and_one_device_goes_on(candle_file
     assert train(candle_file, "run", *LONGER).results["passes"] == pytest.approx(100 * 16 / 685)
 
 
+@pytest.mark.slow
 def test_another_number_of_devices_keeps_each_steps_examples(candle_file):
     settings = (*DIVISIBLE, "schedule=constant", "data.batch_size=5")
     train(candle_file, "run", *settings)
@@ -106,6 +110,7 @@ def test_another_number_of_devices_keeps_each_steps_examples(candle_file):
 
 
 @pytest.mark.parametrize(("experiment", "optim"), [("transformer_lm", "adamw"), ("mor_lm", "muon")])
+@pytest.mark.slow
 def test_fsdp_trades_checkpoints_with_one_device_and_takes_the_same_steps(text_file, experiment, optim):
     settings = (f"optim={optim}", "optim.eps=1e-3", "schedule=constant", "trainer.max_steps=2")
     settings += ("model.choice_weight=0",) * (experiment == "mor_lm")

@@ -100,6 +100,7 @@ def test_accumulation_weighs_every_token_alike(text_file, experiment):
     torch.testing.assert_close(weights(split), weights(large))
 
 
+@pytest.mark.slow
 def test_two_ranks_weigh_every_token_alike(text_file):
     settings = (*DIVISIBLE, "model.routing=token", "model.balance_weight=0", "model.cache=shared")
     done = command(
@@ -199,6 +200,7 @@ def test_tensorboard_has_samples_as_text_and_the_depths(recursive_model):
 
 
 @pytest.mark.parametrize(("experiment", "verb"), [("transformer_lm", "generate"), ("transformer_mlm", "fill")])
+@pytest.mark.slow
 def test_a_run_needs_no_data_speaks_plainly_and_its_next_command_works(experiment, verb):
     done = command("lmtrain.run", f"experiment={experiment}", "debug=smoke")
     assert done.returncode == 0, done.stderr

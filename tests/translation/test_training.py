@@ -144,6 +144,7 @@ def test_a_resume_in_a_later_pass_is_exact(monkeypatch):
     torch.testing.assert_close(weights(resumed), weights(whole), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_ranks_and_accumulation_give_the_steps_and_scores_of_one_large_batch():
     path = write_aligned("a", [(f"eins {'zwei ' * i}", f"{'two ' * i}one") for i in range(11)])
     settings = (*DIVISIBLE, "data.val_ratio=0.3", "data.test_ratio=0")
@@ -167,6 +168,7 @@ def test_tensorboard_has_translations_and_an_attention_map(run):
     assert board.Tags()["images"] == ["pictures/attention"]
 
 
+@pytest.mark.slow
 def test_a_run_needs_no_data_and_its_next_command_works():
     done = command("lmtrain.run", "experiment=seq2seq", "debug=smoke", "data.held_out_pairs=10")
     assert all(fact in done.stderr for fact in ("a generated sample", "digits -> words", "pairs/s")), done.stderr

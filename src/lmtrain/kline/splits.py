@@ -64,7 +64,7 @@ def read_splits(
     reading: Hints = Hints(),  # noqa: B008 (it is frozen)
 ) -> Splits:
     """A split with no file of its own is cut from the end of `path`, at its date if given, else by its ratio."""
-    rest = _read(sample_path() if path is None else path, reading)
+    rest = _read(path, reading)
     total, held_out, cuts = len(rest), {}, dict[str, str | None](val_start=None, test_start=None)
     if (0 if val_path or val_start else val_ratio) + (0 if test_path or test_start else test_ratio) >= 1:
         raise UserError("data.val_ratio and data.test_ratio leave nothing to train on. Together they must be under 1.")
@@ -91,8 +91,9 @@ def read_splits(
     return Splits({"train": rest} | {name: held_out[name] for name in ("val", "test") if name in held_out}, cuts)
 
 
-def _read(path: str, hints: Hints) -> pd.DataFrame:
-    candles = read(path, hints).warned().reset_index(drop=True)
+def _read(path: str | None, hints: Hints) -> pd.DataFrame:
+    found = read(sample_path(), hints).candles if path is None else read(path, hints).warned()  # a user's to mend
+    candles = found.reset_index(drop=True)
     return candles.assign(timestamps=candles["timestamps"].dt.tz_localize(None))  # to compare with any cut date
 
 
