@@ -13,6 +13,6 @@ model:
   sharpness: 1.5
   # These would rearrange the codes of a model that was trained without them.
   decorrelation: {scratch: 1.0, fine_tune: 0.0}
-  evenness: {scratch: 0.03, fine_tune: 0.0}
+  evenness: {scratch: 0.02, fine_tune: 0.0}
 trainer:
-  max_steps: 3000
+  max_steps: 2600
