@@ -31,7 +31,7 @@ def main() -> None:
     compare(arguments.model, arguments.file.read_text()[:1000])
     settings = f"init_from={arguments.model}", f"data.path={arguments.file}", "trainer.max_steps=20"
     results = train(arguments.out, "experiment=transformer_lm", *settings, *overrides)
-    print((arguments.out / "history.csv").read_text(), results)
+    print((arguments.out / "history.csv").read_text(), results["metrics"])
 
 
 if __name__ == "__main__":

@@ -132,7 +132,12 @@ def inherit(settings: Settings, source: TrainedModel, typed: set[str]) -> None:
                 f"The model in init_from has {name} {size}. Leave out model.{name}: the sizes come from it."
             )
     for section, values in inherited.items():
-        fill(settings, section, values, typed)
+        if "_target_" not in values:
+            fill(settings, section, values, typed)
+        elif section not in typed:  # another choice for the whole group, which keeps only what the user typed
+            kept = {name: value for name, value in settings[section].items() if f"{section}.{name}" in typed}
+            settings[section] = values | kept
+            _check(settings)
 
 
 def fill(settings: Settings, section: str, values: Settings, typed: set[str]) -> None:

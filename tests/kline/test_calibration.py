@@ -37,6 +37,14 @@ def test_calibration_keeps_the_drift_that_is_real_and_mends_the_coverage(skill, 
     assert calibration.drift == pytest.approx(skill, abs=0.25)
 
 
+def test_paths_that_stray_to_one_side_do_not_widen_the_band():
+    rng = np.random.default_rng(0)
+    paths, outcomes = rng.normal(size=(1000, 60, 5)) * WALK[:, None], rng.normal(size=WALK.shape) * WALK
+    paths *= np.where(paths * rng.choice([-1, 1], (1000, 1, 1)) > 0, 6, 1)
+    low, high = quantiles(Calibration.fit(paths, outcomes, WALK).moves(paths, WALK), BAND)
+    assert ((high - low) / WALK).mean() == pytest.approx(2 * 1.645, rel=0.1)
+
+
 def backtest(said, came, symbol="A", price=100.0):
     origin = pd.date_range("2024-01-01", periods=len(said), freq="h")
     table = pd.DataFrame({"symbol": symbol, "origin": origin, "step": 1, "last_close": price, "crps": 1.0})

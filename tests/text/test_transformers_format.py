@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from omegaconf import OmegaConf
 from texts import random_network, random_string, train_text
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
@@ -67,7 +68,9 @@ def test_a_model_of_transformers_keeps_its_logits_and_is_fine_tuned(language_mod
     folder = foreign_folder(language_model, **settings)
     assert_same_logits(lmtrain.load(folder), AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32))
     sizes = ("model.width=24", "model.heads=6")  # or those of debug=smoke would be refused
-    run = train_text("transformer_lm", text_file, "run", f"init_from={folder}", *sizes)
+    run = train_text("transformer_lm", text_file, "run", f"init_from={folder}", *sizes, "optim.eps=1e-7")
+    optim = OmegaConf.load(run.path / "config.yaml").optim
+    assert (optim._target_, optim.lr, optim.eps) == ("lmtrain.core.optim.adamw", 1e-4, 1e-7)
     assert run.results["fine_tune"]["after"] < run.results["fine_tune"]["before"]
     assert_same_logits(lmtrain.load(run), AutoModelForCausalLM.from_pretrained(run.path / "best_model"))
 

@@ -92,7 +92,7 @@ class Reporter(Callback):
             self._warm = (step, now)  # the first steps pay for compilation, and say nothing of the pace
         else:
             left = (trainer.max_steps - step) * (now - self._warm[1]) / (step - self._warm[0])
-            status += f"  {speed:,.0f} {self.unit}/s  {timedelta(seconds=round(left))} left"
+            status += f"  {speed:,.{0 if speed >= 10 else 2}f} {self.unit}/s  {timedelta(seconds=round(left))} left"
         if self._bar:
             self._bar.update(TaskID(0), completed=step, description=status)
         if now - self._last_line[1] > SECONDS_BETWEEN_LINES or step == trainer.max_steps:

@@ -60,10 +60,12 @@ class Calibration:
     def moves(self, moves_BPS: np.ndarray, walk_BS: np.ndarray) -> np.ndarray:
         medians_B1S = np.median(moves_BPS, axis=1, keepdims=True)
         spread_BPS = moves_BPS - medians_B1S
-        own_BS = abs(spread_BPS).mean(1)
-        towards_walk_BS = np.divide(walk_BS, own_BS, out=np.ones_like(own_BS), where=own_BS > 0) ** (1 - self.blend)
+        # Each side by itself: paths that stray do so to one side, and would widen the band on both.
+        above_B1S, below_B1S = (2 * side.clip(min=0).mean(1, keepdims=True) for side in (spread_BPS, -spread_BPS))
+        own_BPS = np.where(spread_BPS > 0, above_B1S, below_B1S)
+        towards_walk_BPS = np.divide(walk_BS[:, None], own_BPS, out=np.ones_like(own_BPS), where=own_BPS > 0)
         widths_S = np.take(self.widths, np.arange(moves_BPS.shape[2]), mode="clip")
-        return self.drift * medians_B1S + spread_BPS * (widths_S * towards_walk_BS)[:, None]
+        return self.drift * medians_B1S + spread_BPS * widths_S * towards_walk_BPS ** (1 - self.blend)
 
     def apply(self, paths_BPSC: np.ndarray, history_BTC: np.ndarray) -> np.ndarray:
         """Each candle keeps its wicks, and its gap from the close before."""

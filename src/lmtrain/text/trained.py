@@ -31,6 +31,8 @@ log = logging.getLogger(__name__)
 
 BASELINE = "guessing by token frequency alone (a unigram model)"
 _FOREIGN_CONTEXT = 2048  # the most that a model of transformers is given, as a longer one takes gigabytes
+# Our own recipe, Muon at a high rate, makes a pretrained model worse, and at its size costs most of a step.
+_FOR_PRETRAINED = {"_target_": "lmtrain.core.optim.adamw", "lr": 1e-4, "betas": [0.9, 0.99], "weight_decay": 0.0}
 _NETWORKS: dict[type[TextConfig], Any] = {
     TransformerConfig: Transformer,
     MaskedConfig: MaskedTransformer,
@@ -97,8 +99,8 @@ class TrainedTextModel(TrainedModel):
         return asdict(self.network.config)
 
     def inherited_settings(self) -> dict[str, dict[str, Any]]:
-        if "fingerprint" not in self.data:  # a pretrained model, which a decay towards 0 would make forget
-            return {"model": self.network.config.sizes, "optim": {"weight_decay": 0.0}}
+        if "fingerprint" not in self.data:
+            return {"model": self.network.config.sizes, "optim": _FOR_PRETRAINED}
         return {"model": self.network.config.sizes, "data": {"context": self.context, "mode": self.data["mode"]}}
 
     def evaluate(self, source: Any = None, encoding: str = "utf-8", text_column: str | None = None) -> dict[str, Any]:
