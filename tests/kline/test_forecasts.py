@@ -28,7 +28,8 @@ def later(rows=300, symbol="NEW", seed=5):
 
 
 def test_a_planted_cycle_is_found(trained):
-    run = train_predictor(save(cycle(), "cycle.csv"), "run", *LEARN, f"tokenizer={trained}", "data.val_limit=128")
+    settings = f"tokenizer={trained}", "data.val_limit=128", "trainer.max_steps=400"
+    run = train_predictor(save(cycle(2500), "cycle.csv"), "run", *LEARN, *settings)
     metrics = lmtrain.load(run).evaluate(output="origins.csv", paths=40)
     assert (metrics["verdict"], run.results["forecasts"]["verdict"]) == ("better", "better")
     assert metrics["mae_ratio"] < 0.5
