@@ -15,7 +15,7 @@ TINY = (f"--config-dir={Path(__file__).parents[1] / 'examples/spirals'}", "exper
 DEFAULTS = ("kline_tokenizer", "kline_predictor", "transformer_lm", "transformer_mlm", "mor_lm", "seq2seq")
 
 
-def resume(out: Path, rounds: int = 5) -> None:
+def resume(out: Path, rounds: int = 3) -> None:
     """A whole process that resumes, takes one step and scores it. The two starting points take turns."""
     seconds = {100: [], 100_000: []}
     for step in seconds:

@@ -42,6 +42,7 @@ def main() -> None:
     unseen_market(arguments.out / "stocks", arguments.data / "xshg_600977_5min.csv")
     metrics = default_run("btcusdt_1m", arguments.out, f"data.path={arguments.data / 'btcusdt_1m.csv'}")
     report("btcusdt_1m: val/mse", metrics["val/mse"], 0.012)
+    unseen_market(arguments.out / "btcusdt_1m", arguments.data / "xshg_600977_5min.csv")
 
 
 if __name__ == "__main__":
