@@ -45,6 +45,6 @@ class CandleModel(TrainedModel):
 
     def _held_out(self) -> tuple[str, Splits]:
         """The name of the split to evaluate on, and the training data as it was split."""
-        recorded = self._recorded_for(read_splits) | {"reading": Hints(**self.data.get("hints", {}))}
-        splits = self.read_again(lambda: read_splits(**recorded), Splits.fingerprint)
+        recorded, hints = self._recorded_for(read_splits), Hints(**self.data.get("hints", {}))
+        splits = self.read_again(lambda: read_splits(**recorded, reading=hints), Splits.fingerprint)
         return "test" if "test" in splits.candles else "val", splits
