@@ -173,7 +173,7 @@ def test_an_unreachable_hub_is_named_with_a_way_on(monkeypatch):
         ("a.csv", b"text\n", "no text in a.csv"),
         ("a.txt", b"caf\xe9 au lait", "a.txt is not utf-8 text.*data.encoding="),
         ("a.txt", "tea".encode("utf-16"), "data.encoding=utf-16"),
-        ("a.txt.gz", gzip.compress(b"tea" * 99)[:-9], "Cannot read a.txt.gz"),
+        ("a.txt.gz", gzip.compress(b"tea" * 99, mtime=0)[:-9], "Cannot read a.txt.gz"),
         ("a.jsonl", b'{"text": "a"}\n\n{"text": "b', "Line 3 of a.jsonl is not JSON"),
         ("a.jsonl", b'{"text": "a"}\n{"body": "b"}', "Line 2 of a.jsonl has no column 'text'; it has 'body'"),
         ("a.jsonl", b'{"text": 5}', "holds 5, which is not text"),

@@ -102,9 +102,9 @@ def test_a_character_may_straddle_the_end_of_the_sample_for_the_encoding():
         (b"PK\3\4 cut short", "Cannot read"),
         (b"PAR1 cut short", "Cannot read"),
         (b"\xd0\xcf\x11\xe0 cut short", "Cannot read"),
-        (gzip.compress((HEADER + FIRST).encode())[:-9], "Cannot read"),
-        (gzip.compress(gzip.compress(b"")), "archive inside an archive"),
-        (gzip.compress(FIRST.encode() * 10**5), "unpacks to over"),
+        (gzip.compress((HEADER + FIRST).encode(), mtime=0)[:-9], "Cannot read"),
+        (gzip.compress(gzip.compress(b"", mtime=0), mtime=0), "archive inside an archive"),
+        (gzip.compress(FIRST.encode() * 10**5, mtime=0), "unpacks to over"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
