@@ -36,7 +36,9 @@ def test_tokens_and_reconstructions_match_upstream(reference, expected):
     assert_close(reference.decode(s1, s2), expected["recon_full"])
 
 
-def test_loss_and_gradients_match_upstream(reference, expected):
+@pytest.mark.parametrize("fold_from", [0, 10_000])
+def test_loss_and_gradients_match_upstream(reference, expected, fold_from, monkeypatch):
+    monkeypatch.setattr("lmtrain.kline.tokenizer._FOLD_FROM_WIDTH", fold_from)
     losses = reference.train().losses(expected["x"])
     losses["loss"].backward()
     assert_close(losses["loss"], expected["loss"])

@@ -14,7 +14,10 @@ from lmtrain.kline import bsq, kronos_format
 from lmtrain.kline.candles import CHANNELS
 from lmtrain.kline.tokenizer_config import TokenizerConfig
 from lmtrain.nn.block import Block, Stack
+from lmtrain.nn.folded import folded
 from lmtrain.nn.fork import Fork
+
+_FOLD_FROM_WIDTH = 128  # a narrower network saves too little to repay the extra calls
 
 
 class Reconstruction(NamedTuple):
@@ -47,8 +50,8 @@ class KlineTokenizer(nn.Module):
         z_BTL = self.latent(x_BTC)
         q_BTL = bsq.quantise(z_BTL, self.config.sharpness)
         # Both reconstructions share the decoder, so one pass over twice the batch makes them.
-        both = torch.cat([self.from_coarse(q_BTL[..., : self.config.s1_bits]), self.from_full(q_BTL)])
-        coarse_BTC, full_BTC = self._rebuild(both).chunk(2)
+        both = {self.from_coarse: q_BTL[..., : self.config.s1_bits], self.from_full: q_BTL}
+        coarse_BTC, full_BTC = self._through(both, self.decoder, self.head).chunk(2)
         return Reconstruction(coarse_BTC, full_BTC, z_BTL)
 
     def losses(self, x_BTC: Tensor) -> dict[str, Tensor]:
@@ -75,7 +78,7 @@ class KlineTokenizer(nn.Module):
         }
 
     def latent(self, x_BTC: Tensor) -> Tensor:
-        return F.normalize(self.to_latent(self.encoder(self.embed(x_BTC), self.head_size)).float(), dim=-1)
+        return F.normalize(self._through({self.embed: x_BTC}, self.encoder, self.to_latent), dim=-1)
 
     def tokens(self, z_BTL: Tensor) -> tuple[Tensor, Tensor]:
         coarse, fine = (z_BTL > 0).split([self.config.s1_bits, self.config.s2_bits], -1)
@@ -88,10 +91,14 @@ class KlineTokenizer(nn.Module):
     @torch.no_grad()
     def decode(self, s1: Tensor, s2: Tensor, *, fork: Fork | None = None, start: int = 0) -> Tensor:
         bits_BTL = torch.cat([bsq.unpack(s1, self.config.s1_bits), bsq.unpack(s2, self.config.s2_bits)], -1)
-        return self._rebuild(self.from_full(bsq.corners(bits_BTL)), fork, start)
+        return self.head(self.decoder(self.from_full(bsq.corners(bits_BTL)), self.head_size, fork, start)).float()
 
-    def _rebuild(self, x_BTD: Tensor, fork: Fork | None = None, start: int = 0) -> Tensor:
-        return self.head(self.decoder(x_BTD, self.head_size, fork, start)).float()
+    def _through(self, entry: dict[nn.Linear, Tensor], stack: Stack, readout: nn.Linear) -> Tensor:
+        """Only training folds, so that tokens never depend on another rounding than upstream's."""
+        can_fold = stack and self.config.width >= _FOLD_FROM_WIDTH and not self.config.dropouts["ff_dropout"]
+        if can_fold and self.training and torch.is_grad_enabled():
+            return folded(entry, stack, readout, self.head_size).float()
+        return readout(stack(torch.cat([layer(x) for layer, x in entry.items()]), self.head_size)).float()
 
     @classmethod
     def from_pretrained(cls, folder: StrPath) -> Self:

@@ -15,6 +15,7 @@ from lmtrain.nn.norm import NORM_EPS, RMSNorm
 
 Rotation = tuple[Tensor, Tensor]
 PLAIN_ATTENTION_UP_TO = 256  # tokens; its memory grows with their square
+PLAIN_DECODING_FROM = 8  # rows; fewer do not repay the extra calls
 
 
 def rotary_frequencies(head_size: int, device: torch.device | None = None, base: float = 10_000) -> Tensor:
@@ -44,6 +45,17 @@ def attend(q: Tensor, k: Tensor, v: Tensor, dropout: float, mask: Tensor | None 
     with torch.autocast("cpu", enabled=False) if torch.is_autocast_enabled("cpu") else nullcontext():
         y = F.scaled_dot_product_attention(q, k, v, mask, dropout, causal, enable_gqa=k.size(1) != q.size(1))
     return y.transpose(1, 2)
+
+
+def attend_once(q_BHK: Tensor, k: Tensor, v: Tensor, mask_B11T: Tensor | None) -> Tensor:
+    """One query a row, on keys and values that are (B, H, T, K). Heads that share keys pass as a row of queries."""
+    q = q_BHK.unflatten(1, (k.size(1), -1))
+    if not q.is_cpu or len(q) < PLAIN_DECODING_FROM:
+        return F.scaled_dot_product_attention(q, k, v, mask_B11T).flatten(1, 2)
+    scores = (q @ k.mT).mul_(q.size(-1) ** -0.5)
+    if mask_B11T is not None:
+        scores = torch.where(mask_B11T, scores, -torch.inf)
+    return (scores.softmax(-1) @ v).flatten(1, 2)
 
 
 def _by_matmuls(q: Tensor, k: Tensor, v: Tensor, dropout: float, causal: bool) -> Tensor:
@@ -91,16 +103,19 @@ class Attention(nn.Module):
         return self.dropout if self.training else 0.0
 
     def forward(self, x: Tensor, rotation: Rotation, scope: Scope) -> Tensor:
-        if scope.borrows_keys:
-            width, bias = self.out.in_features, self.qkv.bias
-            q = F.linear(x, self.qkv.weight[:width], None if bias is None else bias[:width])
-            y = scope.attend(self, _place(q.unflatten(-1, (-1, self.head_size)), self.q_norm, rotation))
-        else:
-            y = scope.attend(self, *self._project(x, rotation))
-        return self.out(y.flatten(-2))
+        if not scope.borrows_keys:
+            return self.mix(self.qkv(x), rotation, scope)
+        width, bias = self.out.in_features, self.qkv.bias
+        q = F.linear(x, self.qkv.weight[:width], None if bias is None else bias[:width])
+        q = _place(q.unflatten(-1, (-1, self.head_size)), self.q_norm, rotation)
+        return self.out(scope.attend(self, q).flatten(-2))
 
-    def _project(self, x: Tensor, rotation: Rotation) -> tuple[Tensor, ...]:
-        qkv = self.qkv(x).contiguous().view(*x.shape[:-1], -1, self.head_size)
+    def mix(self, qkv: Tensor, rotation: Rotation, scope: Scope) -> Tensor:
+        """All that follows the first projection."""
+        return self.out(scope.attend(self, *self._split(qkv, rotation)).flatten(-2))
+
+    def _split(self, qkv: Tensor, rotation: Rotation) -> tuple[Tensor, ...]:
+        qkv = qkv.contiguous().view(*qkv.shape[:-1], -1, self.head_size)
         if self.q_norm is None and not qkv.requires_grad:  # fewer calls for decoding, but more copies backwards
             qk, v = qkv.split_with_sizes([sum(self.heads[:2]), self.heads[2]], -2)
             return *rotate(qk, rotation).split_with_sizes(self.heads[:2], -2), v

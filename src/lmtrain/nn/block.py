@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from lmtrain.nn.attention import Attention, Rotation, Scope, rotation_at
 from lmtrain.nn.linear import Linear
 from lmtrain.nn.norm import NORM_EPS, RMSNorm
+from lmtrain.nn.swiglu import swiglu
 
 
 class HiddenLayer(nn.Module):
@@ -40,11 +41,22 @@ class Block(HiddenLayer):
         for parameter in (*self.attention.out.parameters(), self.down.weight):
             nn.init.zeros_(parameter)
 
-    def forward(self, x: Tensor, rotation: Rotation, scope: Scope | None = None) -> Tensor:
-        """`x` is (B, T, D), or packed tokens with the scope that says where they belong."""
-        x = x + self._drop(self.attention(self.attention_norm(x), rotation, scope or Scope()), self.residual_dropout)
-        gate, up = self.gate_up(self.ff_norm(x)).chunk(2, -1)
-        return x + self._drop(self.down(F.silu(gate) * up), self.ff_dropout)
+    def forward(
+        self,
+        x: Tensor,
+        rotation: Rotation,
+        scope: Scope | None = None,
+        qkv: Tensor | None = None,
+        readout: nn.Linear | None = None,
+    ) -> Tensor:
+        """`x` is (B, T, D), or packed tokens with the scope that says where they belong. The rest is for `folded`."""
+        attention, scope = self.attention, scope or Scope()
+        y = attention(self.attention_norm(x), rotation, scope) if qkv is None else attention.mix(qkv, rotation, scope)
+        x = x + self._drop(y, self.residual_dropout)
+        hidden = swiglu(self.gate_up(self.ff_norm(x)))
+        if readout is not None:
+            return readout(x) + F.linear(hidden, readout.weight @ self.down.weight)
+        return x + self._drop(self.down(hidden), self.ff_dropout)
 
     def _drop(self, x: Tensor, share: float) -> Tensor:
         return F.dropout(x, share) if share and self.training else x  # in decoding, even an idle call shows

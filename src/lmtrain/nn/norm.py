@@ -9,6 +9,8 @@ NORM_EPS = 1e-5
 
 
 class RMSNorm(nn.RMSNorm):
+    eps: float
+
     def __init__(self, width: int, eps: float = NORM_EPS) -> None:
         super().__init__(width, eps)
         self._root_width, self._least_length = torch.tensor([width, width * eps], device="cpu").sqrt()
