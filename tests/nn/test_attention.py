@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from lmtrain.nn.attention import attend, rotate, rotation_at
+from lmtrain.nn.attention import PLAIN_DECODING_FROM, attend, attend_once, rotate, rotation_at
 
 
 def test_rotation_pairs_each_channel_with_the_one_half_a_head_on():
@@ -30,3 +30,14 @@ def test_attention_in_bf16_agrees_with_float32(causal):
     found, expected = (attend(*version, 0.0, causal=causal) for version in (parts, parts.float()))
     torch.testing.assert_close(found.float(), expected, atol=0.03, rtol=0)
     assert not torch.equal(attend(*parts, 0.5, causal=causal), found)
+
+
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("kv_heads", [6, 2, 1])
+@pytest.mark.parametrize("rows", [1, PLAIN_DECODING_FROM])
+def test_a_single_query_attends_as_any_other(rows, kv_heads, masked):
+    torch.manual_seed(0)
+    q, (k, v) = torch.randn(rows, 1, 6, 8), torch.randn(2, rows, 5, kv_heads, 8)
+    mask = torch.arange(5) <= torch.randint(4, (rows, 1, 1, 1)) if masked else None
+    found = attend_once(q[:, 0], k.transpose(1, 2), v.transpose(1, 2), mask)
+    torch.testing.assert_close(found, attend(q, k, v, 0.0, mask, causal=False)[:, 0])

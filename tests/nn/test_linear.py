@@ -2,13 +2,16 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from lmtrain.nn.linear import Linear
+from lmtrain.nn import linear
 
 
+@pytest.mark.parametrize("on_amd", [False, True])
 @pytest.mark.parametrize("bias", [False, True])
-@pytest.mark.parametrize("shape", [(1,), (8,), (32,), (33,), (8, 2)])
+@pytest.mark.parametrize("outputs", [10, 1100, 1101])
+@pytest.mark.parametrize("shape", [(1,), (8,), (32,), (65,), (8, 2)])
 @torch.no_grad()
-def test_any_number_of_tokens_gets_torchs_result(shape, bias):
+def test_any_number_of_tokens_gets_torchs_result(shape, outputs, bias, on_amd, monkeypatch):
+    monkeypatch.setattr(linear, "ON_AMD", on_amd)
     torch.manual_seed(0)
-    layer, x = Linear(6, 10, bias), torch.randn(*shape, 6)
+    layer, x = linear.Linear(64, outputs, bias), torch.randn(*shape, 64)
     torch.testing.assert_close(layer(x), F.linear(x, layer.weight, layer.bias))

@@ -26,3 +26,8 @@ def test_tokens_come_as_often_as_they_should(options, weights):
     shares, expected = drawn.bincount(minlength=4) / len(drawn), torch.tensor(weights) / sum(weights)
     torch.testing.assert_close(shares, expected, atol=0.012, rtol=0)
     assert not shares[expected == 0].any()
+
+
+@pytest.mark.parametrize("options", [{}, {"top_k": 2}, {"uniform_B": torch.tensor([0.5])}])
+def test_a_diverged_network_still_gets_a_token_of_its_vocabulary(options):
+    assert sample(torch.full((1, 4), torch.nan), **options).item() in range(4)

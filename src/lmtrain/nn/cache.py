@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lmtrain.nn.attention import Attention, Scope, attend
+from lmtrain.nn.attention import Attention, Scope, attend, attend_once
 from lmtrain.nn.packing import Packing
 
 
@@ -18,7 +18,7 @@ class Cache:
     def __init__(self, rows: int, capacity: int, device: torch.device) -> None:
         self.capacity = capacity
         self.lengths_B = torch.zeros(rows, dtype=torch.long, device=device)
-        self.layers: dict[Attention, list[Tensor]] = {}  # keys and values, each (B, S, H, K)
+        self.layers: dict[Attention, list[Tensor]] = {}  # keys and values, each (B, H, S, K), so a head reads in order
 
     def extend(self, packing: Packing) -> "Cached":
         """Give slots to more tokens. Each layer fills them as it attends through the scope."""
@@ -51,10 +51,17 @@ class Cached(Scope):
     def attend(self, layer: Attention, q: Tensor, *keys_and_values: Tensor) -> Tensor:
         cache, packing = self.cache, self.packing
         if layer not in cache.layers:
-            cache.layers[layer] = [
-                new.new_zeros(len(cache.lengths_B), cache.capacity, *new.shape[1:]) for new in keys_and_values
-            ]
+            shape = len(cache.lengths_B), layer.heads[1], cache.capacity, layer.head_size
+            cache.layers[layer] = [new.new_zeros(shape) for new in keys_and_values]
         for kept, new in zip(cache.layers[layer], keys_and_values, strict=False):
-            kept[(slice(None), self._reach - 1) if self._in_step else (packing.row_N, self.slot_N)] = new
-        k, v = (kept[packing.row_R, : self._reach] for kept in cache.layers[layer])
+            if self._in_step:
+                kept.select(2, self._reach - 1).copy_(new)
+            else:
+                kept[packing.row_N, :, self.slot_N] = new
+        k, v = (kept.narrow(2, 0, self._reach) for kept in cache.layers[layer])
+        if packing.rows < len(k):
+            k, v = k.index_select(0, packing.row_R), v.index_select(0, packing.row_R)
+        if packing.longest == 1 and not layer.active_dropout:
+            return attend_once(q, k, v, self._mask_R1LS)
+        k, v = k.transpose(1, 2), v.transpose(1, 2)
         return packing.from_rows(attend(packing.to_rows(q), k, v, layer.active_dropout, self._mask_R1LS, causal=False))

@@ -34,8 +34,8 @@ class Packing:
         return torch.arange(self.tokens, device=starts_B.device) - starts_B[self.row_N]
 
     @cached_property
-    def row_R(self) -> Tensor | slice:
-        return slice(None) if self.rows == len(self.counts_B) else self.counts_B.nonzero()[:, 0]
+    def row_R(self) -> Tensor:
+        return self.counts_B.nonzero()[:, 0]
 
     @cached_property
     def _cell_N(self) -> Tensor:

@@ -29,8 +29,9 @@ def sample(
 
 
 def _draw(weights_BV: Tensor, generator: torch.Generator | None, uniform_B: Tensor | None) -> Tensor:
-    if uniform_B is not None:
-        totals_BV = weights_BV.cumsum(-1)
-        return torch.searchsorted(totals_BV, uniform_B[:, None].clamp(min=1e-30) * totals_BV[:, -1:])[:, 0]
-    # What `multinomial` does, less its check of the weights, which waits for the device.
-    return (weights_BV / torch.empty_like(weights_BV).exponential_(generator=generator)).argmax(-1)
+    """`multinomial` would draw a number for every token, and wait for the device to check the weights."""
+    if uniform_B is None:
+        uniform_B = torch.rand(len(weights_BV), generator=generator, device=weights_BV.device)
+    totals_BV = weights_BV.cumsum(-1)
+    drawn_B1 = torch.searchsorted(totals_BV, uniform_B[:, None].clamp(min=1e-30) * totals_BV[:, -1:])
+    return drawn_B1[:, 0].clamp(max=weights_BV.size(1) - 1)  # a diverged network's NaN would fall past the end
