@@ -14,18 +14,21 @@ _WORTH_THREADS = 1 << 16  # weights
 
 def linear(x: Tensor, weight_OI: Tensor, bias_O: Tensor | None = None) -> Tensor:
     if not torch.is_grad_enabled() and x.is_cpu and bias_O is None and x.ndim == 2:
-        if x.size(0) in FEW_TOKENS:
+        tokens = x.size(0)
+        if ON_AMD and 0 < tokens < FEW_TOKENS.stop and tokens % 8 and weight_OI.numel() >= _WORTH_THREADS:
+            return _in_slices(x, weight_OI)
+        if tokens in FEW_TOKENS:
             return torch.mm(weight_OI, x.t()).t()
-        if ON_AMD and x.size(0) == 1 and weight_OI.numel() >= _WORTH_THREADS:
-            return _on_every_thread(x, weight_OI)
     return F.linear(x, weight_OI, bias_O)
 
 
-def _on_every_thread(x_1I: Tensor, weight_OI: Tensor) -> Tensor:
-    """On AMD, one token alone gets a slow kernel. A batch of slices of the weights gets a fast one."""
-    outputs, inputs = weight_OI.shape
-    slices = math.gcd(outputs, max(2, torch.get_num_threads()))
-    return torch.bmm(weight_OI.reshape(slices, -1, inputs), x_1I.t().expand(slices, inputs, 1)).view(1, outputs)
+def _in_slices(x_NI: Tensor, weight_OI: Tensor) -> Tensor:
+    """On AMD, tokens that do not come in eights get a slow kernel. A batch of slices of the weights gets a fast one."""
+    (tokens, inputs), slices = x_NI.shape, math.gcd(len(weight_OI), max(2, torch.get_num_threads()))
+    weights, x = weight_OI.reshape(slices, -1, inputs), x_NI.expand(slices, tokens, inputs)
+    if tokens < 8:
+        return torch.bmm(weights, x.mT).view(-1, tokens).t()
+    return torch.bmm(x, weights.mT).transpose(0, 1).reshape(tokens, -1)
 
 
 class Linear(nn.Linear):

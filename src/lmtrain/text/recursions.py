@@ -30,7 +30,7 @@ class MixtureOfRecursions(Transformer):
         return [*self.first, *self.last]
 
     def hidden(self, tokens_BT: Tensor, lengths_B: Tensor, caches: Caches | None = None) -> Hidden:
-        config, packing = self.config, Packing(lengths_B)
+        config, packing, decoding = self.config, Packing(lengths_B), caches is not None
         if caches is None and config.cache == "shared":  # the first recursion's keys must be kept for the others
             caches = self.new_caches(*tokens_BT.shape)
         scope, position_N = self.place(packing, caches)
@@ -52,13 +52,12 @@ class MixtureOfRecursions(Transformer):
                     scopes.append(self._scope(route, recursion, position_N, caches))
                 x_ND = self._recur(blocks, x_ND, rotation, route, scopes[recursion])
 
+        depth_N = torch.cat([route.index_M for route in routes]).bincount()
+        if decoding:
+            return Hidden(_run(self.last, x_ND, rotation, scope), depth_N=depth_N)
         penalty, terms = self.router.report(packing, routes)
-        return Hidden(
-            _run(self.last, x_ND, rotation, scope),
-            penalty + config.compute_penalty * terms["expected_depth"],
-            terms,
-            depth_N=torch.cat([route.index_M for route in routes]).bincount(),
-        )
+        penalty = penalty + config.compute_penalty * terms["expected_depth"]
+        return Hidden(_run(self.last, x_ND, rotation, scope), penalty, terms, depth_N)
 
     def _scope(self, route: Route, recursion: int, position_N: Tensor, caches: Caches | None) -> Scope:
         if caches is None:
