@@ -123,6 +123,7 @@ class TaskModule(LightningModule, ABC):
     def compile_blocks(self) -> bool:
         """Whether the network has any."""
         blocks = [module for module in self.network.modules() if isinstance(module, Block)]
+        torch.compiler.reset()  # or an earlier run's variants of the block count against torch's limit of eight
         # Alike blocks share one compilation, and compiling in place keeps `_orig_mod.` out of checkpoints.
         for block in blocks:
             block.compile()
