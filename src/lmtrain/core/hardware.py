@@ -20,7 +20,8 @@ def has_fast_bf16(device_type: str) -> bool:
     """Emulated bf16 does not count: on a CPU with AVX2 alone it is over 100 times slower than float32."""
     if device_type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device_type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    allowed = torch.backends.cpu.get_cpu_capability() == "AVX512"  # ATEN_CPU_CAPABILITY can hold torch to less
+    return device_type == "cpu" and allowed and torch.cpu._is_avx512_bf16_supported()
 
 
 def best_precision(device_type: str) -> str:
