@@ -1,6 +1,7 @@
 """The tokenizer beside upstream Kronos. `speed.py` runs these."""
 
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -39,10 +40,11 @@ class Upstream:
         self.schedule.step()
         self.optimizer.zero_grad()
 
-    @torch.no_grad()
-    def mse(self, windows) -> float:
-        batches = [windows[indices] for indices in scoring_batches(len(windows), 32, SCORED_WINDOWS)]
-        return float(sum(F.mse_loss(self.network.eval()(x)[0][1], x) for x in batches) / len(batches))
+
+@torch.no_grad()
+def _mse(rebuild: Callable, windows) -> float:
+    batches = [windows[indices] for indices in scoring_batches(len(windows), 32, SCORED_WINDOWS)]
+    return float(sum(F.mse_loss(rebuild(x), x) for x in batches) / len(batches))
 
 
 def classic_step(data: Path, peers: Path, out: Path, *overrides: str) -> None:
@@ -68,20 +70,25 @@ def classic_step(data: Path, peers: Path, out: Path, *overrides: str) -> None:
 
 
 def time_to_mse(data: Path, peers: Path, out: Path) -> None:
-    """Ours is the default recipe on its usual schedule, stopped at the first validation that is as good."""
+    """Ours is the default recipe with the least budget of 100, 110, ... steps that is as good."""
     path, upstream = data / "btcusdt_1m.csv", Upstream(peers / "Kronos", 300)
     windows = KlineData(str(path)).windows
     batches = TrainingBatches(len(windows["train"]), 32, 300, seed=0)
     theirs = sum(timed(lambda indices=indices: upstream.step(windows["train"][indices])) for indices in batches)
-    goal = upstream.mse(windows["val"])
-    settings = f"data.path={path}", f"data.val_limit={SCORED_WINDOWS}", f"early_stopping.target={goal}", "eval_every=10"
+    goal = _mse(lambda x: upstream.network.eval()(x)[0][1], windows["val"])
+
+    def soonest(*settings: str) -> list[float]:
+        for steps in range(100, 1000, 10):
+            run = watch("kline_tokenizer", *settings, f"trainer.max_steps={steps}", steps=steps)
+            if _mse(lambda x, network=run.module.network: network.eval()(x).full, windows["val"]) <= goal:
+                return run.times[US]
+        sys.exit(f"No budget under 1,000 steps reaches {goal:.4f}.")
+
     for size, target in (("base", 10), ("small", 30)):
-        runs = [
-            watch("kline_tokenizer", *settings, f"model=kline_tokenizer_{size}", f"seed={seed}") for seed in range(3)
-        ]
-        assert all(run.results["status"] == "stopped_early" for run in runs)
-        name = f"to val/mse {goal:.4f}, {size} size, in {', '.join(str(run.results['step']) for run in runs)} steps"
-        compare(name, [theirs], [sum(run.times[US]) for run in runs], target)
+        settings = f"data.path={path}", "data.val_limit=8", f"model=kline_tokenizer_{size}"
+        runs = [soonest(*settings, f"seed={seed}") for seed in range(3)]
+        name = f"to val/mse {goal:.4f}, {size} size, in {', '.join(str(len(run)) for run in runs)} steps"
+        compare(name, [theirs], list(map(sum, runs)), target)
 
 
 def code_use(data: Path, peers: Path, out: Path) -> None:

@@ -60,7 +60,7 @@ class _Enough(BaseException):
 class Stopwatch(Callback):
     """A step's time is all that passes between two batches' ends, less validation and the peers' turns."""
 
-    def __init__(self, steps: int | None, peers: Callable[..., dict[str, Callable]] | None) -> None:
+    def __init__(self, steps: int, peers: Callable[..., dict[str, Callable]] | None) -> None:
         self.steps, self.make_peers, self.times = steps, peers, {US: []}
 
     def on_train_start(self, trainer, module) -> None:
@@ -81,8 +81,8 @@ class Stopwatch(Callback):
         self.began = now()
 
 
-def watch(experiment: str, *overrides: str, steps: int | None = None, peers: Callable | None = None) -> Stopwatch:
-    """Trains for `steps` of the run's own budget, or to its end. `peers` gives their steps, from our module."""
+def watch(experiment: str, *overrides: str, steps: int, peers: Callable | None = None) -> Stopwatch:
+    """Trains for `steps` of the run's own budget. `peers` gives their steps, from our module."""
     stopwatch, build = Stopwatch(steps, peers), training.build_trainer
 
     def with_stopwatch(settings, eval_every, callbacks, loggers):
@@ -96,7 +96,7 @@ def watch(experiment: str, *overrides: str, steps: int | None = None, peers: Cal
         patch,
         suppress(_Enough),
     ):
-        stopwatch.results = lmtrain.train(experiment, f"run_dir={folder}", *overrides).results
+        lmtrain.train(experiment, f"run_dir={folder}", *overrides)
     return stopwatch
 
 
