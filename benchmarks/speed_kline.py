@@ -54,7 +54,7 @@ def classic_step(data: Path, peers: Path, out: Path, *overrides: str) -> None:
     def upstream(module) -> dict:
         if not on_gpu and not work:
             with torch.compiler.set_stance("force_eager"):
-                work.append(32 * flops_per_example(module, module.data.splits["train"]))
+                work.append(module.data.batch_size * flops_per_example(module, module.data.splits["train"]))
         return {"upstream": Upstream(peers / "Kronos", 1000, module.device).step}
 
     for compiled in ("false", "auto"):

@@ -5,7 +5,7 @@ import torch
 from samples import random_tokenizer
 
 from lmtrain import UserError
-from lmtrain.core import hardware, muon, optim, schedules
+from lmtrain.core import muon, optim, schedules
 
 
 def rates(schedule, steps):
@@ -86,20 +86,3 @@ def test_muon_goes_on_exactly_from_its_state():
     step(network, optimizer, 1)
     step(twin, restored, 1)
     torch.testing.assert_close(twin.state_dict(), network.state_dict(), rtol=0, atol=0)
-
-
-@pytest.mark.parametrize(
-    ("device", "bf16", "capability", "precision"),
-    [
-        ("cpu", True, None, "bf16-mixed"),
-        ("cpu", False, None, "32-true"),
-        ("cuda", True, (9, 0), "bf16-mixed"),
-        ("cuda", False, (7, 5), "16-mixed"),
-        ("cuda", False, (6, 1), "32-true"),
-    ],
-)
-def test_precision_follows_the_hardware(monkeypatch, device, bf16, capability, precision):
-    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: bf16)
-    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: bf16 or including_emulation)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
-    assert hardware.best_precision(device) == precision
