@@ -14,7 +14,7 @@ from lmtrain.nn.linear import Linear
 from lmtrain.nn.norm import NORM_EPS, RMSNorm
 
 Rotation = tuple[Tensor, Tensor]
-PLAIN_ATTENTION_UP_TO = 256  # tokens; its memory grows with their square
+PLAIN_ATTENTION_UP_TO = 512  # tokens; its memory grows with their square
 PLAIN_DECODING_FROM = 8  # rows; fewer do not repay the extra calls
 
 
