@@ -6,8 +6,7 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from kline_tokenizer import default_run
-from processes import report
+from processes import report, train
 from timing import US, compare, matmul_limit, steps_beside, timed, watch
 
 from lmtrain.core import hardware
@@ -92,7 +91,8 @@ def time_to_mse(data: Path, peers: Path, out: Path) -> None:
 
 
 def code_use(data: Path, peers: Path, out: Path) -> None:
-    metrics = default_run("btcusdt_1m", out, f"data.path={data / 'btcusdt_1m.csv'}")
+    metrics = train(out / "codes", "experiment=kline_tokenizer", f"data.path={data / 'btcusdt_1m.csv'}")["metrics"]
+    print(f"The default tokenizer ends at val/mse {metrics['val/mse']:.4f}")
     for name in ("coarse", "fine"):
         perplexity = metrics[f"val/{name}_perplexity"]
         report(f"{name} codes in use, at a perplexity of {perplexity:.0f}", metrics[f"val/{name}_use"], 0.8, True)

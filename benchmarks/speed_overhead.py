@@ -62,6 +62,8 @@ def growth(data: Path, peers: Path, out: Path) -> None:
         ("transformer_lm", data / "tinyshakespeare.txt", "data.context=512"),
     ):
         cases = {"as it is": [], "10x data": [f"data.path={out / 'tenfold'}{path.suffix}"], "4x window": [window]}
-        for name, overrides in cases.items():
-            found = in_a_process(30, experiment, f"data.path={path}", *overrides)
-            print(f"{experiment}, {name:9}: {found['step'] * 1e3:4.0f} ms a step, {found['GB']:.2f} GB", flush=True)
+        run = partial(in_a_process, 30, experiment, f"data.path={path}")
+        rounds = pd.DataFrame(run(*more) | {"case": name} for _ in range(3) for name, more in cases.items())
+        for name, found in rounds.groupby("case", sort=False):
+            times = ", ".join(f"{seconds * 1e3:.0f}" for seconds in sorted(found["step"]))
+            print(f"{experiment}, {name:9}: {times} ms a step, at most {found['GB'].max():.2f} GB", flush=True)
