@@ -31,6 +31,9 @@ def rotation_at(positions_T: Tensor, head_size: int, base: float = 10_000) -> Ro
 
 def rotate(x: Tensor, rotation: Rotation) -> Tensor:
     """Turn each pair of channels (i, i + K/2) by its position's angle."""
+    if torch.compiler.is_compiling():  # `roll` is fewer calls, but compiles to code that takes one number at a time
+        halves, cos, sin = (part.unflatten(-1, (2, -1)) for part in (x, *rotation))
+        return torch.addcmul(halves * cos, halves.flip(-2), sin).type_as(x).flatten(-2)
     cos, sin = rotation
     return torch.addcmul(x * cos, x.roll(x.size(-1) // 2, -1), sin).type_as(x)
 
