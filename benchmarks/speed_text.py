@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from processes import train
-from timing import US, compare, in_turn, now, steps_beside
+from timing import US, compare, in_turn, steps_beside
 
 import lmtrain
 from lmtrain.core import hardware
@@ -74,25 +74,27 @@ def _transformers_llama(sizes: dict) -> torch.nn.Module:
     return LlamaForCausalLM(LlamaConfig(vocab_size=VOCABULARY, tie_word_embeddings=True, **settings))
 
 
-def _trainer_steps(out: Path, steps: int, compiled: bool) -> list[float]:
-    from transformers import Trainer, TrainerCallback, TrainingArguments
-    from transformers.trainer_callback import PrinterCallback
+def _trainer_step(out: Path, compiled: bool):
+    """What the loop of transformers' `Trainer` does with a batch, once a first step has set it up."""
+    from transformers import Trainer, TrainingArguments
 
-    ends = []
-
-    class Clock(TrainerCallback):
-        def on_step_end(self, *arguments, **others) -> None:
-            ends.append(now())
-
-    rows = [{"input_ids": row, "labels": row} for row in torch.randint(VOCABULARY, (1000, CONTEXT))]
+    rows = [{"input_ids": row, "labels": row} for row in torch.randint(VOCABULARY, (ROWS, CONTEXT))]
     options = {"use_cpu": True, "bf16": hardware.has_fast_bf16("cpu"), "torch_compile": compiled, "disable_tqdm": True}
-    options |= {"per_device_train_batch_size": ROWS, "max_steps": steps + 4, "save_strategy": "no", "report_to": []}
-    trainer = Trainer(
-        _transformers_llama(LLAMA), TrainingArguments(out, **options), train_dataset=rows, callbacks=[Clock]
-    )
-    trainer.remove_callback(PrinterCallback)
+    options |= {"per_device_train_batch_size": ROWS, "max_steps": 1, "save_strategy": "no", "report_to": []}
+    arguments = TrainingArguments(out, lr_scheduler_type="constant", **options)
+    trainer = Trainer(_transformers_llama(LLAMA), arguments, train_dataset=rows)
     trainer.train()
-    return np.diff(ends)[3:].tolist()
+    network = trainer.model_wrapped
+    assert hasattr(network, "_orig_mod") == compiled
+
+    def step(batch) -> None:
+        inputs = {"input_ids": batch.tokens, "labels": batch.tokens}
+        trainer.training_step(network, inputs, torch.tensor(batch.tokens.numel()))
+        trainer.accelerator.clip_grad_norm_(network.parameters(), 1.0)
+        trainer.optimizer.step()
+        network.zero_grad()
+
+    return step
 
 
 def _litgpt_step(compiled: bool):
@@ -120,15 +122,15 @@ def _litgpt_step(compiled: bool):
 
 
 def training_tokens(data: Path, peers: Path, out: Path, steps: int = 30) -> None:
-    """All three have the same sizes, batch, precision and fused AdamW. The Trainer has its turn after the others."""
+    """All three have the same sizes, batch, precision and fused AdamW."""
     settings = [f"model.{name}={value}" for name, value in LLAMA.items()]
     settings += [f"data.path={data / 'tinyshakespeare.txt'}", f"data.batch_size={ROWS}", f"data.context={CONTEXT}"]
     for compiled in (False, True):
-        litgpt = {"litgpt": _litgpt_step(compiled)}
-        times = steps_beside(
-            lambda _, peer=litgpt: peer, steps, "transformer_lm", *settings, "optim=adamw", f"compile={compiled}"
-        )
-        times["transformers' Trainer"] = _trainer_steps(out / "trainer", steps, compiled)
+
+        def both(_, compiled: bool = compiled) -> dict:
+            return {"litgpt": _litgpt_step(compiled), "transformers' Trainer": _trainer_step(out / "trainer", compiled)}
+
+        times = steps_beside(both, steps, "transformer_lm", *settings, "optim=adamw", f"compile={compiled}")
         for peer in sorted(times.keys() - {US}):
             compare(f"a step of {ROWS * CONTEXT:,} tokens, {peer}, compile={compiled}", times[peer], times[US], 1.2)
 
