@@ -18,15 +18,15 @@ import lmtrain
 from lmtrain.core import hardware, optim
 from lmtrain.nn.loss import cross_entropy
 from lmtrain.text.examples import Batch
-from lmtrain.text.scoring import predict
+from lmtrain.text.scoring import scored_states
 
 SEEDS = (0, 1, 2)
 
 
 def backward(network: torch.nn.Module, batch: Batch, bf16: bool = False) -> None:
     with torch.autocast("cpu", enabled=bf16):
-        logits, targets, hidden = predict(network.train(), batch)
-        loss = cross_entropy(logits, targets) + hidden.penalty
+        states, targets, hidden = scored_states(network.train(), batch)
+        loss = cross_entropy(network.logits(states), targets) + hidden.penalty
     loss.backward()
 
 

@@ -64,6 +64,9 @@ class Module(TaskModule):
     def score(self, batch: Any) -> None:
         self.metric.update(self.losses(batch), len(batch[0]))
 
+    def has_steady_shapes(self, data: TaskData) -> bool:
+        return False  # unknown; say True if your batches and routes never change shape
+
     def trained_model(self) -> StoredModel:
         return _Weights(self.network, self.data.record())
 

@@ -33,8 +33,8 @@ from lmtrain.stages import Request
 
 log = logging.getLogger(__name__)
 
-# Compiling takes about a minute, and saves about a quarter. Either of these is several minutes of training.
-COMPILE_FROM_STEPS, COMPILE_FROM_WEIGHT_STEPS = 10_000, 4e9
+# Compiling takes a minute or two, and saves a tenth to a quarter. Either of these is several minutes of training.
+COMPILE_FROM_STEPS, COMPILE_FROM_WEIGHT_STEPS = 10_000, 8e9
 # Changing these does not make it another run. Paths count through the fingerprints of what they hold.
 _INCIDENTAL = ("checkpoint_every", "data.workers", "trainer.log_every_n_steps")
 # These may change as a run goes on, within rules of their own.
@@ -210,7 +210,8 @@ class Experiment:
         if settings["compile"] == "auto":
             weights = sum(weight.numel() for weight in module.network.parameters())
             repays = trainer["max_steps"] >= min(COMPILE_FROM_STEPS, COMPILE_FROM_WEIGHT_STEPS / weights)
-            settings["compile"] = repays and hardware.has_compiler()
+            spoils_resume = trainer["accelerator"] == "cpu" and not module.has_steady_shapes(self.data)
+            settings["compile"] = repays and not spoils_resume and hardware.has_compiler()
         elif settings["compile"] and trainer["accelerator"] == "cpu" and not hardware.has_compiler():
             raise UserError("compile=true needs a C++ compiler. Install g++, or set compile=false.")
 

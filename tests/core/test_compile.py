@@ -5,6 +5,7 @@ import torch
 from samples import DIVISIBLE, train, weights
 from texts import train_text
 
+from lmtrain import experiment as experiment_module
 from lmtrain.core import hardware
 
 FOLDED = ("model.width=128", "model.layers=3", *DIVISIBLE)
@@ -39,5 +40,46 @@ def test_batches_of_changing_shape_stay_compiled(experiment, text_file, graphs):
     eager, compiled = (
         train_text(experiment, text_file, name, *settings, f"compile={name}") for name in ("false", "true")
     )
-    assert graphs
+    assert any(map(takes_any_shape, graphs))
     assert compiled.metrics["val/loss"] == pytest.approx(eager.metrics["val/loss"], rel=1e-4)
+
+
+def takes_any_shape(graph):
+    return any(isinstance(node.meta.get("example_value"), torch.SymInt) for node in graph.graph.nodes)
+
+
+@pytest.mark.parametrize("experiment", ["kline_tokenizer", "transformer_mlm", "mor_lm"])
+def test_each_of_a_few_shapes_keeps_its_own_graph_so_a_resumed_step_rounds_alike(
+    experiment, candle_file, text_file, graphs
+):
+    if experiment == "kline_tokenizer":  # its decoder takes twice the encoder's batch
+        train(candle_file, "run", "compile=true")
+    else:
+        train_text(experiment, text_file, "run", "compile=true")
+    assert graphs
+    assert not any(map(takes_any_shape, graphs))
+
+
+def test_a_language_models_loss_is_compiled_and_trains_alike(text_file, graphs):
+    eager, compiled = (
+        train_text("transformer_lm", text_file, name, "optim=adamw", "optim.eps=1e-3", f"compile={name}")
+        for name in ("false", "true")
+    )
+    assert any("cross_entropy" in graph.code for graph in graphs)
+    torch.testing.assert_close(weights(compiled), weights(eager), atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("experiment", "setting", "compiles"),
+    [
+        ("transformer_lm", "data.mode=packed", True),
+        ("transformer_lm", "data.mode=lines", False),
+        ("mor_lm", "model.routing=token", False),
+    ],
+)
+def test_auto_compiles_on_a_cpu_only_what_still_resumes_exactly(
+    experiment, setting, compiles, text_file, graphs, monkeypatch
+):
+    monkeypatch.setattr(experiment_module, "COMPILE_FROM_STEPS", 1)
+    train_text(experiment, text_file, "run", setting)
+    assert bool(graphs) == compiles

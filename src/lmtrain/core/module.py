@@ -120,13 +120,19 @@ class TaskModule(LightningModule, ABC):
     def start_from(self, source: TrainedModel) -> None:
         self.network.load_state_dict(source.network.state_dict())
 
-    def compile_blocks(self) -> bool:
+    def has_steady_shapes(self, data: Any) -> bool:
+        """Whether the blocks meet the same few shapes in every training step."""
+        return True
+
+    def compile_blocks(self, steady_shapes: bool = False) -> bool:
         """Whether the network has any."""
         blocks = [module for module in self.network.modules() if isinstance(module, Block)]
         torch.compiler.reset()  # or an earlier run's variants of the block count against torch's limit of eight
         # Alike blocks share one compilation, and compiling in place keeps `_orig_mod.` out of checkpoints.
+        # Left to itself, torch goes over to a graph for any shape once it has met two. That graph rounds differently,
+        # so a step's result would depend on the step at which its process began.
         for block in blocks:
-            block.compile()
+            block.compile(dynamic=False if steady_shapes else None)
         return bool(blocks)
 
     @contextmanager

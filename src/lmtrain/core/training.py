@@ -88,8 +88,8 @@ class Training:
     def _fit(self) -> None:
         self._announce()
         hardware.keep_freed_memory()
-        if self.compile and self.module.compile_blocks():
-            log.info("Compiling: the first step can take a minute")
+        if self.compile and self.module.compile_blocks(self.module.has_steady_shapes(self.data)):
+            log.info("Compiling: the first step can take a minute or two")
         self.board.open()
         self.board.pair_curves(self.module.monitor)
         if self.swept:

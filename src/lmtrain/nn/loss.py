@@ -29,4 +29,6 @@ class _CrossEntropy(torch.autograd.Function):
 
 
 def cross_entropy(logits_NV: Tensor, targets_N: Tensor, smoothing: float = 0.0) -> Tensor:
+    if torch.compiler.is_compiling():
+        return F.cross_entropy(logits_NV, targets_N, label_smoothing=smoothing)
     return _CrossEntropy.apply(logits_NV, targets_N, smoothing)

@@ -4,6 +4,7 @@ import re
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from lmtrain.core.module import TaskModule
@@ -13,7 +14,7 @@ from lmtrain.nn.loss import cross_entropy
 from lmtrain.text.config import ClassicConfig, MaskedConfig, RecursiveConfig, TextConfig, TransformerConfig
 from lmtrain.text.data import MaskedTextData, TextData
 from lmtrain.text.examples import Batch
-from lmtrain.text.scoring import TextScores, predict
+from lmtrain.text.scoring import TextScores, scored_states
 from lmtrain.text.tokenizer import TextTokenizer
 from lmtrain.text.trained import BASELINE, new_network
 from lmtrain.text.trained_causal import TrainedLanguageModel
@@ -22,6 +23,10 @@ from lmtrain.text.transformer import TextNetwork
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+
+def _head_loss(network: TextNetwork, states_SD: Tensor, targets_S: Tensor) -> Tensor:
+    return cross_entropy(network.logits(states_SD), targets_S)
 
 
 class TextModule(TaskModule):
@@ -43,15 +48,20 @@ class TextModule(TaskModule):
         metric = TextScores(config, tokenizer, token_counts)
         super().__init__(new_network(config, tokenizer.size), metric, optimizer, schedule, seed)
         self.tokenizer = tokenizer
+        self._head_loss = _head_loss
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
-        logits_SV, targets_S, hidden = predict(self.network, batch)
-        loss = cross_entropy(logits_SV, targets_S)
+        states_SD, targets_S, hidden = scored_states(self.network, batch)
+        loss = self._head_loss(self.network, states_SD, targets_S)
         terms = {"cross_entropy": loss, **hidden.terms} if hidden.terms else {}
         return {"loss": loss + hidden.penalty, **terms}
 
     def score(self, batch: Batch) -> None:
         self.metric.update(self.network, batch)
+
+    def has_steady_shapes(self, data: TextData) -> bool:
+        config = self.network.config
+        return data.mode == "packed" and not (isinstance(config, RecursiveConfig) and config.routing == "token")
 
     def shardable_layers(self) -> list[nn.Module]:
         return self.network.unshared_layers()
@@ -75,6 +85,12 @@ class TextModule(TaskModule):
 class LanguageModule(TextModule):
     headline = "bits_per_byte"
     kinds: ClassVar[tuple[str, ...]] = (TransformerConfig.kind, ClassicConfig.kind)
+
+    def compile_blocks(self, steady_shapes: bool = False) -> bool:
+        """And the loss, whose logits are the largest tensor of a step. A masked model scores too few tokens to gain."""
+        if has_blocks := super().compile_blocks(steady_shapes):
+            self._head_loss = torch.compile(_head_loss, dynamic=False if steady_shapes else None)
+        return has_blocks
 
     def trained_model(self) -> TrainedLanguageModel:
         return TrainedLanguageModel(self.network, self.tokenizer, self.data.record())

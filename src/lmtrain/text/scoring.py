@@ -1,4 +1,4 @@
-"""How well a network predicts text. Shapes: N a batch's real tokens, S those with a target, V vocabulary."""
+"""How well a network predicts text. Shapes: N a batch's real tokens, S those with a target, D width, V vocabulary."""
 
 import math
 
@@ -13,12 +13,12 @@ from lmtrain.text.tokenizer import TextTokenizer
 from lmtrain.text.transformer import Hidden, TextNetwork, real_part
 
 
-def predict(network: TextNetwork, batch: Batch) -> tuple[Tensor, Tensor, Hidden]:
-    """The logits and targets of the scored tokens, and the states behind them."""
+def scored_states(network: TextNetwork, batch: Batch) -> tuple[Tensor, Tensor, Hidden]:
+    """The states and targets of the scored tokens, and all that the network gave."""
     hidden = network.hidden(batch.tokens, batch.lengths)
     targets_N = real_part(batch.targets, batch.lengths)
     scored_S = (targets_N != UNSCORED).nonzero()[:, 0]
-    return network.logits(hidden.states_ND.index_select(0, scored_S)), targets_N[scored_S], hidden
+    return hidden.states_ND.index_select(0, scored_S), targets_N[scored_S], hidden
 
 
 class TextScores(Metric):
@@ -45,7 +45,8 @@ class TextScores(Metric):
             self.add_state(name, torch.zeros(shape, dtype=torch.long), "sum")
 
     def update(self, network: TextNetwork, batch: Batch) -> None:
-        logits_SV, targets_S, hidden = predict(network, batch)
+        states_SD, targets_S, hidden = scored_states(network, batch)
+        logits_SV = network.logits(states_SD)
         self.nats += torch.stack(
             [F.cross_entropy(logits_SV, targets_S, reduction="sum"), self.unigram_V[targets_S].sum()]
         )
