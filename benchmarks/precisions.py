@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 from processes import start, train
 
-from lmtrain.overrides import choices
+from lmtrain.config.overrides import choices
 
 
 def measure(out: Path, experiment: str, precision: str, compiled: bool, overrides: list[str]) -> str:

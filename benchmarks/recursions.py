@@ -16,7 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import lmtrain
 from lmtrain.core import hardware, optim
-from lmtrain.nn.loss import cross_entropy
+from lmtrain.nn.fast.loss import cross_entropy
 from lmtrain.text.examples import Batch
 from lmtrain.text.scoring import scored_states
 

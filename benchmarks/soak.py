@@ -21,7 +21,8 @@ from processes import report, start, train
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import lmtrain
-from lmtrain.core.stored import read_checkpoint, read_safetensors
+from lmtrain.core.stored import read_checkpoint
+from lmtrain.core.weights import read_safetensors
 
 STEPS = {"kline_tokenizer": 600, "transformer_lm": 200, "transformer_mlm": 200, "mor_lm": 150, "seq2seq": 300}
 STEPS |= {"kline_predictor": 400}

@@ -11,9 +11,10 @@ from timing import US, compare, matmul_limit, steps_beside, timed, watch
 
 from lmtrain.core import hardware
 from lmtrain.core.batches import TrainingBatches, scoring_batches
-from lmtrain.core.budget import flops_per_example
-from lmtrain.kline import TokenizerConfig, kronos_format
+from lmtrain.kline import TokenizerConfig
 from lmtrain.kline.data import KlineData
+from lmtrain.kline.upstream import folders
+from lmtrain.training.budget import flops_per_example
 
 SCORED_WINDOWS = 256
 
@@ -26,7 +27,7 @@ class Upstream:
         from model import KronosTokenizer
 
         torch.manual_seed(0)
-        self.network = KronosTokenizer(**kronos_format.of_tokenizer(TokenizerConfig()).settings).to(device)
+        self.network = KronosTokenizer(**folders.tokenizer_format(TokenizerConfig()).settings).to(device)
         self.optimizer = torch.optim.AdamW(self.network.parameters(), 2e-4, weight_decay=0.1)
         self.schedule = torch.optim.lr_scheduler.OneCycleLR(self.optimizer, 2e-4, steps, pct_start=0.03, div_factor=10)
 

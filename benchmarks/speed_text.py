@@ -21,7 +21,7 @@ from lmtrain.core import hardware
 from lmtrain.nn.sampling import sample
 from lmtrain.text.config import TransformerConfig
 from lmtrain.text.generation import continue_prompts
-from lmtrain.text.transformer import Transformer
+from lmtrain.text.networks.transformer import Transformer
 
 NATS_A_CHARACTER = 1.88
 NANOGPT_ON_CPU = {"device": "cpu", "compile": False, "eval_iters": 20, "log_interval": 1, "block_size": 64}

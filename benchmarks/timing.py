@@ -21,7 +21,7 @@ import torch
 from lightning import Callback
 
 import lmtrain
-from lmtrain.core import training
+from lmtrain.training import fit as training
 
 US = "lmtrain"
 Times = dict[str, list[float]]

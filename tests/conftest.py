@@ -7,7 +7,7 @@ import torch
 from samples import random_candles, save, train
 from texts import sentences, train_text, write
 
-from lmtrain.__main__ import main
+from lmtrain.cli import main
 from lmtrain.kline.predictor_module import PredictorModule
 from lmtrain.kline.tokenizer_module import TokenizerModule
 from lmtrain.text.modules import RecursiveModule

@@ -5,8 +5,8 @@ import torch
 from samples import random_candles, random_tokenizer, train
 
 from lmtrain.kline import KlinePredictor, PredictorConfig
-from lmtrain.kline.trained_predictor import TrainedPredictor
-from lmtrain.kline.trained_tokenizer import TrainedTokenizer
+from lmtrain.kline.predictor.trained import TrainedPredictor
+from lmtrain.kline.tokenizer.trained import TrainedTokenizer
 
 
 def cycle(rows=1500, period=8.3, noise=0.3, seed=0, **labels):

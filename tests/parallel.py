@@ -7,9 +7,9 @@ from texts import write
 
 import lmtrain
 from lmtrain.translation.config import TranslatorConfig
+from lmtrain.translation.corpus.sides import Sides
+from lmtrain.translation.corpus.sources import from_path
 from lmtrain.translation.network import Translator
-from lmtrain.translation.sides import Sides
-from lmtrain.translation.sources import from_path
 
 NUMBERS = {"eins": "one", "zwei": "two", "drei": "three", "vier": "four", "fünf": "five", "sechs": "six"}
 CONFIGS = {

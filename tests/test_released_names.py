@@ -10,7 +10,7 @@ import torch
 import typer
 
 import lmtrain
-from lmtrain.__main__ import app
+from lmtrain.cli.common import app
 
 HERE = Path(__file__).parent
 LINES = (HERE / "pins/released_names.txt").read_text().splitlines()

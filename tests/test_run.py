@@ -11,7 +11,7 @@ from samples import command, random_candles, save, smoke_overrides, train
 
 import lmtrain
 from lmtrain import UserError
-from lmtrain.core.run_folder import Run
+from lmtrain.training.run_folder import Run
 
 
 def test_a_run_speaks_plainly_and_its_next_command_works(tmp_path):

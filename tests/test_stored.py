@@ -8,7 +8,7 @@ import pytest
 
 import lmtrain
 from lmtrain.core.stored import FORMAT_VERSION
-from lmtrain.loading import KINDS
+from lmtrain.tasks import TASKS
 
 STORED = Path(__file__).parent / "stored"
 ADDED_SINCE = {"kline_tokenizer": ["model.evenness=0"]}  # what a recipe has gained, switched off
@@ -22,7 +22,9 @@ def read(path):
 
 
 def test_every_kind_is_stored_in_todays_format():
-    assert {path.name for path in (STORED / f"format{FORMAT_VERSION}").iterdir()} == {*KINDS}
+    assert {path.name for path in (STORED / f"format{FORMAT_VERSION}").iterdir()} == {
+        kind for kind, task in TASKS.items() if task.config
+    }
 
 
 @each_run

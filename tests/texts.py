@@ -8,7 +8,7 @@ import torch
 
 import lmtrain
 from lmtrain.text.config import ClassicConfig, RecursiveConfig, TransformerConfig
-from lmtrain.text.corpus import Corpus
+from lmtrain.text.corpus.prepare import Corpus
 from lmtrain.text.trained import new_network
 
 SOUNDS = {"cat": "purrs", "dog": "barks", "owl": "hoots", "bee": "hums"}

@@ -2,29 +2,58 @@
 
 from typing import TYPE_CHECKING, Any
 
-from lmtrain.core.errors import UserError
+from lmtrain.errors import UserError
 
 if TYPE_CHECKING:
-    from lmtrain.core.files import StrPath
-    from lmtrain.core.run_folder import Run
+    from lmtrain.files.paths import StrPath
+    from lmtrain.training.run_folder import Run
 
 __all__ = ["UserError", "load", "train"]
 
-# Both import late, because torch and Lightning take seconds and `lmtrain --help` needs neither.
+# Both functions import late, because torch and Lightning take seconds and `lmtrain --help` needs neither.
 
 
 def train(experiment: str, *overrides: str, config_dir: "StrPath | None" = None) -> "Run":
-    """Do what `python -m lmtrain.run experiment=NAME overrides...` does, and return the run."""
+    """Train an experiment to its end, or resume it, as `python -m lmtrain.run experiment=NAME` does.
+
+    Args:
+        experiment: The name of a YAML file in `conf/experiment/`, or in the `experiment/` folder of `config_dir`.
+        overrides: Settings as they are typed on the command line, such as `"data.path=candles.csv"`.
+        config_dir: A folder with your own experiments, and the Python files that they name.
+
+    Returns:
+        The run, with its `path`, `results` and `metrics`. It can be passed wherever a path can.
+
+    Raises:
+        UserError: If a setting or the data is wrong. The message names the cause and the remedy.
+
+    Example:
+        >>> run = lmtrain.train("kline_tokenizer", "data.path=candles.csv", "trainer.max_steps=500")
+        >>> run.metrics["val/mse"]
+    """
     from lmtrain.run import compose_and_train
 
     return compose_and_train([f"experiment={experiment}", *overrides], config_dir)
 
 
-def load(model: "StrPath", tokenizer: "StrPath | None" = None) -> Any:
-    """Open a run folder, a checkpoint, an exported folder or a hub name. The verbs depend on the model's kind.
+def load(model: "StrPath", tokenizer: "StrPath | None" = None, *, config_dir: "StrPath | None" = None) -> Any:
+    """Open a trained model, without running any code from its files.
 
-    `tokenizer` is for a Kronos predictor whose folder holds none.
+    Args:
+        model: A run folder, a checkpoint, an exported folder or a name on the Hugging Face hub.
+        tokenizer: The tokenizer for a Kronos predictor whose folder holds none, in any of the same forms.
+        config_dir: For a network of your own, the folder of experiments and code that it was trained with.
+
+    Returns:
+        The model, on the CPU. Every kind has `evaluate`, `describe` and `export`, and verbs of its own, such as
+        `forecast`, `generate` or `translate`.
+
+    Raises:
+        UserError: If there is no such model, or its files are damaged or come from a newer lmtrain.
+
+    Example:
+        >>> lmtrain.load("runs/plays").generate("ROMEO:")
     """
     from lmtrain.loading import load_model
 
-    return load_model(model, tokenizer)
+    return load_model(model, config_dir, tokenizer=tokenizer)

@@ -1,57 +1,60 @@
-"""From a stored model to the task that can use it."""
+"""Opening a stored model: from a path or a hub name, through the table of tasks, to the task's trained class."""
 
+import logging
 import pkgutil
 from pathlib import Path
+from typing import Any
 
-from lmtrain.core.errors import UserError
-from lmtrain.core.files import StrPath, read_json
-from lmtrain.core.stored import CUSTOM_KIND, RECORD_FILE, TrainedModel, locate, read_checkpoint, read_record
+from lmtrain.core.card import CARD_FILE, CARD_HEADER
+from lmtrain.core.stored import RECORD_FILE, TrainedModel, locate, read_checkpoint, read_versioned
+from lmtrain.errors import UserError
+from lmtrain.files.paths import StrPath, make_importable
+from lmtrain.files.writing import read_json
+from lmtrain.tasks import TASKS, Stage
 
-# The only classes that a model's files can lead to.
-KINDS = {
-    "kline_tokenizer": "lmtrain.kline.trained_tokenizer:TrainedTokenizer",
-    "kline_predictor": "lmtrain.kline.trained_predictor:TrainedPredictor",
-    "transformer_lm": "lmtrain.text.trained_causal:TrainedLanguageModel",
-    "transformer_lm_classic": "lmtrain.text.trained_causal:TrainedLanguageModel",
-    "mor_lm": "lmtrain.text.trained_causal:TrainedLanguageModel",
-    "transformer_mlm": "lmtrain.text.trained_masked:TrainedMaskedModel",
-    "seq2seq": "lmtrain.translation.trained:TrainedTranslator",
-}
+log = logging.getLogger(__name__)
 
 
-def load_model(model: StrPath, tokenizer: StrPath | None = None) -> TrainedModel:
-    loaded = _open(locate(model))
-    if tokenizer is None:
-        return loaded
-    if not hasattr(loaded, "with_tokenizer"):
+def load_model(model: StrPath, config_dir: StrPath | None = None, **parts: StrPath | None) -> TrainedModel:
+    """Open a model. `parts` name other models for it to build on, by the names of its task's stages."""
+    path = locate(model)
+    record = read_checkpoint(path) if path.is_file() else read_versioned(path / RECORD_FILE) or _foreign_record(path)
+    task = TASKS.get(str(record.get("kind")))
+    if task is None:
+        known = ", ".join(TASKS)
         raise UserError(
-            f"{model} holds a {loaded.kind}, and only a kline_predictor takes a tokenizer. Name a predictor."
+            f"{path} holds a model of kind {record.get('kind')}, and this lmtrain knows {known}. Upgrade it."
         )
-    return loaded.with_tokenizer(load_model(tokenizer))
+    loaded = pkgutil.resolve_name(task.trained).open(record, path, config_dir and make_importable(config_dir))
+    outcome, stages = record.get("outcome", {}), {stage.name: stage for stage in task.stages}
+    for name, part in parts.items():
+        if part is not None and name not in stages:
+            raise UserError(f"{model} holds a {task.kind}, which takes no {name}. Leave the {name} out.")
+        if part is not None:
+            loaded, outcome = loaded.with_part(name, load_part(part, stages[name])), {}
+    loaded.outcome = outcome
+    return loaded
 
 
-def _open(path: Path) -> TrainedModel:
-    if path.is_file():
-        record = read_checkpoint(path)
-        model = _task(record.get("kind"), path).from_checkpoint(record, path)
-    else:
-        record = read_record(path) if (path / RECORD_FILE).exists() else {"kind": _foreign_kind(path)}
-        model = _task(record.get("kind"), path).from_folder(path, record.get("data", {}))
-    model.outcome = record.get("outcome", {})
-    return model
+def load_part(model: StrPath, stage: Stage) -> TrainedModel:
+    """Open the model of a stage: one of the stage's kind, or the one inside a model that builds on it."""
+    loaded = load_model(model)
+    part = loaded.parts.get(stage.name, loaded)
+    if part.kind != stage.kind:
+        raise UserError(f"The {stage.name} that you named is a {part.kind}. Name a {stage.kind}'s run or folder.")
+    return part
 
 
-def _foreign_kind(folder: Path) -> str:
-    """Of a folder that transformers or upstream Kronos wrote."""
-    settings = read_json(folder / "config.json")
-    if "model_type" in settings:
-        return "transformer_lm"
-    return "kline_predictor" if "learn_te" in settings else "kline_tokenizer"
-
-
-def _task(kind: object, path: Path) -> type[TrainedModel]:
-    if kind == CUSTOM_KIND:
-        raise UserError(f"{path} holds a network of your own. Build it, and load best_model/model.safetensors into it.")
-    if str(kind) not in KINDS:
-        raise UserError(f"{path} holds a model of kind {kind}, and this lmtrain knows {', '.join(KINDS)}. Upgrade it.")
-    return pkgutil.resolve_name(KINDS[str(kind)])
+def _foreign_record(folder: Path) -> dict[str, Any]:
+    """Infer the model kind of a folder that has no record, as those written by transformers or upstream Kronos."""
+    keys = set(read_json(folder / "config.json"))
+    kind = next((task.kind for task in TASKS.values() if task.recognises and task.recognises(keys)), None)
+    if kind is None:
+        raise UserError(
+            f"{folder} has no {RECORD_FILE}, and its config.json is not that of transformers or Kronos. "
+            f"If lmtrain exported it, restore its {RECORD_FILE}, or export the model again."
+        )
+    card = folder / CARD_FILE
+    if card.is_file() and card.read_bytes().startswith(CARD_HEADER.encode()):
+        log.warning(f"{folder} has lost its {RECORD_FILE}, so it opens without the settings of its training data.")
+    return {"kind": kind}

@@ -1,4 +1,7 @@
-"""`python -m lmtrain.run experiment=NAME [overrides]`: the one place where Hydra's config is seen."""
+"""`python -m lmtrain.run experiment=NAME [overrides]`: Hydra composes the YAML here, and only plain data leaves.
+
+Lightning is imported late throughout, so that a wrong name is refused before it loads.
+"""
 
 import argparse
 import os
@@ -6,77 +9,109 @@ import shlex
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import hydra
+from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from lmtrain.core.errors import UserError, exit_on_user_error, first_line
-from lmtrain.core.logs import print_in_utf8
-from lmtrain.core.processes import QUIET_TORCH
-from lmtrain.overrides import CONF, admit, asks_for_sweep, choices, for_hydra, quote, typed_keys, unknown_choice
+from lmtrain.config.overrides import CONF, asks_for_sweep, choices, for_hydra, quote, unknown_choice, use_config_dir
+from lmtrain.core.settings import flatten
+from lmtrain.errors import UserError, exit_on_user_error, first_line
+from lmtrain.files.paths import StrPath
+from lmtrain.training.logs import print_in_utf8
+from lmtrain.training.processes import QUIET_TORCH
 
 if TYPE_CHECKING:
-    from lmtrain.core.files import StrPath
-    from lmtrain.core.run_folder import Run
-    from lmtrain.stages import Request
+    from lmtrain.config.settings import Origin, Request
+    from lmtrain.training.run_folder import Run
 
 _EXTRAS = ("joblib", "optuna", "submitit")  # each brings a plugin of Hydra's
 
-# Lightning is imported late throughout, so that a wrong name is refused before it loads.
 
-
-def compose_and_train(overrides: list[str], config_dir: "StrPath | None" = None) -> "Run":
+def compose_and_train(overrides: list[str], config_dir: StrPath | None = None) -> "Run":
+    """Train one run from Python."""
     if asks_for_sweep(overrides):
         raise UserError("lmtrain.train trains one run. Start a sweep with python -m lmtrain.run -m.")
-    search = [f"hydra.searchpath=[{quote(f'file://{admit(config_dir)}')}]"] if config_dir else []
+    search = [f"hydra.searchpath=[{quote(f'file://{use_config_dir(config_dir)}')}]"] if config_dir else []
     with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
         request = _compose([*search, *for_hydra(overrides)])
     return _train(request)
 
 
-def _compose(overrides: list[str]) -> "Request":
-    with _plain_errors():
-        config = hydra.compose("config", overrides, return_hydra_config=True)
-        return _request(config, config.hydra)
-
-
-def _request(config: DictConfig, about: DictConfig) -> "Request":
-    if not (experiment := about.runtime.choices.experiment):
-        raise unknown_choice("experiment", None, choices("experiment"))
-    own = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
-    settings = {str(key): value for key, value in OmegaConf.to_container(own, resolve=True).items()}  # type: ignore[union-attr]
-
-    from lmtrain.stages import Request
-
-    request = Request(experiment, settings, typed_keys(about.overrides.task))
-    if str(OmegaConf.select(config, "model._target_")).endswith("PredictorConfig"):
-        debug = about.runtime.choices.debug
-        request.first_stage = _compose(["experiment=kline_tokenizer", *([f"debug={debug}"] if debug else [])])
-        if debug and "tokenizer_steps" not in request.typed:
-            settings["tokenizer_steps"] = request.first_stage.settings["trainer"]["max_steps"]
-    return request
-
-
 def _train(request: "Request") -> "Run":
-    from lmtrain.launch import launch
+    from lmtrain.training.train import launch
 
-    run, summary = launch(request)
-    if summary:
-        print(summary)
+    run = launch(request)
+    if run.summary:
+        print(run.summary)
     return run
 
 
-def _one_run(config: DictConfig) -> float:
-    run = _train(_request(config, HydraConfig.get()))  # type: ignore[arg-type]
+def _compose(overrides: list[str]) -> "Request":
+    with _explain_hydra_errors():
+        config = hydra.compose("config", overrides, return_hydra_config=True)
+        return _to_request(config, config.hydra)
+
+
+def _to_request(config: DictConfig, about: Any) -> "Request":
+    """Convert a composed config. `about` is Hydra's own section of it."""
+    experiment, debug = about.runtime.choices.experiment, about.runtime.choices.debug
+    if not experiment:
+        raise unknown_choice("experiment", None, choices("experiment"))
+    own = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
+    values: Any = OmegaConf.to_container(own, resolve=True)
+
+    from lmtrain.config.settings import Request, Section
+    from lmtrain.config.validation import find_task
+
+    folders = [Path(source.path) for source in about.runtime.config_sources if source.schema == "file"]
+    config_dir = next((folder for folder in folders if folder != CONF), None)
+    overrides: Any = OmegaConf.to_container(about.overrides)
+    search = [override for override in overrides["hydra"] if override.startswith("hydra.searchpath")]
+    stages = {
+        stage.name: _compose([*search, f"experiment={stage.kind}", *([f"debug={debug}"] if debug else [])])
+        for stage in find_task(values).stages
+    }
+    origins = _find_origins(about.job.config_name, search, overrides["task"], folders)
+    return Request(experiment, Section(values), origins, config_dir, stages)
+
+
+def _find_origins(root: str, search: list[str], typed: list[str], folders: list[Path]) -> dict[str, "Origin"]:
+    """Tell where each setting and each group's choice comes from, by reading the files in Hydra's order."""
+    from lmtrain.config.settings import Origin
+
+    origins = {}
+    for entry in (
+        GlobalHydra.instance().config_loader().compute_defaults_list(root, search + typed, RunMode.RUN).defaults
+    ):
+        name = str(entry.config_path).removesuffix(".yaml")
+        file = next((path for folder in folders if (path := folder / f"{name}.yaml").is_file()), None)
+        if file is None or name.startswith("hydra/"):
+            continue
+        origin = Origin.EXPERIMENT if name.startswith("experiment/") else Origin.DEFAULT
+        origin = origin if file.is_relative_to(CONF) else Origin.USER
+        origin = Origin.PRESET if name.startswith(("debug/", "sweep/")) else origin
+        content: Any = OmegaConf.to_container(OmegaConf.load(file))
+        chosen = [group for choice in content.pop("defaults", []) if isinstance(choice, dict) for group in choice]
+        settings = flatten(content, f"{entry.package}." if entry.package else "")
+        for setting in (*settings, *(group.split()[-1].lstrip("/") for group in chosen)):
+            origins[setting.removesuffix(".scratch").removesuffix(".fine_tune")] = origin
+    return origins | {override.partition("=")[0].lstrip("+~"): Origin.TYPED for override in typed}
+
+
+def _train_one(config: DictConfig) -> float:
+    run = _train(_to_request(config, HydraConfig.get()))
     return run.metrics[run.results["monitor"]]
 
 
 def _sweep(arguments: list[str]) -> None:
-    from lmtrain.sweep import Sweep
+    from lmtrain.training.sweep import Sweep
 
     sweep = Sweep.of(arguments)
 
@@ -87,16 +122,16 @@ def _sweep(arguments: list[str]) -> None:
         return sweep.run_job(about.job.num, overrides, params, _compose)  # type: ignore[arg-type]
 
     with sweep.running():
-        _hand_to_hydra(job, ["--multirun", *sweep.for_hydra()])
+        _run_hydra(job, ["--multirun", *sweep.for_hydra()])
 
 
-def _hand_to_hydra(task: Callable[[DictConfig], float], arguments: list[str]) -> None:
+def _run_hydra(task: Callable[[DictConfig], float], arguments: list[str]) -> None:
     sys.argv[1:] = arguments
     hydra.main(str(CONF), "config", version_base="1.3")(task)()
 
 
 @contextmanager
-def _plain_errors() -> Iterator[None]:
+def _explain_hydra_errors() -> Iterator[None]:
     try:
         yield
     except MissingConfigException as error:
@@ -123,13 +158,13 @@ def main() -> None:
     parser.add_argument("--config-dir", "-cd")
     parser.add_argument("--multirun", "-m", action="store_true")
     flags, arguments = parser.parse_known_args()
-    with exit_on_user_error(), _plain_errors():
+    with exit_on_user_error(), _explain_hydra_errors():
         if flags.config_dir:
-            arguments.insert(0, f"--config-dir={admit(flags.config_dir)}")
+            arguments.insert(0, f"--config-dir={use_config_dir(flags.config_dir)}")
         if asks_for_sweep(sys.argv[1:]):
             _sweep(for_hydra(arguments, sweep=True))
         else:
-            _hand_to_hydra(_one_run, for_hydra(arguments))
+            _run_hydra(_train_one, for_hydra(arguments))
 
 
 if __name__ == "__main__":

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
+from lmtrain.text.corpus.token_files import TokenFile
 from lmtrain.text.examples import UNSCORED, Examples, Masked
-from lmtrain.text.token_files import TokenFile
 
 
 @pytest.fixture(params=range(5))

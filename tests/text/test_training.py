@@ -16,8 +16,8 @@ from texts import sentences, text_overrides, train_text, write
 
 import lmtrain
 from lmtrain import UserError
-from lmtrain.core.run_folder import Run
 from lmtrain.text.modules import TextModule
+from lmtrain.training.run_folder import Run
 
 EXPERIMENTS = ["transformer_lm", "transformer_mlm", "mor_lm"]
 DIVISIBLE = ("data.mode=lines", "trainer.max_steps=3", "optim=adamw", "optim.eps=1e-3", "model.init_std=0.1")
@@ -53,7 +53,7 @@ def test_scores_are_what_their_names_say(language_model):
 def test_the_baseline_counts_the_training_split(text_file):
     model = lmtrain.load(train_text("transformer_lm", text_file, "run", "data.tokenizer=bytes"))
     text = Path(text_file).read_bytes()
-    counts = dict(zip(model.tokenizer.spellings, model.data["token_counts"], strict=True))
+    counts = dict(zip(model.tokenizer.token_bytes, model.data["token_counts"], strict=True))
     assert +Counter(counts) == Counter(bytes([byte]) for byte in text[: int(0.9 * len(text))]) + Counter([b""])
 
 

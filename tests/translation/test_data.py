@@ -8,9 +8,9 @@ from texts import random_string, write
 
 from lmtrain import UserError
 from lmtrain.translation.batches import LengthBatches
-from lmtrain.translation.corpus import Corpus
+from lmtrain.translation.corpus.sample import in_words
+from lmtrain.translation.corpus.splits import Corpus
 from lmtrain.translation.data import TranslationData
-from lmtrain.translation.sample import in_words
 from lmtrain.translation.scoring import tokenizer_for
 from lmtrain.translation.vocabulary import END, Vocabulary
 

@@ -31,7 +31,7 @@ def test_padding_changes_nothing_and_is_not_scored(config):
 def test_a_token_at_a_time_gives_the_logits_of_one_call_so_no_later_token_counts(config):
     network = random_translator(config)
     decoding = network.decoding(padded(SOURCES[1:2]))
-    steps = [decoding.next_log_chances(torch.tensor([[token]]))[0] for token in [0, *TARGETS[0][:-1]]]
+    steps = [decoding.next_log_probs(torch.tensor([[token]]))[0] for token in [0, *TARGETS[0][:-1]]]
     whole = network.predict(padded(SOURCES[1:2]), padded(TARGETS[:1]))[0]
     torch.testing.assert_close(torch.cat(steps), whole.log_softmax(-1))
 

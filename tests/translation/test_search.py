@@ -15,7 +15,7 @@ class Table:
     def __init__(self, lookups):
         self.rows = [(lookup, [()]) for lookup in lookups]
 
-    def next_log_chances(self, tokens_BK):
+    def next_log_probs(self, tokens_BK):
         self.rows = [
             (lookup, [(*prefix, token) for prefix, token in zip(prefixes, tokens, strict=True)])
             for (lookup, prefixes), tokens in zip(self.rows, tokens_BK.tolist(), strict=True)
@@ -27,8 +27,8 @@ class Table:
         self.rows = [(row[0], [row[1][k] for k in parents]) for row, parents in zip(kept, parents_BK, strict=True)]
 
 
-def search(chances, beam, length_penalty=0.0, limit=10):
-    table = Table([lambda prefix: chances.get(prefix, (1.0, 0.0, 0.0))])
+def search(probabilities, beam, length_penalty=0.0, limit=10):
+    table = Table([lambda prefix: probabilities.get(prefix, (1.0, 0.0, 0.0))])
     return beam_search(table, torch.tensor([limit]), beam, length_penalty)[0]
 
 
@@ -41,20 +41,20 @@ def random_lookup(seed):
 
 
 def test_a_beam_finds_what_greedy_passes_by():
-    chances = {(): (0.0, 0.6, 0.4), (A,): (0.4, 0.3, 0.3), (B,): (0.9, 0.05, 0.05)}
-    assert search(chances, beam=1) == [A]  # 0.24
-    assert search(chances, beam=2) == [B]  # 0.36
+    probabilities = {(): (0.0, 0.6, 0.4), (A,): (0.4, 0.3, 0.3), (B,): (0.9, 0.05, 0.05)}
+    assert search(probabilities, beam=1) == [A]  # 0.24
+    assert search(probabilities, beam=2) == [B]  # 0.36
 
 
 def test_the_length_penalty_prefers_the_longer():
-    chances = {(): (0.0, 0.45, 0.55), (B,): (0.0, 0.9, 0.1), (B, A): (0.8, 0.1, 0.1)}
-    assert search(chances, 2, length_penalty=0) == [A]  # ln 0.45 = -0.80 beats ln 0.396 = -0.93
-    assert search(chances, 2, length_penalty=1) == [B, A]  # -0.93 / 3 beats -0.80 / 2
+    probabilities = {(): (0.0, 0.45, 0.55), (B,): (0.0, 0.9, 0.1), (B, A): (0.8, 0.1, 0.1)}
+    assert search(probabilities, 2, length_penalty=0) == [A]  # ln 0.45 = -0.80 beats ln 0.396 = -0.93
+    assert search(probabilities, 2, length_penalty=1) == [B, A]  # -0.93 / 3 beats -0.80 / 2
 
 
 def test_poor_hypotheses_that_end_early_do_not_end_the_search():
-    chances = {(A,) * length: (0.02, 0.97, 0.01) for length in range(6)}
-    assert search(chances, beam=2, length_penalty=1) == [A] * 6
+    probabilities = {(A,) * length: (0.02, 0.97, 0.01) for length in range(6)}
+    assert search(probabilities, beam=2, length_penalty=1) == [A] * 6
 
 
 def test_a_translation_is_never_empty_and_stops_at_its_limit():
@@ -75,11 +75,11 @@ def test_beam_one_is_greedy(seed):
 def test_a_wide_beam_finds_the_likeliest_of_all(seed):
     lookup = random_lookup(seed)
 
-    def chance(tokens):
+    def probability(tokens):
         return math.prod(lookup(tokens[:time])[token] for time, token in enumerate((*tokens, 0)[:4]))
 
     everything = [tokens for length in range(1, 5) for tokens in itertools.product((A, B), repeat=length)]
-    assert beam_search(Table([lookup]), torch.tensor([4]), 40, 0.0) == [list(max(everything, key=chance))]
+    assert beam_search(Table([lookup]), torch.tensor([4]), 40, 0.0) == [list(max(everything, key=probability))]
 
 
 def test_a_sentence_does_not_depend_on_its_batch():

@@ -15,8 +15,8 @@ from texts import write
 
 import lmtrain
 from lmtrain import UserError
-from lmtrain.core.run_folder import Run
-from lmtrain.translation.corpus import Corpus
+from lmtrain.training.run_folder import Run
+from lmtrain.translation.corpus.splits import Corpus
 from lmtrain.translation.module import TranslationModule
 
 # With a large eps the update follows the gradient's size, so a wrong weighting shows.

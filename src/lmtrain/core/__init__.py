@@ -1,1 +1,1 @@
-"""What every task shares. Nothing here knows what the data is."""
+"""What a task extends or uses: the module, the data module, the trained model, optimisers and schedules."""

@@ -1,4 +1,4 @@
-"""Which examples make each batch."""
+"""The order of batches: a pure function of the seed and the step, which is what makes a resume exact."""
 
 import math
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lmtrain.core.errors import UserError
+from lmtrain.errors import UserError
 
 
 @dataclass
@@ -42,14 +42,15 @@ class TrainingBatches:
 
     @property
     def examples_per_step(self) -> float:
-        return self.in_a_step(self.batch_size)
+        return self.per_step(self.batch_size)
 
-    def in_a_step(self, size: int) -> int:
+    def per_step(self, size: int) -> int:
+        """Scale a size of one micro-batch, in examples or tokens, up to a whole optimiser step."""
         return round(size * (self.batches_per_step or self.parts))
 
     def indices(self, micro_batch: int, rank: int) -> np.ndarray:
         part = micro_batch * self.ranks + rank
-        start, stop = (edge * self.in_a_step(self.batch_size) // self.parts for edge in (part, part + 1))
+        start, stop = (edge * self.per_step(self.batch_size) // self.parts for edge in (part, part + 1))
         epochs, places = np.divmod(np.arange(start, stop), self.examples)
         shuffled = np.concatenate([self._order(epoch)[places[epochs == epoch]] for epoch in np.unique(epochs)])
         return shuffled + epochs * self.examples if self.count_passes else shuffled
@@ -61,6 +62,7 @@ class TrainingBatches:
 
 
 def evenly_spaced(examples: int, limit: int) -> np.ndarray:
+    """Return the indices of at most `limit` examples, spread evenly over all of them."""
     count = min(examples, limit)
     return np.arange(count) * examples // count
 
@@ -68,7 +70,7 @@ def evenly_spaced(examples: int, limit: int) -> np.ndarray:
 def scoring_batches(
     examples: int, batch_size: int, limit: int | None = None, rank: int = 0, ranks: int = 1
 ) -> list[np.ndarray]:
-    """Every example, or `limit` evenly spaced ones, each on exactly one rank. All ranks get as many batches."""
+    """Batch every example, or `limit` evenly spaced ones, each on exactly one rank. All ranks get as many batches."""
     count = min(examples, limit or examples)
     if count < ranks:
         raise UserError(f"{count} examples are too few to score on {ranks} devices. Use fewer devices or more data.")

@@ -7,6 +7,7 @@ from typing import Any
 import yaml
 
 CARD_FILE = "README.md"
+CARD_HEADER = "---\nlibrary_name: lmtrain\n---"
 _FOR_PROGRAMS = ("marks", "token_counts", "cache_dir")
 
 
@@ -16,7 +17,7 @@ def model_card(record: dict[str, Any]) -> str:
     sections = {"Scores": record["outcome"], "Data": data, "Settings": record["model"]}
     return "\n".join(
         [
-            f"---\nlibrary_name: lmtrain\n---\n\n# {record['kind']}\n",
+            f"{CARD_HEADER}\n\n# {record['kind']}\n",
             "Open this folder with `lmtrain.load(FOLDER)`, or name it to any verb of `lmtrain`.\n",
             *(f"## {title}\n\n{_as_block(content)}" for title, content in sections.items()),
         ]
@@ -24,7 +25,7 @@ def model_card(record: dict[str, Any]) -> str:
 
 
 def _as_block(content: dict[str, Any]) -> str:
-    """Indented, which keeps whatever it holds from being read as Markdown."""
+    """Format the content as an indented block, which keeps whatever it holds from being read as Markdown."""
     if not (content := _tidied(content)):
         return "Not recorded.\n"
     return textwrap.indent(yaml.safe_dump(content, sort_keys=False, allow_unicode=True), "    ")
@@ -32,5 +33,5 @@ def _as_block(content: dict[str, Any]) -> str:
 
 def _tidied(value: Any) -> Any:
     if isinstance(value, dict):
-        return {name: tidy for name, part in value.items() if (tidy := _tidied(part)) not in (None, {})}
+        return {name: tidied for name, part in value.items() if (tidied := _tidied(part)) not in (None, {})}
     return float(f"{value:.5g}") if isinstance(value, float) else value

@@ -1,5 +1,6 @@
 """The LightningDataModule that every task extends."""
 
+import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, Protocol
@@ -7,16 +8,16 @@ from typing import Any, ClassVar, Protocol
 import numpy as np
 import torch
 from lightning import LightningDataModule, Trainer
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, TensorDataset
 
 from lmtrain.core import signals
 from lmtrain.core.batches import TrainingBatches, scoring_batches
-from lmtrain.core.errors import UserError
 from lmtrain.core.stored import TrainedModel
+from lmtrain.errors import UserError
 
 
 class Examples(Protocol):
-    """A split. It cuts a whole batch in one call."""
+    """A split of the data. Indexing it with an array of indices gives a whole batch."""
 
     def __len__(self) -> int: ...
 
@@ -24,9 +25,22 @@ class Examples(Protocol):
 
 
 class TaskData(LightningDataModule, ABC):
-    """A task supplies the splits. This class supplies the order, which is what makes a resume exact."""
+    """The LightningDataModule that a task extends. The task supplies the splits, and this class their order.
 
-    unit: ClassVar[str]  # what users call the examples, in the plural
+    A subclass writes `splits`, `record` and `describe`. The other methods are optional.
+
+    Args:
+        batch_size: The examples in a training batch, on each device.
+        eval_batch_size: The examples in a validation or test batch.
+        val_limit: The most examples in each validation during training.
+        workers: The number of loader processes.
+        seed: The run's seed, which orders the batches.
+    """
+
+    unit: ClassVar[str] = "examples"  # what users call the examples, in the plural
+    # The settings that only say where the data lies. The fingerprint stands for them in the run's identity.
+    locations: ClassVar[tuple[str, ...]] = ("path", "val_path", "test_path", "cache_dir")
+    is_one_epoch: ClassVar[bool] = True  # whether the batches come in our order, as one long epoch that resumes exactly
     varies_by_pass: ClassVar[bool] = False  # whether `train` takes `index + pass * len(train)`, to vary its examples
 
     def __init__(self, batch_size: int, eval_batch_size: int, val_limit: int, workers: int, seed: int) -> None:
@@ -46,40 +60,49 @@ class TaskData(LightningDataModule, ABC):
 
     @abstractmethod
     def record(self) -> dict[str, Any]:
-        """Plain data to store with the model. Its `fingerprint` changes whenever the data does."""
+        """Return plain data to store with the model. Its `fingerprint` must change whenever the data does."""
 
     @abstractmethod
     def describe(self) -> list[str]:
-        """Lines for the start of a run: the source, and the size of each split."""
+        """Return lines to print at the start of a run, such as the source and the size of each split."""
+
+    def reuse_preprocessing(self, source: TrainedModel) -> None:
+        """Take over what a model that this run builds on has fitted to its own data, such as a vocabulary."""
 
     def follow(self, source: TrainedModel) -> None:
-        """Take note of the model that this run fine-tunes."""
+        """Call `reuse_preprocessing`. Training calls this older name, because subclasses may override either."""
+        self.reuse_preprocessing(source)
 
     def for_module(self) -> dict[str, Any]:
-        """The module's arguments that the data decides, such as a vocabulary."""
+        """Return the module's keyword arguments that the data decides, such as a vocabulary."""
         return {}
 
+    def for_trainer(self) -> LightningDataModule:
+        """Return the data module to give to Lightning. Only the adapter of a plain one returns another."""
+        return self
+
     def check_reach(self) -> None:
-        """Rank 0 prepares the data, and sends this object to the others. Refuse if they cannot read its files."""
+        """Raise a UserError if this rank cannot read the files that rank 0 has prepared."""
 
     def batch_sizes(self) -> dict[str, int]:
-        """The settings that bound a micro-batch."""
+        """Return the settings that bound the size of a micro-batch, by dotted name."""
         return {"data.batch_size": self.batch_size}
 
     def examples_per_step(self) -> float:
-        """On average, over all ranks."""
+        """Return the mean number of examples in an optimiser step, over all ranks."""
         plan = {"examples": len(self.splits["train"]), "batch_size": self.batch_size, "steps": 1, "seed": 0}
         return self.training_batches(**plan, batches_per_step=self.batches_per_step).examples_per_step
 
     def training_batches(self, **plan: Any) -> TrainingBatches:
+        """Return the batch sampler for training. `plan` holds the arguments of `TrainingBatches`."""
         return TrainingBatches(**plan)
 
     def weigh(self, indices: np.ndarray) -> int:
-        """How many things the loss of these training examples is a mean of."""
+        """Count what the loss of these training examples is a mean over, such as their target tokens."""
         return len(indices)
 
     def loss_weight(self, micro_batch: int) -> float:
-        """The factor that turns Lightning's even average of micro-batches and ranks into one of their tokens."""
+        """Return the factor that turns Lightning's even mean over micro-batches and ranks into a mean over tokens."""
         batches = self._batches
         if batches.parts == 1:
             return 1.0
@@ -109,7 +132,7 @@ class TaskData(LightningDataModule, ABC):
         return self._loader("train", self._batches, self.workers)
 
     def val_dataloader(self) -> DataLoader:
-        """A fixed subset while training, and the whole split for `Trainer.validate`."""
+        """Load a fixed subset during training, and the whole split for `Trainer.validate`."""
         return self._scoring_loader("val", self.val_limit if self._trainer().state.fn == "fit" else None)
 
     def test_dataloader(self) -> DataLoader:
@@ -135,3 +158,37 @@ class TaskData(LightningDataModule, ABC):
     def _trainer(self) -> Trainer:
         assert self.trainer is not None, "loaders depend on the Trainer's budget and ranks"
         return self.trainer
+
+
+class TensorData(TaskData):
+    """A LightningDataModule over tensors in memory, with a row for each example.
+
+    Args:
+        splits: A `TensorDataset` for `train`, for `val` and perhaps for `test`.
+        batch_size: The examples in a batch, on each device.
+        seed: The run's seed, which orders the batches. Pass it on as you get it.
+        val_limit: The most examples in each validation during training.
+    """
+
+    def __init__(self, splits: Mapping[str, TensorDataset], batch_size: int, seed: int, val_limit: int = 4096) -> None:
+        super().__init__(batch_size, batch_size, val_limit, 0, seed)
+        if not {"train", "val"} <= splits.keys() or not all(map(len, splits.values())):
+            raise UserError("The data needs the splits train and val, and may have test. None may be empty.")
+        self._splits, digest = splits, hashlib.sha256()
+        for name, split in splits.items():
+            for tensor in split.tensors:
+                digest.update(f"{name}{tensor.shape}".encode() + tensor.flatten().view(torch.uint8).numpy().tobytes())
+        self._record: dict[str, Any] = {
+            "fingerprint": digest.hexdigest()[:12],
+            "examples": {name: len(splits[name]) for name in splits},
+        }
+
+    @property
+    def splits(self) -> Mapping[str, Examples]:
+        return self._splits
+
+    def record(self) -> dict[str, Any]:
+        return self._record
+
+    def describe(self) -> list[str]:
+        return ["Data: " + ", ".join(f"{count:,} {name}" for name, count in self._record["examples"].items())]

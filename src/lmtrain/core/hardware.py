@@ -17,7 +17,7 @@ def best_accelerator() -> str:
 
 
 def has_fast_bf16(device_type: str) -> bool:
-    """Emulated bf16 does not count: on a CPU with AVX2 alone it is over 100 times slower than float32."""
+    """Whether the device has native bf16. Emulated, it is over 100 times slower than float32 on an AVX2 CPU."""
     if device_type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     allowed = torch.backends.cpu.get_cpu_capability() == "AVX512"  # ATEN_CPU_CAPABILITY can hold torch to less
@@ -33,7 +33,7 @@ def best_precision(device_type: str) -> str:
 
 @contextmanager
 def tf32(allowed: bool) -> Iterator[None]:
-    """Whether a GPU may round the inputs of float32 matmuls to 10 bits."""
+    """Allow or forbid a GPU to round the inputs of float32 matmuls to 10 bits."""
     before, torch.backends.cuda.matmul.allow_tf32 = torch.backends.cuda.matmul.allow_tf32, allowed
     try:
         yield

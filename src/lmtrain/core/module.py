@@ -4,26 +4,30 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
-from lightning import LightningModule
+from lightning import Callback, LightningModule
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torchmetrics import Metric
+from torchmetrics.utilities import dim_zero_cat
 
 from lmtrain.core import hardware
 from lmtrain.core.data import TaskData
-from lmtrain.core.errors import UserError
 from lmtrain.core.optim import OptimizerFactory
 from lmtrain.core.schedules import ScheduleFactory
-from lmtrain.core.stored import StoredModel, TrainedModel
+from lmtrain.core.stored import TrainedModel
+from lmtrain.core.weights import load_weights
+from lmtrain.errors import UserError
 from lmtrain.nn.block import Block
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+Pictures = dict[str, "Figure"]  # by name. matplotlib is slow to import, so a module imports it inside `pictures`.
 
 
 class Step(NamedTuple):
@@ -38,15 +42,37 @@ class Step(NamedTuple):
         return not math.isfinite(self.losses["loss"] + self.gradient_norm)
 
 
-class TaskModule(LightningModule, ABC):
-    """A task supplies the network, its loss and its scores. This class supplies the optimisation."""
+class MeanLosses(Metric):
+    """The default metric: the mean over examples of each term that `losses` returns."""
 
-    monitor: ClassVar[str]  # the score that picks the best checkpoint; lower is better
-    baseline: ClassVar[str]  # in words, the trivial method that earns the score `baseline_{monitor}`
-    headline: ClassVar[str | None] = None  # a score that says more than the monitor, for summaries and sweeps
-    headline_rises: ClassVar[bool] = False  # whether higher is better
-    kinds: ClassVar[tuple[str, ...]]  # of the configs that it trains
-    data_type: ClassVar[type[TaskData]]
+    full_state_update = False
+    sums: list[Tensor]
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.add_state("sums", [], "cat")
+
+    def update(self, terms: dict[str, Tensor], examples: int) -> None:
+        self.names = list(terms)
+        self.sums.append(examples * torch.stack([*terms.values(), terms["loss"].new_ones(())]).float()[None])
+
+    def compute(self) -> dict[str, Tensor]:
+        *sums, examples = dim_zero_cat(self.sums).sum(0)
+        return {name: total / examples for name, total in zip(self.names, sums, strict=True)}
+
+
+class TaskModule(LightningModule, ABC):
+    """The LightningModule that a task extends. The task supplies the network, and this class the optimisation.
+
+    A subclass writes `losses` and `trained_model`. With a metric of its own in place of `MeanLosses`, it also writes
+    `score`. The other methods are optional.
+    """
+
+    monitor = "loss"  # the score that picks the best checkpoint
+    monitor_rises = False  # whether higher is better
+    baseline = "the baseline"  # in words, the trivial method that earns the score `baseline_{monitor}`
+    headline: str | None = None  # a score that says more than the monitor, for summaries and sweeps
+    headline_rises = False  # likewise
     data: TaskData
 
     def __init__(
@@ -58,7 +84,7 @@ class TaskModule(LightningModule, ABC):
         self.optimizer_factory = optimizer
         self.schedule_factory = schedule
         self.seed = seed
-        self.has_reporter = False  # which charts at the true step. Under a plain Trainer, the module logs by itself.
+        self.logs_itself = True  # under a plain Trainer. In a run, a callback charts at the true optimiser step.
         self.finished_step: Step | None = None  # None while gradients accumulate
         self._step_losses: list[dict[str, Tensor]] = []
         self.scores: dict[str, float] = {}  # from the latest validation or test, as `val/mse`
@@ -66,66 +92,85 @@ class TaskModule(LightningModule, ABC):
 
     @abstractmethod
     def losses(self, batch: Any) -> dict[str, Tensor]:
-        """`loss`, and any of its terms that are worth a chart."""
+        """Return the batch's mean `loss`, and any other terms that are worth a chart."""
 
-    @abstractmethod
     def score(self, batch: Any) -> None:
-        """Add a batch to `self.metric`."""
+        """Add a batch to `self.metric`. As written here it suits `MeanLosses`, and batches that are tuples."""
+        self.metric.update(self.losses(batch), len(batch[0]))
 
     @abstractmethod
-    def trained_model(self) -> StoredModel:
-        """The network as `lmtrain.load` would give it."""
+    def trained_model(self) -> TrainedModel:
+        """Wrap the network as `lmtrain.load` would return it."""
 
-    @abstractmethod
     def next_verb(self, run_dir: str, data: Any) -> list[str]:
-        """The arguments of an `lmtrain` command to try on the finished run."""
+        """Return the arguments of an `lmtrain` command that the summary suggests for the finished run."""
+        return []
+
+    def for_trainer(self) -> tuple[LightningModule, list[Callback]]:
+        """Return the module to give to Lightning, and its callbacks. Only a plain one's adapter returns another."""
+        return self, []
 
     def finish(self, stop_if_asked: Callable[[], None]) -> None:
-        """Last work on the best weights, on every rank. It may add to the trained model's record."""
+        """Do any last work on the best weights, such as a calibration. Every rank calls it.
 
-    def pictures(self) -> dict[str, "Figure"]:
-        """Figures by name. Called once, after the best checkpoint's validation."""
+        Long work should call `stop_if_asked` now and then. What it adds to the trained model's record is stored.
+        """
+
+    def pictures(self) -> Pictures:
+        """Return figures by name. It is called once, after the best checkpoint's validation."""
         return {}
 
     def samples(self) -> dict[str, str]:
-        """Texts by name, for TensorBoard. Called after each validation."""
+        """Return texts by name, for TensorBoard. It is called after each validation."""
         return {}
 
     def notes(self) -> dict[str, Any]:
-        """What `results.json` must say for its metrics to be understood. The summary prints a `remark`."""
+        """Return further entries for `results.json`. The summary prints the one called `remark`."""
         return {}
 
     def shardable_layers(self) -> list[nn.Module]:
-        """For FSDP: the large layers, which every rank runs exactly once a batch."""
+        """Return the large layers for FSDP to shard. Every rank must run each exactly once a batch."""
         raise UserError("trainer.strategy=fsdp is for language models. Leave it out: several devices then run DDP.")
 
     @property
+    def parameter_count(self) -> int:
+        return sum(weight.numel() for weight in self.network.parameters())
+
+    @property
     def is_sharded(self) -> bool:
-        """If so, no rank can use the network alone."""
+        """Whether FSDP has sharded the weights, so that no rank can use the network alone."""
         return self.device_mesh is not None
 
     def configure_model(self) -> None:
-        if self.device_mesh is not None:
-            from lmtrain.core.sharding import shard  # slow to import
+        """Shard the weights under FSDP. Each large layer is gathered only while it runs, and the rest for a batch."""
+        if self.device_mesh is None:
+            return
+        from torch.distributed import fsdp  # slow to import
 
-            shard(self, self.shardable_layers(), self.device_mesh)
+        if not isinstance(self, fsdp.FSDPModule):
+            for part in (*self.shardable_layers(), self):
+                fsdp.fully_shard(part, mesh=self.device_mesh["data_parallel"], reshard_after_forward=True)
+            for method in ("losses", "score"):
+                fsdp.register_fsdp_forward_method(self, method)
 
     def weights_are_finite(self) -> bool:
-        """Those that this rank holds."""
+        """Whether all the weights that this rank holds are finite."""
         return all((weight.to_local() if self.is_sharded else weight).isfinite().all() for weight in self.parameters())  # type: ignore[attr-defined]
 
     def setup(self, stage: str) -> None:
-        self.data = self.trainer.datamodule  # type: ignore[attr-defined]
+        if isinstance(data := self.trainer.datamodule, TaskData):  # type: ignore[attr-defined]
+            self.data = data
 
     def start_from(self, source: TrainedModel) -> None:
-        self.network.load_state_dict(source.network.state_dict())
+        """Take the weights of the model that this run fine-tunes."""
+        load_weights(self.network, source.network.state_dict(), "The model in init_from")
 
     def has_steady_shapes(self, data: Any) -> bool:
         """Whether the blocks meet the same few shapes in every training step."""
         return True
 
     def compile_blocks(self, steady_shapes: bool = False) -> bool:
-        """Whether the network has any."""
+        """Compile each Transformer block. Return False if the network has none."""
         blocks = [module for module in self.network.modules() if isinstance(module, Block)]
         torch.compiler.reset()  # or an earlier run's variants of the block count against torch's limit of eight
         # Alike blocks share one compilation, and compiling in place keeps `_orig_mod.` out of checkpoints.
@@ -142,7 +187,7 @@ class TaskModule(LightningModule, ABC):
 
     @contextmanager
     def as_loaded(self) -> Iterator[None]:
-        """Uncompiled, in float32 and out of training mode: the model that users will load."""
+        """Run the network as users will load it: uncompiled, in float32 and in evaluation mode."""
         was_training = self.network.training
         self.network.eval()
         try:
@@ -176,14 +221,14 @@ class TaskModule(LightningModule, ABC):
         norm = norm.full_tensor() if self.is_sharded else norm  # type: ignore[attr-defined]
         self.finished_step = Step(self._mean_losses(), norm.item(), optimizer.param_groups[0]["lr"])
         if self.finished_step.skipped:
-            optimizer.zero_grad()  # optimisers pass over a weight that has no gradient
+            optimizer.zero_grad()  # optimisers skip a weight that has no gradient
         elif gradient_clip_val and gradient_clip_algorithm == "value":
             nn.utils.clip_grad_value_(weights, gradient_clip_val)
         elif gradient_clip_val:
             nn.utils.clip_grads_with_norm_(weights, gradient_clip_val, norm)
 
     def _mean_losses(self) -> dict[str, float]:
-        """Over the step's micro-batches and ranks."""
+        """Average each loss term over the step's micro-batches and ranks."""
         terms = torch.stack([term for losses in self._step_losses for term in losses.values()]).float()
         means = self.trainer.strategy.reduce(terms.view(len(self._step_losses), -1).mean(0))
         return dict(zip(self._step_losses[0], means.tolist(), strict=True))
@@ -198,7 +243,7 @@ class TaskModule(LightningModule, ABC):
         if batch_idx % self.trainer.accumulate_grad_batches == 0:
             self.finished_step, self._step_losses = None, []
         self._step_losses.append({name: loss.detach() for name, loss in losses.items()})
-        if not self.has_reporter:
+        if self.logs_itself:
             self.log("train/loss", losses["loss"], prog_bar=True)
         return losses["loss"]
 
@@ -223,7 +268,7 @@ class TaskModule(LightningModule, ABC):
         results = self.metric.compute()
         self.scores = {f"{split}/{name}": value.item() for name, value in results.items() if value.ndim == 0}
         self.details = {name: value.cpu() for name, value in results.items() if value.ndim > 0}
-        self.log_dict(self.scores, logger=not self.has_reporter)
+        self.log_dict(self.scores, logger=self.logs_itself)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint.update(self.trained_model().record())

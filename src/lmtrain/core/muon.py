@@ -24,7 +24,7 @@ def orthogonalise(matrices: Tensor) -> Tensor:
 
 
 def _orthogonalise_sharded(matrix: Any) -> Tensor:
-    """It takes the whole matrix, so gather one at a time, and keep this rank's slice."""
+    """Gather a sharded matrix, orthogonalise the whole, and keep this rank's slice."""
     from torch.distributed.tensor import distribute_tensor  # slow to import
 
     (whole,) = orthogonalise(matrix.full_tensor()[None])
@@ -57,7 +57,7 @@ class Muon(torch.optim.AdamW):
                 matrix.sub_(update, alpha=group["lr"] * max(1, rows / columns) ** 0.5)
 
     def _take_gradient(self, matrix: Tensor, momentum: float) -> Tensor:
-        """The Nesterov direction. The gradient is used up, so AdamW passes this matrix by."""
+        """Return the Nesterov direction, and clear the gradient so that AdamW skips this matrix."""
         gradient, matrix.grad = matrix.grad, None
         assert gradient is not None
         state = self.state[matrix]

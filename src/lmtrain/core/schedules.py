@@ -6,13 +6,14 @@ from collections.abc import Callable
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, OneCycleLR
 
-from lmtrain.core.errors import UserError
 from lmtrain.core.settings import Positive, Share, ShareBelowOne
+from lmtrain.errors import UserError
 
 ScheduleFactory = Callable[[Optimizer, int], LRScheduler]  # (optimiser, budget in optimiser steps)
 
 
 def constant() -> ScheduleFactory:
+    """Keep the peak rate throughout."""
     return _warm_up_then(0.0, lambda progress: 1.0)
 
 
@@ -33,7 +34,7 @@ def hold_decay(warmup: ShareBelowOne = 0.02, decay: Share = 0.7, floor: Share = 
 
 
 def one_cycle(warmup: ShareBelowOne = 0.03, div_factor: Positive = 10.0) -> ScheduleFactory:
-    """torch's OneCycleLR, from `1 / div_factor` of the peak. It also cycles Adam's first beta."""
+    """Follow torch's OneCycleLR, from `1 / div_factor` of the peak. It also cycles Adam's first beta."""
 
     def build(optimizer: Optimizer, steps: int) -> LRScheduler:
         peaks = [group["lr"] for group in optimizer.param_groups]

@@ -2,13 +2,15 @@
 
 import difflib
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import is_dataclass
-from typing import Annotated, Any
+from functools import wraps
+from typing import Annotated, Any, ParamSpec, TypeVar
 
-from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
+from pydantic import BeforeValidator, ConfigDict, Field, PydanticUserError, TypeAdapter, ValidationError
 
-from lmtrain.core.errors import UserError
+from lmtrain.errors import UserError
 
 
 def _no_boolean(value: Any) -> Any:
@@ -25,29 +27,33 @@ NonNegative = Annotated[float, Field(ge=0), _NUMBER]
 Share = Annotated[float, Field(ge=0, le=1), _NUMBER]
 ShareBelowOne = Annotated[float, Field(ge=0, lt=1), _NUMBER]
 
-_RULES = ConfigDict(allow_inf_nan=False, coerce_numbers_to_str=True)
+_RULES = ConfigDict(allow_inf_nan=False, coerce_numbers_to_str=True, arbitrary_types_allowed=True)
+
+T = TypeVar("T")
+P = ParamSpec("P")
 
 
 def parameters(target: Callable[..., Any]) -> dict[str, Any]:
-    """The annotation of each argument that the target takes by name."""
+    """Return the annotation of each argument that the target takes by name."""
+    try:
+        signature = inspect.signature(target, eval_str=True)
+    except NameError:  # a user's annotation names a type that is imported for type checkers alone
+        signature = inspect.signature(target)
     return {
-        name: Any if parameter.annotation is parameter.empty else parameter.annotation
-        for name, parameter in inspect.signature(target, eval_str=True).parameters.items()
+        name: Any
+        if parameter.annotation is parameter.empty or isinstance(parameter.annotation, str)
+        else parameter.annotation
+        for name, parameter in signature.parameters.items()
         if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
     }
 
 
 def setting_names(target: Callable[..., Any], prefix: str = "") -> set[str]:
-    """The dotted names that the target takes. An argument that is a dataclass is a section of its own."""
+    """Return the dotted names that the target takes. An argument that is a dataclass is a section of its own."""
     names = set()
     for name, annotation in parameters(target).items():
         names |= setting_names(annotation, f"{prefix}{name}.") if _is_section(annotation) else {prefix + name}
     return names
-
-
-def build(target: Callable[..., Any], values: Mapping[str, Any]) -> Any:
-    sections = {name: kind for name, kind in parameters(target).items() if _is_section(kind) and name in values}
-    return target(**{**values, **{name: build(kind, values[name]) for name, kind in sections.items()}})
 
 
 def _is_section(annotation: Any) -> bool:
@@ -55,22 +61,75 @@ def _is_section(annotation: Any) -> bool:
 
 
 def checked(target: Callable[..., Any], values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """The values, each converted to its argument's type. Those that the target does not name pass unchanged."""
-    annotations, result = parameters(target), {}
+    """Convert each value to the type of the target's argument of that name, and refuse one that is out of range.
+
+    Values that the target does not name pass unchanged, and so do those that a `_target_` has yet to build.
+    """
+    annotations, result = parameters(target), dict(values)
     for name, value in values.items():
-        if _is_section(annotations.get(name)):
+        if name not in annotations or next(targets_in(value), None):
+            continue
+        if _is_section(annotations[name]) and isinstance(value, Mapping):
             result[name] = checked(annotations[name], value, f"{prefix}{name}.")
             continue
         try:
-            result[name] = TypeAdapter(annotations.get(name, Any), config=_RULES).validate_python(value)
+            with suppress(PydanticUserError):  # pydantic cannot check every type that a user's code may name
+                result[name] = TypeAdapter(annotations[name], config=_RULES).validate_python(value)
         except ValidationError as error:
             reasons = dict.fromkeys(problem["msg"].removeprefix("Value error, ").lower() for problem in error.errors())
             raise UserError(f"{prefix}{name}={value} is not allowed: {'; or '.join(reasons)}.") from None
     return result
 
 
+def build(target: Callable[..., T], values: Mapping[str, Any]) -> T:
+    """Call the target with those of the values that it takes, after checking them.
+
+    A verb passes `locals()`, which turns its keyword arguments into a dataclass of options without a second list.
+    """
+    return call(target, {name: values[name] for name in parameters(target) if name in values})
+
+
+def call(target: Callable[..., T], values: Mapping[str, Any]) -> T:
+    """Call the target with the checked values. An argument that is a dataclass is built from its own section."""
+    annotations, arguments = parameters(target), checked(target, values)
+    for name, value in arguments.items():
+        if _is_section(annotations.get(name)) and isinstance(value, Mapping):
+            arguments[name] = call(annotations[name], value)
+    return target(**arguments)
+
+
+def targets_in(value: Any) -> Iterator[str]:
+    """Yield each `_target_` that the value holds, at any depth."""
+    if isinstance(value, Mapping):
+        yield from [str(value["_target_"])] if "_target_" in value else []
+        value = list(value.values())
+    for item in value if isinstance(value, list) else ():
+        yield from targets_in(item)
+
+
+def is_plain(value: Any) -> bool:
+    """Whether the value can be stored as JSON, and so in a checkpoint that is read without running code."""
+    if isinstance(value, dict | list | tuple):
+        return all(map(is_plain, value.items() if isinstance(value, dict) else value))
+    return type(value) in (str, int, float, bool, type(None))
+
+
+def refuses_unknown_options(verb: Callable[P, T]) -> Callable[P, T]:
+    """Make a verb answer an unknown keyword with a UserError that lists its options."""
+    known = inspect.signature(verb).parameters
+
+    @wraps(verb)
+    def checked_verb(*arguments: P.args, **options: P.kwargs) -> T:
+        if unknown := options.keys() - known:
+            listing = ", ".join(name for name, option in known.items() if option.kind is option.KEYWORD_ONLY)
+            raise UserError(f"There is no option {min(unknown)}. The options are {listing}.")
+        return verb(*arguments, **options)
+
+    return checked_verb
+
+
 def suggestion(name: str, known: Iterable[str]) -> str:
-    """Offers the nearest known name, if any is near. The last part counts most: `lr` finds `optim.lr`."""
+    """Suggest the nearest known name, if any is near. The last part counts most, so `lr` finds `optim.lr`."""
 
     def likeness(candidate: str) -> float:
         whole = difflib.SequenceMatcher(None, name, candidate).ratio()
@@ -82,7 +141,7 @@ def suggestion(name: str, known: Iterable[str]) -> str:
 
 
 def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested settings under their dotted names."""
+    """Return nested settings under their dotted names."""
     flat: dict[str, Any] = {}
     for name, value in settings.items():
         flat |= flatten(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {f"{prefix}{name}": value}

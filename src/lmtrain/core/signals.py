@@ -1,4 +1,4 @@
-"""Requests to stop, held until the run can save."""
+"""Deferring Ctrl-C and other stop signals until the run can save."""
 
 import multiprocessing
 import os
@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 
-from lmtrain.core.errors import Interrupted
+from lmtrain.errors import Interrupted
 
 # SLURM warns with the signal that `--signal` names: USR1 by custom, and USR2 under submitit.
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2") if hasattr(signal, name)]
@@ -43,7 +43,10 @@ def deferred(on_signal: Callable[[], object] = lambda: None) -> Iterator[list[in
 
 
 def tie_worker_to_parent(worker: int) -> None:
-    """Terminals and SLURM signal every process, and a loader's workers must last until the step is over."""
+    """Make a loader's worker ignore stop signals, and exit with its parent.
+
+    Terminals and SLURM signal every process, but the workers must last until the step is over.
+    """
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     if parent := multiprocessing.parent_process():
@@ -51,7 +54,7 @@ def tie_worker_to_parent(worker: int) -> None:
 
 
 def exit_after(wait_for_parent: Callable[[], object]) -> None:
-    """An orphan would go on writing to the run folder, or keep a lock that it inherited."""
+    """Exit this process once its parent has. An orphan would keep writing to the run folder, or keep its lock."""
 
     def watch() -> None:
         wait_for_parent()

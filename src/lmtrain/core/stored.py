@@ -1,50 +1,97 @@
 """What a stored model is, and how to find and open one without running code from its files."""
 
-import hashlib
 import re
 import zipfile
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-import safetensors.torch
 import torch
-from torch import Tensor, nn
 
 from lmtrain.core.card import CARD_FILE, model_card
-from lmtrain.core.errors import UserError, first_line
-from lmtrain.core.files import StrPath, atomic_folder, atomic_write, read_json, user_path, write_json, write_text
+from lmtrain.core.weights import load_weights, read_safetensors, write_safetensors
+from lmtrain.errors import UserError, as_user_error
+from lmtrain.files.paths import StrPath, user_path
+from lmtrain.files.writing import atomic_folder, read_json, write_json, write_text
 
 FORMAT_VERSION = 1
-CUSTOM_KIND = "custom"  # of a user's own network
 RECORD_FILE = "lmtrain.json"  # in an exported folder: what the other files have no place for
 WEIGHTS_FILE = "model.safetensors"
 BEST_CHECKPOINT = Path("checkpoints/best.ckpt")
 LAST_CHECKPOINT = Path("checkpoints/last.ckpt")
 BEST_MODEL = Path("best_model")
+RUN_FILE = "run.json"  # in a run folder: what identifies the run
 _WHAT_TO_NAME = "Name a run folder, a checkpoint, a model folder or a hub name."
 
-Read = TypeVar("Read")
+Data = TypeVar("Data")
 
 
-class StoredModel(ABC):
-    """A network, with a record of its data and of how its training came out."""
+class TrainedModel(ABC):
+    """What `lmtrain.load` returns: a network, the record of its training, and its task's verbs.
+
+    A task writes `from_record`, `evaluate`, `describe` and its own verbs. The other methods suit any network that
+    has a `ModelConfig` as its `config`.
+
+    Attributes:
+        kind: The task's name, such as `kline_tokenizer`.
+        network: The plain torch module, in evaluation mode.
+        data: The data's settings and fingerprint, and what was fitted to it. Empty for another tool's folder.
+        outcome: The experiment, the best step and its scores, once the run has ended.
+    """
 
     kind: str
 
-    def __init__(self, network: nn.Module, data: dict[str, Any]) -> None:
+    def __init__(self, network: Any, data: dict[str, Any]) -> None:
         self.network = network
         self.data = data
-        self.outcome: dict[str, Any] = {}  # the experiment, the step and the scores
+        self.outcome: dict[str, Any] = {}
+
+    @classmethod
+    @abstractmethod
+    def from_record(cls, record: dict[str, Any]) -> Self:
+        """Build the model that a stored record describes. The caller loads the weights into it."""
 
     @abstractmethod
-    def save_network(self, folder: Path) -> None: ...
+    def evaluate(self, source: Any = None) -> dict[str, Any]:
+        """Return the metrics on the source, or on the held-out part of the training data."""
 
     @abstractmethod
-    def network_config(self) -> dict[str, Any]: ...
+    def describe(self, metrics: dict[str, Any]) -> str:
+        """Say in a sentence what `evaluate` found, beside the baseline."""
+
+    @classmethod
+    def open(cls, record: dict[str, Any], path: Path, config_dir: Path | None) -> Self:
+        """Open a checkpoint or a model folder. Only a user's own network has a use for `config_dir`."""
+        return cls.from_checkpoint(record, path) if path.is_file() else cls.from_folder(path, record)
+
+    @classmethod
+    def from_checkpoint(cls, checkpoint: dict[str, Any], path: Path) -> Self:
+        with as_user_error(f"{path} does not describe a model", "Restore it from a copy."):
+            model = cls.from_record(checkpoint)
+        load_weights(model.network.eval(), checkpoint["state_dict"], path)
+        return model
+
+    @classmethod
+    def from_folder(cls, folder: Path, record: dict[str, Any]) -> Self:
+        """Open an export. For another tool's folder, the record holds only the kind."""
+        stored = {"model": read_json(folder / "config.json"), "state_dict": read_safetensors(folder / WEIGHTS_FILE)}
+        return cls.from_checkpoint(record | stored, folder / WEIGHTS_FILE)
 
     def export(self, folder: StrPath, overwrite: bool = False) -> Path:
+        """Write the model as a folder that `lmtrain.load` opens, as do transformers or Kronos for their kinds.
+
+        Args:
+            folder: Where to write. It is made if it is missing.
+            overwrite: Whether to write into a folder that is not empty.
+
+        Returns:
+            The folder.
+
+        Example:
+            >>> lmtrain.load("runs/plays").export("my_model")
+        """
         folder = user_path(folder)
         if (folder / BEST_CHECKPOINT).exists():
             raise UserError(f"{folder} is a run folder, whose checkpoint would hide the export. Name another folder.")
@@ -58,7 +105,18 @@ class StoredModel(ABC):
             write_text(temporary / CARD_FILE, model_card(self.record()))
         return folder
 
+    def save_network(self, folder: Path) -> None:
+        """Write the weights and `config.json` of an export."""
+        # safetensors refuses weights that share memory, as tied ones do.
+        weights = {name: weight.clone().contiguous() for name, weight in self.network.state_dict().items()}
+        write_safetensors(folder / WEIGHTS_FILE, weights)
+        write_json(folder / "config.json", self.network_config())
+
+    def network_config(self) -> dict[str, Any]:
+        return asdict(self.network.config)
+
     def record(self) -> dict[str, Any]:
+        """Return the plain data that is stored beside the weights."""
         return {
             "kind": self.kind,
             "format_version": FORMAT_VERSION,
@@ -67,36 +125,32 @@ class StoredModel(ABC):
             "outcome": self.outcome,
         }
 
-
-class TrainedModel(StoredModel):
-    """What each task gives to `lmtrain.load`: a stored model that can be opened again, and its verbs."""
-
-    file_options: tuple[str, ...] = ()  # the keywords that each of its verbs passes on to its reader
-
-    @classmethod
-    @abstractmethod
-    def from_checkpoint(cls, checkpoint: dict[str, Any], path: Path) -> Self: ...
-
-    @classmethod
-    @abstractmethod
-    def from_folder(cls, folder: Path, data: dict[str, Any]) -> Self:
-        """`data` is empty for a folder that another tool wrote."""
-
-    @abstractmethod
     def inherited_settings(self) -> dict[str, dict[str, Any]]:
-        """The settings that a fine-tune takes from this model, by section."""
+        """Return the settings that a fine-tune takes from this model, by section."""
+        return {"model": self.network.config.sizes}
 
-    @abstractmethod
-    def evaluate(self, source: Any = None) -> dict[str, Any]:
-        """The metrics on the source, or on the held-out part of the training data."""
+    @property
+    def is_foreign(self) -> bool:
+        """Whether another tool trained these weights, so that there is no record of their data."""
+        return "fingerprint" not in self.data
 
-    @abstractmethod
-    def describe(self, metrics: dict[str, Any]) -> str:
-        """What `evaluate` found, in a sentence."""
+    @property
+    def is_pretrained(self) -> bool:
+        """Whether another tool trained these weights, or those that they were fine-tuned from."""
+        return self.is_foreign
 
-    def read_again(self, read: Callable[[], Read], fingerprint: Callable[[Read], str]) -> Read:
-        """The training data, if it is still what the model was trained on."""
-        if "fingerprint" not in self.data:
+    @property
+    def parts(self) -> Mapping[str, "TrainedModel"]:
+        """The models that this one builds on, by the names of its task's stages."""
+        return {}
+
+    def with_part(self, name: str, part: Any) -> Self:
+        """Return this model on top of another part. Only a task with stages has to write this."""
+        raise NotImplementedError
+
+    def reread_data(self, read: Callable[[], Data], fingerprint: Callable[[Data], str]) -> Data:
+        """Read the training data again, and refuse it if it has changed since training."""
+        if self.is_foreign:
             raise UserError("This model has no record of its training data. Name a file to evaluate it on.")
         try:
             found = read()
@@ -108,20 +162,12 @@ class TrainedModel(StoredModel):
 
 
 def scored_on(metrics: dict[str, Any], file: str) -> str:
-    """In words, what `evaluate` scored. `file` is the task's words for data that the user gave."""
+    """Name what `evaluate` scored. `file` is the task's words for data that the user gave."""
     return {"file": file, "val": "the validation split", "test": "the test split"}[metrics["split"]]
 
 
-def weights_fingerprint(network: nn.Module) -> str:
-    """A digest that is the same from a checkpoint as from its export."""
-    digest = hashlib.sha256()
-    for weight in network.state_dict().values():
-        digest.update(weight.cpu().numpy().tobytes())
-    return digest.hexdigest()[:12]
-
-
 def locate(model: StrPath) -> Path:
-    """The checkpoint file or model folder for a run folder, a checkpoint, an exported folder or a hub name."""
+    """Find the checkpoint file or model folder for a run folder, a checkpoint, an exported folder or a hub name."""
     path = user_path(model)
     if (path / BEST_CHECKPOINT).is_file():
         return path / BEST_CHECKPOINT
@@ -139,16 +185,13 @@ def locate(model: StrPath) -> Path:
 def _download(name: str) -> Path:
     from huggingface_hub import snapshot_download  # slow to import, and seldom needed
 
-    try:
+    remedy = "Check the name and the connection, or download the model and name its folder."
+    with as_user_error(f"{name} is not a folder here, and the Hugging Face hub did not give it", remedy):
         return Path(snapshot_download(name, allow_patterns=["*.json", "*.safetensors"]))
-    except Exception as error:  # its own, the system's and its HTTP client's errors share no base
-        raise UserError(
-            f"{name} is not a folder here, and the Hugging Face hub did not give it: {first_line(error)}\n"
-            "Check the name and the connection, or download the model and name its folder."
-        ) from error
 
 
 def read_checkpoint(path: Path, remedy: str = _WHAT_TO_NAME) -> dict[str, Any]:
+    """Read a checkpoint as plain data and tensors, after checking its checksums and its format version."""
     try:
         with path.open("rb") as file:  # opened once, as a run may replace it meanwhile
             if member := zipfile.ZipFile(file).testzip():  # torch writes checksums, and does not read them
@@ -165,29 +208,13 @@ def read_checkpoint(path: Path, remedy: str = _WHAT_TO_NAME) -> dict[str, Any]:
     return checkpoint
 
 
-def read_record(folder: Path) -> dict[str, Any]:
-    record = read_json(folder / RECORD_FILE)
-    check_version(record, folder / RECORD_FILE)
-    return record
-
-
-def read_safetensors(path: Path) -> dict[str, Tensor]:
-    try:
-        return safetensors.torch.load_file(path)
-    except (OSError, safetensors.SafetensorError) as error:
-        raise UserError(f"Cannot read {path}: {first_line(error)}. Copy or download the model again.") from error
-
-
-def write_safetensors(path: Path, weights: dict[str, Tensor]) -> None:
-    with atomic_write(path) as file:
-        file.write(safetensors.torch.save(weights, {"format": "pt"}))
-
-
-def load_weights(network: nn.Module, weights: dict[str, Tensor], source: StrPath) -> None:
-    """From the network's own state, or from that of the LightningModule around it."""
-    weights = {name.removeprefix("network."): weight for name, weight in weights.items()}
-    check_weights(weights, network.state_dict(), source)
-    network.load_state_dict(weights)
+def read_versioned(path: Path) -> dict[str, Any]:
+    """Read one of our JSON files, and refuse a newer format. A missing file gives an empty dict."""
+    if not path.exists():
+        return {}
+    content = read_json(path)
+    check_version(content, path)
+    return content
 
 
 def check_version(stored: Any, path: StrPath) -> None:
@@ -196,18 +223,3 @@ def check_version(stored: Any, path: StrPath) -> None:
         raise UserError(f"{path} has no format_version, so lmtrain did not write it. Name a file that lmtrain wrote.")
     if version > FORMAT_VERSION:
         raise UserError(f"{path} has format {version}, and this lmtrain reads up to {FORMAT_VERSION}. Upgrade lmtrain.")
-
-
-def check_weights(found: dict[str, Tensor], expected: dict[str, Tensor], source: StrPath) -> None:
-    """Refuse weights that are missing, stray, of another shape or not finite."""
-    problems = [f"lacks {name}" for name in expected if name not in found]
-    for name, weight in found.items():
-        if name not in expected:
-            problems.append(f"has {name}, which the config has no place for")
-        elif weight.shape != expected[name].shape:
-            problems.append(f"has {name} of shape {tuple(weight.shape)}, not {tuple(expected[name].shape)}")
-        elif not weight.isfinite().all():
-            problems.append(f"has values in {name} that are not finite")
-    if problems:
-        more = f"; and {len(problems) - 3} more" if len(problems) > 3 else ""
-        raise UserError(f"{source} {'; '.join(problems[:3])}{more}. Use weights and a config that were saved together.")

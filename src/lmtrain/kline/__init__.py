@@ -4,21 +4,21 @@ import pkgutil
 from typing import TYPE_CHECKING, Any
 
 from lmtrain.kline.candles import read_candles
+from lmtrain.kline.candles.sample import sample_path
 from lmtrain.kline.predictor_config import PredictorConfig
-from lmtrain.kline.sample import sample_path
 from lmtrain.kline.tokenizer_config import TokenizerConfig
 
 if TYPE_CHECKING:
-    from lmtrain.kline.predictor import KlinePredictor
-    from lmtrain.kline.tokenizer import KlineTokenizer
+    from lmtrain.kline.predictor.network import KlinePredictor
+    from lmtrain.kline.tokenizer.network import KlineTokenizer
 
 __all__ = ["KlinePredictor", "KlineTokenizer", "PredictorConfig", "TokenizerConfig", "read_candles", "sample_path"]
 
-_NETWORKS = {"KlinePredictor": "predictor", "KlineTokenizer": "tokenizer"}
+_NETWORKS = {"KlinePredictor": "predictor.network", "KlineTokenizer": "tokenizer.network"}
 
 
 def __getattr__(name: str) -> Any:
-    """A network is imported when it is asked for, because reading candles needs no torch."""
+    """Import a network only when it is asked for, because reading candles needs no torch."""
     if name not in _NETWORKS:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return pkgutil.resolve_name(f"{__name__}.{_NETWORKS[name]}:{name}")

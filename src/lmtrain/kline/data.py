@@ -11,20 +11,23 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from lmtrain.core.batches import scoring_batches
+from lmtrain.core.batches import evenly_spaced
 from lmtrain.core.data import Examples, TaskData
-from lmtrain.core.files import absolute
 from lmtrain.core.settings import Count, Natural, Positive, ShareBelowOne
 from lmtrain.core.stored import TrainedModel
-from lmtrain.kline import calendar, exposure
+from lmtrain.files.paths import absolute
+from lmtrain.kline import calendar, leakage
 from lmtrain.kline.candles import Hints
-from lmtrain.kline.sample import SAMPLE_CREDIT, sample_path
+from lmtrain.kline.candles.sample import SAMPLE_CREDIT, sample_path
 from lmtrain.kline.splits import read_splits, short_symbols
 from lmtrain.kline.windows import Windows, WindowSpec, warn_of_tiny_prices
 
 
 class KlineData(TaskData):
-    """Reads its files when it is built, so that a bad one is refused before anything else happens."""
+    """Windows of candles, split by time. It reads its files when it is built, so a bad one is refused at once.
+
+    Its arguments are the `data.` settings of docs/kline-tokenizer.md and docs/candles.md.
+    """
 
     unit = "windows"
 
@@ -65,9 +68,9 @@ class KlineData(TaskData):
             **splits.cuts,
             **{name: absolute(path) for name, path in paths.items()},
             "hints": asdict(hints),
-            "trained_on": [exposure.period_of(splits.candles["train"])],
-            "validated_on": exposure.period_of(splits.candles["val"]),
-            "marks": exposure.marks_of(splits.candles[name] for name in ("train", "val")),
+            "trained_on": [leakage.period_of(splits.candles["train"])],
+            "validated_on": leakage.period_of(splits.candles["val"]),
+            "marks": leakage.fingerprint_series(splits.candles[name] for name in ("train", "val")),
             "period": calendar.usual_period(splits.candles["train"]),
             "fingerprint": splits.fingerprint(),
         }
@@ -84,19 +87,18 @@ class KlineData(TaskData):
     def record(self) -> dict[str, Any]:
         return self._record
 
-    def follow(self, source: TrainedModel) -> None:
+    def reuse_preprocessing(self, source: TrainedModel) -> None:
         self._warn_of_overlap(source.data.get("trained_on", []))
-        self._record |= exposure.joined(self._record, source.data)
+        self._record |= leakage.merge_seen(self._record, source.data)
 
     def describe(self) -> list[str]:
         train = self.windows["train"]
-        (sample,) = scoring_batches(len(train), batch_size=1000, limit=1000)
-        clipped = (train[sample].abs() >= self.spec.clip).float().mean()
+        clipped = (train[evenly_spaced(len(train), 1000)].abs() >= self.spec.clip).float().mean()
         return [*self._description, f"  {clipped:.2%} of scaled training values are clipped at ±{self.spec.clip:g}"]
 
     def _warn_of_overlap(self, periods: list[list[str]]) -> None:
         for name, candles in self.held_out.items():
-            exposure.warn_of_overlap(f"the {name}", candles["timestamps"], periods)
+            leakage.warn_of_overlap(f"the {name}", candles["timestamps"], periods)
 
 
 @dataclass(frozen=True)

@@ -1,20 +1,21 @@
 """The predictor's sizes. Its vocabularies are its tokenizer's."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
-from lmtrain.core.errors import UserError
+from lmtrain.core.config import ModelConfig, check_heads
 from lmtrain.core.settings import Count, ShareBelowOne
-from lmtrain.kline.tokenizer_config import block_dropouts, check_heads
+from lmtrain.errors import UserError
+from lmtrain.kline.tokenizer_config import block_dropouts
 
 FINE_HEADS = 4  # in Kronos, whatever the blocks have
 
 
 @dataclass(frozen=True)
-class PredictorConfig:
+class PredictorConfig(ModelConfig):
     """The default sizes are those of the published Kronos-small."""
 
-    kind: ClassVar[str] = "kline_predictor"
+    kind = "kline_predictor"
 
     width: Count = 512
     heads: Count = 8

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from lmtrain.core.errors import UserError
+from lmtrain.errors import UserError
 from lmtrain.kline.candles import Hints, read
-from lmtrain.kline.sample import sample_path
+from lmtrain.kline.candles.sample import sample_path
 from lmtrain.kline.windows import Windows, WindowSpec
 
 MAX_SCORED_WINDOWS = 20_000  # neighbours share all but one candle, so more would cost time and change nothing
@@ -48,7 +48,7 @@ def longest_symbol(candles: pd.DataFrame) -> int:
 
 
 def short_symbols(candles: pd.DataFrame, spec: WindowSpec) -> dict[str, int]:
-    """The symbols that cannot fill a window, with how many candles each has."""
+    """Return the symbols that cannot fill a window, with how many candles each has."""
     counts = candles["symbol"].value_counts(sort=False)
     return {str(symbol): count for symbol, count in counts.items() if count < spec.length}
 
@@ -63,7 +63,7 @@ def read_splits(
     test_start: str | None = None,
     reading: Hints = Hints(),  # noqa: B008 (it is frozen)
 ) -> Splits:
-    """A split with no file of its own is cut from the end of `path`, at its date if given, else by its ratio."""
+    """Read the splits. One without a file is cut from the end of `path`, at its date or else by its ratio."""
     rest = _read(path, reading)
     total, held_out, cuts = len(rest), {}, dict[str, str | None](val_start=None, test_start=None)
     if (0 if val_path or val_start else val_ratio) + (0 if test_path or test_start else test_ratio) >= 1:
@@ -92,13 +92,15 @@ def read_splits(
 
 
 def _read(path: str | None, hints: Hints) -> pd.DataFrame:
-    found = read(sample_path(), hints).candles if path is None else read(path, hints).warned()  # a user's to mend
+    found = (
+        read(sample_path(), hints).candles if path is None else read(path, hints).log_and_get_candles()
+    )  # a user's to fix
     candles = found.reset_index(drop=True)
     return candles.assign(timestamps=candles["timestamps"].dt.tz_localize(None))  # to compare with any cut date
 
 
 def _cut_for(candles: pd.DataFrame, count: int) -> pd.Timestamp:
-    """The time at which the last `count` candles, of all symbols together, begin."""
+    """Return the time at which the last `count` candles, of all symbols together, begin."""
     times = np.sort(candles["timestamps"].to_numpy())
     return pd.Timestamp(times[-min(max(count, 1), len(times))]) if len(times) else pd.Timestamp.min
 

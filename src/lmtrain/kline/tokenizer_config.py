@@ -1,21 +1,21 @@
 """The tokenizer's sizes and loss weights."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any
 
 from pydantic import Field
 
-from lmtrain.core.errors import UserError
+from lmtrain.core.config import ModelConfig, check_heads
 from lmtrain.core.settings import Count, Natural, NonNegative, ShareBelowOne
 
 Bits = Annotated[Count, Field(le=20)]
 
 
 @dataclass(frozen=True)
-class TokenizerConfig:
+class TokenizerConfig(ModelConfig):
     """The defaults are those of the published Kronos tokenizers. Layer counts are true counts."""
 
-    kind: ClassVar[str] = "kline_tokenizer"
+    kind = "kline_tokenizer"
 
     width: Count = 256
     heads: Count = 4
@@ -62,14 +62,6 @@ class TokenizerConfig:
     @property
     def dropouts(self) -> dict[str, Any]:
         return block_dropouts(self.dropout, self.attention_dropout, self.ff_dropout)
-
-
-def check_heads(width: int, heads: int) -> None:
-    if width % (2 * heads):
-        raise UserError(
-            f"model.width={width} does not split into model.heads={heads} heads of an even size, "
-            f"which rotary positions need. Use a multiple of {2 * heads}."
-        )
 
 
 def block_dropouts(dropout: float, attention: float | None, ff: float | None) -> dict[str, float]:

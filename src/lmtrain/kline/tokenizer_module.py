@@ -1,30 +1,25 @@
 """The LightningModule that trains the tokenizer."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 import torch
 from torch import Tensor
 
-from lmtrain.core.module import TaskModule
+from lmtrain.core.module import Pictures, TaskModule
 from lmtrain.core.optim import OptimizerFactory
 from lmtrain.core.schedules import ScheduleFactory
 from lmtrain.kline.data import KlineData
-from lmtrain.kline.scoring import TokenizerScores
-from lmtrain.kline.tokenizer import KlineTokenizer
+from lmtrain.kline.tokenizer.network import KlineTokenizer
+from lmtrain.kline.tokenizer.scoring import TokenizerScores
+from lmtrain.kline.tokenizer.trained import BASELINE, TrainedTokenizer
 from lmtrain.kline.tokenizer_config import TokenizerConfig
-from lmtrain.kline.trained_tokenizer import BASELINE, TrainedTokenizer
 from lmtrain.kline.windows import make_valid, unscale
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 
 class TokenizerModule(TaskModule):
+    """Trains the Kronos tokenizer on `KlineData`."""
+
     monitor = "mse"
     baseline = BASELINE
-    kinds = (TokenizerConfig.kind,)
-    data_type = KlineData
     network: KlineTokenizer
     data: KlineData
 
@@ -43,8 +38,8 @@ class TokenizerModule(TaskModule):
         return TrainedTokenizer(self.network, self.data.record())
 
     @torch.no_grad()
-    def pictures(self) -> dict[str, "Figure"]:
-        from lmtrain.kline import pictures  # matplotlib is slow to import
+    def pictures(self) -> Pictures:
+        from lmtrain.kline.tokenizer import pictures  # matplotlib is slow to import
 
         windows = self.data.windows["val"]
         raw = windows.raw(np.unique([0, len(windows) - 1]))

@@ -38,20 +38,20 @@ class WindowSpec:
         return f"{self.length} candles (data.lookback {self.lookback} + data.horizon {self.horizon} + 1)"
 
     def statistics(self, raw_BTC: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Mean and deviation of the lookback alone: all that a forecast could know."""
+        """Return the mean and deviation of the lookback alone, which is all that a forecast could know."""
         lookback = raw_BTC[:, : self.lookback]
         # Measured from the first candle, a flat channel has a deviation of exactly 0 however large it is.
         moves = lookback - lookback[:, :1]
         return lookback[:, :1] + moves.mean(axis=1, keepdims=True), moves.std(axis=1, keepdims=True)
 
     def scale(self, raw_BTC: np.ndarray) -> Tensor:
-        """Takes float64: a large turnover with a small spread does not survive float32 until it is scaled."""
+        """Scale and clip windows. They must be float64: a large turnover with a small spread is lost in float32."""
         mean, std = self.statistics(raw_BTC)
         return torch.from_numpy(np.clip((raw_BTC - mean) / (std + EPSILON), -self.clip, self.clip).astype(np.float32))
 
 
 def unscale(scaled: np.ndarray, mean: np.ndarray, std: np.ndarray) -> np.ndarray:
-    """Back to prices. A channel that was flat, such as an absent volume, comes back flat."""
+    """Turn scaled values back into prices. A channel that was flat, such as an absent volume, comes back flat."""
     return mean + scaled * np.where(std > 0, std + EPSILON, 0.0)
 
 
@@ -83,7 +83,7 @@ class Windows:
 
     @classmethod
     def over(cls, candles: pd.DataFrame, spec: WindowSpec) -> Self:
-        """Every window that lies within one symbol. The candles are in time order, symbol by symbol."""
+        """Take every window that lies within one symbol. The candles are in time order, symbol by symbol."""
         left_in_symbol = candles.groupby("symbol", sort=False).cumcount(ascending=False).to_numpy()
         values = np.ascontiguousarray(candles[CHANNELS].to_numpy(np.float64))
         return cls(values, np.flatnonzero(left_in_symbol >= spec.length - 1), spec)
@@ -101,7 +101,7 @@ class Windows:
         return self.starts[indices, None] + np.arange(self.spec.length)
 
     def thinned(self, limit: int) -> "Windows":
-        """About `limit` windows at a regular stride, or as many more as it takes to hold every candle."""
+        """Keep about `limit` windows at a regular stride, or as many more as it takes to cover every candle."""
         stride = min(-(-len(self) // limit), self.spec.length)
         if stride <= 1:
             return self

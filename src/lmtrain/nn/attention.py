@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lmtrain.nn.linear import Linear
-from lmtrain.nn.norm import NORM_EPS, RMSNorm
+from lmtrain.nn.fast.linear import Linear
+from lmtrain.nn.fast.norm import NORM_EPS, RMSNorm
 
 Rotation = tuple[Tensor, Tensor]
 PLAIN_ATTENTION_UP_TO = 512  # tokens; its memory grows with their square
@@ -23,7 +23,7 @@ def rotary_frequencies(head_size: int, device: torch.device | None = None, base:
 
 
 def rotation_at(positions_T: Tensor, head_size: int, base: float = 10_000) -> Rotation:
-    """The cosines and signed sines that `rotate` needs, as (T, 1, K). One pair serves every head and block."""
+    """Return the cosines and signed sines that `rotate` needs, as (T, 1, K). They serve every head and block."""
     angles = positions_T[:, None, None] * rotary_frequencies(head_size, positions_T.device, base)
     cos, sin = angles.cos(), angles.sin()
     return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
@@ -39,7 +39,7 @@ def rotate(x: Tensor, rotation: Rotation) -> Tensor:
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, dropout: float, mask: Tensor | None = None, causal: bool = True) -> Tensor:
-    """On (B, T, H, K). Keys and values may have fewer heads than the queries."""
+    """Compute attention on (B, T, H, K). Keys and values may have fewer heads than the queries."""
     q, k, v = (part.transpose(1, 2) for part in (q, k, v))
     if q.is_cpu:  # where the 16-bit kernel's backward pass is slow
         if v.dtype == torch.bfloat16 and mask is None and k.shape == q.shape and q.size(2) <= PLAIN_ATTENTION_UP_TO:
@@ -51,7 +51,10 @@ def attend(q: Tensor, k: Tensor, v: Tensor, dropout: float, mask: Tensor | None 
 
 
 def attend_once(q_BHK: Tensor, k: Tensor, v: Tensor, mask_B11T: Tensor | None) -> Tensor:
-    """One query a row, on keys and values that are (B, H, T, K). Heads that share keys pass as a row of queries."""
+    """Compute attention for one query a row, on keys and values that are (B, H, T, K).
+
+    Heads that share their keys are passed as a row of queries.
+    """
     q = q_BHK.unflatten(1, (k.size(1), -1))
     if not q.is_cpu or len(q) < PLAIN_DECODING_FROM:
         return F.scaled_dot_product_attention(q, k, v, mask_B11T).flatten(1, 2)
@@ -62,7 +65,7 @@ def attend_once(q_BHK: Tensor, k: Tensor, v: Tensor, mask_B11T: Tensor | None) -
 
 
 def _by_matmuls(q: Tensor, k: Tensor, v: Tensor, dropout: float, causal: bool) -> Tensor:
-    """On (B, H, T, K)."""
+    """Compute attention on (B, H, T, K) with plain matmuls."""
     length, head_size = q.shape[2:]
     bias_TT = v.new_full((length, length), -torch.inf if causal else 0).triu(1)
     scores = torch.baddbmm(bias_TT, q.flatten(0, 1), k.flatten(0, 1).mT, alpha=head_size**-0.5)
@@ -110,11 +113,11 @@ class Attention(nn.Module):
             return self.mix(self.qkv(x), rotation, scope)
         width, bias = self.out.in_features, self.qkv.bias
         q = F.linear(x, self.qkv.weight[:width], None if bias is None else bias[:width])
-        q = _place(q.unflatten(-1, (-1, self.head_size)), self.q_norm, rotation)
+        q = _norm_and_rotate(q.unflatten(-1, (-1, self.head_size)), self.q_norm, rotation)
         return self.out(scope.attend(self, q).flatten(-2))
 
     def mix(self, qkv: Tensor, rotation: Rotation, scope: Scope) -> Tensor:
-        """All that follows the first projection."""
+        """Do all of attention that follows the projection to queries, keys and values."""
         return self.out(scope.attend(self, *self._split(qkv, rotation)).flatten(-2))
 
     def _split(self, qkv: Tensor, rotation: Rotation) -> tuple[Tensor, ...]:
@@ -123,8 +126,8 @@ class Attention(nn.Module):
             qk, v = qkv.split_with_sizes([sum(self.heads[:2]), self.heads[2]], -2)
             return *rotate(qk, rotation).split_with_sizes(self.heads[:2], -2), v
         q, k, v = qkv.split_with_sizes(self.heads, -2)
-        return _place(q, self.q_norm, rotation), _place(k, self.k_norm, rotation), v
+        return _norm_and_rotate(q, self.q_norm, rotation), _norm_and_rotate(k, self.k_norm, rotation), v
 
 
-def _place(x: Tensor, norm: nn.Module | None, rotation: Rotation) -> Tensor:
+def _norm_and_rotate(x: Tensor, norm: nn.Module | None, rotation: Rotation) -> Tensor:
     return rotate(norm(x.float()), rotation).type_as(x) if norm else rotate(x, rotation)

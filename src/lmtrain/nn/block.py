@@ -5,16 +5,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lmtrain.nn.attention import Attention, Rotation, Scope, rotation_at
-from lmtrain.nn.linear import Linear
-from lmtrain.nn.norm import NORM_EPS, RMSNorm
-from lmtrain.nn.swiglu import swiglu
+from lmtrain.nn.fast.linear import Linear
+from lmtrain.nn.fast.norm import NORM_EPS, RMSNorm
+from lmtrain.nn.fast.swiglu import swiglu
 
 
 class HiddenLayer(nn.Module):
-    """Marks a layer between the embeddings and the output, whose matrices suit Muon."""
+    """A marker for a layer between the embeddings and the output. `optim=muon` updates the matrices inside it."""
 
 
 class Block(HiddenLayer):
+    """A pre-norm Transformer block with RMSNorm, rotary attention and SwiGLU. `compile=` compiles each one."""
+
     def __init__(
         self,
         width: int,
@@ -49,7 +51,7 @@ class Block(HiddenLayer):
         qkv: Tensor | None = None,
         readout: nn.Linear | None = None,
     ) -> Tensor:
-        """`x` is (B, T, D), or packed tokens with the scope that says where they belong. The rest is for `folded`."""
+        """Apply the block to (B, T, D), or to packed tokens with their scope. `qkv` and `readout` are for `folded`."""
         attention, scope = self.attention, scope or Scope()
         y = attention(self.attention_norm(x), rotation, scope) if qkv is None else attention.mix(qkv, rotation, scope)
         x = x + self._drop(y, self.residual_dropout)

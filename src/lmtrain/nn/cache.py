@@ -32,7 +32,7 @@ class Cache:
 
 @dataclass
 class Cached(Scope):
-    """Packed tokens attend to their row of a cache, up to their own slot."""
+    """The scope in which packed tokens attend to their row of a cache, up to their own slot."""
 
     cache: Cache
     packing: Packing

@@ -1,4 +1,4 @@
-"""Tokens packed along one axis, so that padding and tokens that a router passed over cost nothing.
+"""Tokens packed along one axis, so that padding and tokens that a router skipped cost nothing.
 
 Shapes: B batch, T time, N packed tokens, R rows that have any, L the most in one row, H heads, K head size.
 """
@@ -45,7 +45,7 @@ class Packing:
         return Packing(self.row_N[index].bincount(minlength=len(self.counts_B)))
 
     def to_rows(self, x: Tensor, fill: float = 0) -> Tensor:
-        """From (N, ...) to (R, L, ...), padded on the right."""
+        """Unpack (N, ...) into (R, L, ...), padded on the right."""
         if (cells := self.rows * self.longest) > self.tokens:
             x = x.new_full((cells, *x.shape[1:]), fill).index_copy(0, self._cell_N, x)
         return x.view(self.rows, self.longest, *x.shape[1:])
@@ -57,7 +57,7 @@ class Packing:
 
 @dataclass
 class Packed(Scope):
-    """Packed tokens attend to those of their own row."""
+    """The scope in which packed tokens attend to those of their own row."""
 
     packing: Packing
     causal: bool = True

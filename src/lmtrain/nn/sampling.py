@@ -12,7 +12,7 @@ def sample(
     generator: torch.Generator | None = None,
     uniform_B: Tensor | None = None,
 ) -> Tensor:
-    """Temperature 0 takes the likeliest. `top_p` keeps the fewest of the `top_k` that hold that much probability.
+    """Sample a token for each row. Temperature 0 takes the likeliest, and `top_p` applies after `top_k`.
 
     Numbers from 0 to 1 can stand in for the generator, so that a row's token does not depend on its batch.
     """
@@ -23,13 +23,13 @@ def sample(
     if top_k is None and top_p >= 1:
         return _draw(scaled_BV.softmax(-1), generator, uniform_B)
     scaled, tokens = scaled_BV.topk(min(top_k or scaled_BV.size(-1), scaled_BV.size(-1)))
-    chances = scaled.softmax(-1)
-    chances = chances.masked_fill(chances.cumsum(-1) - chances >= top_p, 0)
-    return tokens.gather(-1, _draw(chances, generator, uniform_B)[:, None])[:, 0]
+    probabilities = scaled.softmax(-1)
+    probabilities = probabilities.masked_fill(probabilities.cumsum(-1) - probabilities >= top_p, 0)
+    return tokens.gather(-1, _draw(probabilities, generator, uniform_B)[:, None])[:, 0]
 
 
 def _draw(weights_BV: Tensor, generator: torch.Generator | None, uniform_B: Tensor | None) -> Tensor:
-    """`multinomial` would draw a number for every token, and wait for the device to check the weights."""
+    """Sample by the inverse CDF. `multinomial` would draw a number for every token, and wait for the device."""
     if uniform_B is None:
         uniform_B = torch.rand(len(weights_BV), generator=generator, device=weights_BV.device)
     totals_BV = weights_BV.cumsum(-1)

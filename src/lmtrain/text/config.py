@@ -5,14 +5,14 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from lmtrain.core.errors import UserError
+from lmtrain.core.config import ModelConfig, check_heads
 from lmtrain.core.settings import Count, NonNegative, Positive, ShareBelowOne
+from lmtrain.errors import UserError
 
 
 @dataclass(frozen=True)
-class TextConfig:
-    kind: ClassVar[str]
-    training_only: ClassVar[tuple[str, ...]] = ("dropout",)  # a fine-tune may change these, and no others
+class TextConfig(ModelConfig):
+    training_only: ClassVar[tuple[str, ...]] = ("dropout",)
 
     width: Count = 128
     layers: Count = 3
@@ -20,26 +20,19 @@ class TextConfig:
     dropout: ShareBelowOne = 0.0
 
     def __post_init__(self) -> None:
-        if self.width % (2 * self.heads):
-            raise UserError(
-                f"model.width={self.width} does not split into model.heads={self.heads} heads of an even size, "
-                f"which the positions need. Use a multiple of {2 * self.heads}."
-            )
-
-    @property
-    def sizes(self) -> dict[str, Any]:
-        """The settings that a set of weights belongs to."""
-        return {name: value for name, value in vars(self).items() if name not in self.training_only}
+        check_heads(self.width, self.heads)
 
 
 @dataclass(frozen=True)
 class ClassicConfig(TextConfig):
+    """The settings of a language model made of torch's own encoder layers."""
+
     kind = "transformer_lm_classic"
 
 
 @dataclass(frozen=True)
 class TransformerConfig(TextConfig):
-    """With `qk_norm` the network is a Qwen3, and without it a Llama."""
+    """The causal Transformer's settings. With `qk_norm` the network is a Qwen3, and without it a Llama."""
 
     kind = "transformer_lm"
     training_only: ClassVar[tuple[str, ...]] = ("dropout", "init_std")
@@ -69,11 +62,15 @@ class TransformerConfig(TextConfig):
 
 @dataclass(frozen=True)
 class MaskedConfig(TransformerConfig):
+    """The settings of the bidirectional Transformer."""
+
     kind = "transformer_mlm"
 
 
 @dataclass(frozen=True)
 class RecursiveConfig(TransformerConfig):
+    """The settings of Mixture-of-Recursions."""
+
     kind = "mor_lm"
     training_only = (*TransformerConfig.training_only, "choice_weight", "balance_weight", "z_weight", "compute_penalty")
 

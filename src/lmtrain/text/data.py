@@ -9,25 +9,27 @@ import numpy as np
 from pydantic import Field
 
 from lmtrain.core.data import TaskData
-from lmtrain.core.errors import UserError
 from lmtrain.core.settings import Count, Natural, ShareBelowOne
 from lmtrain.core.stored import TrainedModel
-from lmtrain.text.corpus import Corpus, Prepared
+from lmtrain.errors import UserError
+from lmtrain.text.corpus.prepare import Corpus, PreparedCorpus
 from lmtrain.text.examples import UNSCORED, Examples, Masked, scoring_batch_size
 from lmtrain.text.tokenizer import TextTokenizer
-from lmtrain.text.trained import TrainedTextModel
+from lmtrain.text.trained import INHERITED, TrainedTextModel
 
 log = logging.getLogger(__name__)
-
-INHERITED = "init_from"  # what a fine-tune records as its `tokenizer`
 
 
 @dataclass(eq=False)
 class TextData(Corpus, TaskData):
-    """Prepares its text when first asked, by which time `follow` may have given it a model's tokenizer."""
+    """Samples of tokenized text. Its arguments are the `data.` settings of docs/text.md.
+
+    It prepares its text when first asked, by which time `reuse_preprocessing` may have given it a model's tokenizer.
+    """
 
     unit = "samples"
     varies_by_pass = True
+    locations = (*TaskData.locations, "tokenizer")
 
     batch_size: Count = 12
     val_limit: Count = 128
@@ -39,15 +41,17 @@ class TextData(Corpus, TaskData):
             self, self.batch_size, scoring_batch_size(self.context), self.val_limit, self.workers, self.seed
         )
         self._inherited: TextTokenizer | None = None
+        self._lineage: dict[str, bool] = {}
 
-    def follow(self, source: TrainedModel) -> None:
+    def reuse_preprocessing(self, source: TrainedModel) -> None:
         assert isinstance(source, TrainedTextModel)
         if self.tokenizer != "bpe":
             log.warning(f"A fine-tune keeps its model's tokenizer, so data.tokenizer={self.tokenizer} is not used.")
         self._inherited, self.tokenizer = source.tokenizer, INHERITED
+        self._lineage = {"pretrained": source.is_pretrained}
 
     @cached_property
-    def prepared(self) -> Prepared:
+    def prepared(self) -> PreparedCorpus:
         prepared = self.prepare(self._inherited)
         if self.mode == "packed" and (tokens := len(prepared.splits["train"])) <= self.context:
             raise UserError(
@@ -76,7 +80,8 @@ class TextData(Corpus, TaskData):
         return int((self.splits["train"][indices].targets != UNSCORED).sum())
 
     def record(self) -> dict[str, Any]:
-        return self.settings() | {"fingerprint": self.prepared.fingerprint, "token_counts": self.prepared.token_counts}
+        found = {"fingerprint": self.prepared.fingerprint, "token_counts": self.prepared.token_counts}
+        return self.settings() | found | self._lineage
 
     def describe(self) -> list[str]:
         prepared = self.prepared
@@ -107,6 +112,8 @@ class TextData(Corpus, TaskData):
 
 @dataclass(eq=False)
 class MaskedTextData(TextData):
+    """The same samples with some tokens masked, for `MaskedModule`."""
+
     mask_ratio: Annotated[ShareBelowOne, Field(gt=0)] = 0.3  # in training; scores always hide the usual 15%
 
     @property

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lmtrain.text.corpus import Mode
-from lmtrain.text.token_files import TokenFile
+from lmtrain.text.corpus.prepare import Mode
+from lmtrain.text.corpus.token_files import TokenFile
 
 UNSCORED = -100  # a target that stays outside the loss
 SCORING_MASK_RATIO = 0.15
@@ -32,7 +32,7 @@ class Examples:
 
     @classmethod
     def of(cls, tokens: TokenFile, mode: Mode, context: int, training: bool = False) -> Self:
-        """For scoring, every token is in exactly one span: what does not fit in the context goes on in the next."""
+        """Cut a file into spans. For scoring, each token is in exactly one, so a long document takes several."""
         if mode == "packed":
             starts = np.arange(0, len(tokens), context)
             if training:  # the file is a ring, which each pass cuts in other places
@@ -52,7 +52,7 @@ class Examples:
         return len(self.starts)
 
     def __getitem__(self, indices: np.ndarray) -> Batch:
-        """An index past the end is the same example in a later pass."""
+        """Return a batch. An index past the end is the same example in a later pass."""
         passes, indices = np.divmod(indices, len(self))
         starts, lengths = self.starts[indices], self.lengths[indices]
         if self.shifting:  # by the golden ratio, which keeps each pass's cuts far from all the earlier ones

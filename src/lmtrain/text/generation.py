@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from lmtrain.text.transformer import TextNetwork
+from lmtrain.text.networks.transformer import TextNetwork
 
 
 @torch.inference_mode()
 def continue_prompts(
     network: TextNetwork, prompts: list[list[int]], context: int, end: int, steps: int, pick: Callable[[Tensor], Tensor]
 ) -> Iterator[dict[int, int]]:
-    """At each step, the new token of each row that has not yet picked `end`.
+    """Yield, at each step, the new token of each row that has not yet picked `end`.
 
     A row that outgrows the context starts again from its latest half, so the network never meets a position that
     training did not have. Rows do so each at its own time, and so none depends on the others.

@@ -1,28 +1,25 @@
 """The LightningModules that train the text networks."""
 
 import re
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lmtrain.core.module import TaskModule
+from lmtrain.core.module import Pictures, TaskModule
 from lmtrain.core.optim import OptimizerFactory
 from lmtrain.core.schedules import ScheduleFactory
-from lmtrain.nn.loss import cross_entropy
-from lmtrain.text.config import ClassicConfig, MaskedConfig, RecursiveConfig, TextConfig, TransformerConfig
-from lmtrain.text.data import MaskedTextData, TextData
+from lmtrain.nn.fast.loss import cross_entropy
+from lmtrain.text.config import RecursiveConfig, TextConfig
+from lmtrain.text.data import TextData
 from lmtrain.text.examples import Batch
+from lmtrain.text.networks.transformer import TextNetwork
 from lmtrain.text.scoring import TextScores, scored_states
 from lmtrain.text.tokenizer import TextTokenizer
 from lmtrain.text.trained import BASELINE, new_network
 from lmtrain.text.trained_causal import TrainedLanguageModel
 from lmtrain.text.trained_masked import MASK, TrainedMaskedModel
-from lmtrain.text.transformer import TextNetwork
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 
 def _head_loss(network: TextNetwork, states_SD: Tensor, targets_S: Tensor) -> Tensor:
@@ -30,9 +27,9 @@ def _head_loss(network: TextNetwork, states_SD: Tensor, targets_S: Tensor) -> Te
 
 
 class TextModule(TaskModule):
-    monitor = "loss"
+    """What the language models' modules share. `TextData.for_module` gives `tokenizer` and `token_counts`."""
+
     baseline = BASELINE
-    data_type = TextData
     network: TextNetwork
     data: TextData
 
@@ -71,23 +68,24 @@ class TextModule(TaskModule):
         checkpoint["tokenizer"] = self.tokenizer.definition
 
     def excerpt(self, data: TextData, tokens: int) -> str:
-        """The start of the validation split's middle example."""
+        """Return the start of the validation split's middle example."""
         examples = data.spans["val"]
         row = examples[np.array([len(examples) // 2])].targets[0, :tokens].tolist()
         return self.tokenizer.decode(row).strip("\ufffd")
 
-    def opening(self, data: TextData) -> str:
-        """A few words of it, with nothing that a shell would need escaped."""
+    def suggested_prompt(self, data: TextData) -> str:
+        """Return a few words of validation text, with nothing that a shell would need escaped."""
         words = re.findall(r"\w+", self.excerpt(data, 32))
         return " ".join(words[1:6] or words)[:40]
 
 
 class LanguageModule(TextModule):
+    """Trains a causal Transformer on `TextData`."""
+
     headline = "bits_per_byte"
-    kinds: ClassVar[tuple[str, ...]] = (TransformerConfig.kind, ClassicConfig.kind)
 
     def compile_blocks(self, steady_shapes: bool = False) -> bool:
-        """And the loss, whose logits are the largest tensor of a step. A masked model scores too few tokens to gain."""
+        """Compile the loss too, as its logits are a step's largest tensor. A masked model has too few to gain."""
         if has_blocks := super().compile_blocks(steady_shapes):
             self._head_loss = torch.compile(_head_loss, dynamic=False if steady_shapes else None)
         return has_blocks
@@ -101,24 +99,23 @@ class LanguageModule(TextModule):
         return dict(zip(("from_nothing", "from_validation_text"), texts, strict=True))
 
     def next_verb(self, run_dir: str, data: TextData) -> list[str]:
-        return ["generate", run_dir, self.opening(data)]
+        return ["generate", run_dir, self.suggested_prompt(data)]
 
 
 class RecursiveModule(LanguageModule):
-    kinds = (RecursiveConfig.kind,)
+    """Trains Mixture-of-Recursions on `TextData`."""
 
     def samples(self) -> dict[str, str]:
         raised = str.maketrans("0123456789", "⁰¹²³⁴⁵⁶⁷⁸⁹")
         depths = self.trained_model().depths(self.excerpt(self.data, 256))
         return super().samples() | {"depths": "".join(text + str(depth).translate(raised) for text, depth in depths)}
 
-    def pictures(self) -> dict[str, "Figure"]:
+    def pictures(self) -> Pictures:
         return {"depth": self.trained_model().depth_figure(self.excerpt(self.data, 256))}
 
 
 class MaskedModule(TextModule):
-    kinds = (MaskedConfig.kind,)
-    data_type = MaskedTextData
+    """Trains a bidirectional Transformer on `MaskedTextData`."""
 
     def trained_model(self) -> TrainedMaskedModel:
         return TrainedMaskedModel(self.network, self.tokenizer, self.data.record())
@@ -130,7 +127,7 @@ class MaskedModule(TextModule):
         return {"fill": f"{text}\n\n{masked}\n\n{self.trained_model().fill(masked)}"}
 
     def next_verb(self, run_dir: str, data: TextData) -> list[str]:
-        text = self.opening(data)
+        text = self.suggested_prompt(data)
         words = text.split() if " " in text else list(text or " ")
         words[len(words) // 2] = MASK
         return ["fill", run_dir, (" " if " " in text else "").join(words)]

@@ -13,7 +13,7 @@ COLUMNS, ROWS = 80, 16
 
 
 def depth_use(tokens: list[tuple[str, int]], recursions: int) -> Figure:
-    """Text coloured by each token's depth, beside the share of its tokens at each depth, which is also the legend."""
+    """Draw text coloured by each token's depth, beside the share of tokens at each depth as its legend."""
     figure = Figure(figsize=(12, 4.4), layout="constrained")
     text, bars = figure.subplots(1, 2, width_ratios=[3, 1])
     colours, depths = colormaps["YlOrRd"](np.linspace(0.03, 0.62, recursions)), range(1, recursions + 1)

@@ -9,12 +9,12 @@ from torchmetrics import Metric
 
 from lmtrain.text.config import MaskedConfig, RecursiveConfig, TextConfig
 from lmtrain.text.examples import UNSCORED, Batch
+from lmtrain.text.networks.transformer import Hidden, TextNetwork, real_part
 from lmtrain.text.tokenizer import TextTokenizer
-from lmtrain.text.transformer import Hidden, TextNetwork, real_part
 
 
 def scored_states(network: TextNetwork, batch: Batch) -> tuple[Tensor, Tensor, Hidden]:
-    """The states and targets of the scored tokens, and all that the network gave."""
+    """Return the states and targets of the scored tokens, and all that the network gave."""
     hidden = network.hidden(batch.tokens, batch.lengths)
     targets_N = real_part(batch.targets, batch.lengths)
     scored_S = (targets_N != UNSCORED).nonzero()[:, 0]
@@ -22,7 +22,7 @@ def scored_states(network: TextNetwork, batch: Batch) -> tuple[Tensor, Tensor, H
 
 
 class TextScores(Metric):
-    """Sums over tokens, so each weighs alike. The baseline knows only how often training had each token."""
+    """The scores of a language model, summed over tokens so that each weighs alike, beside a unigram model's."""
 
     full_state_update = False
     nats: Tensor  # the network's and the baseline's

@@ -10,10 +10,11 @@ from typing import Self
 import numpy as np
 from tokenizers import Tokenizer
 
-from lmtrain.core.byte_level import END, train_bpe
-from lmtrain.core.errors import UserError, first_line
-from lmtrain.core.files import user_path
+from lmtrain.core.byte_level import END, StoredTokenizer, train_bpe
 from lmtrain.core.stored import BEST_MODEL
+from lmtrain.errors import UserError, as_user_error
+from lmtrain.files.paths import user_path
+from lmtrain.files.text import check_characters
 
 FILE = "tokenizer.json"
 _OTHER_ENDS = ("<|end_of_text|>", "</s>", "<eos>", "<|im_end|>")
@@ -25,27 +26,21 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE}
 _BYTE_OF |= {chr(256 + place): byte for place, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))}
 
 
-class TextTokenizer:
+class TextTokenizer(StoredTokenizer):
     def __init__(self, definition: str) -> None:
-        """From the content of a `tokenizer.json`."""
-        self.definition = definition
-        self._backend = backend = Tokenizer.from_str(definition)
-        backend.encode_special_tokens = True  # so a literal <|endoftext|> stays text; it is not saved with the rest
-        vocabulary = backend.get_vocab()
+        super().__init__(definition)
+        vocabulary = self._backend.get_vocab()
         self.size = max(vocabulary.values()) + 1
         self.end_name = next(name for name in (END, *_OTHER_ENDS) if name in vocabulary)
         self.end = vocabulary[self.end_name]
-        self.spellings = [b""] * self.size
-        added = backend.get_added_tokens_decoder()
+        self.token_bytes = [b""] * self.size
+        added = self._backend.get_added_tokens_decoder()
         for name, token in vocabulary.items():
             if token not in added:
-                self.spellings[token] = bytes(map(_BYTE_OF.__getitem__, name))
+                self.token_bytes[token] = bytes(map(_BYTE_OF.__getitem__, name))
             elif not added[token].special:
-                self.spellings[token] = name.encode()
+                self.token_bytes[token] = name.encode()
         self._lacking = bytes(byte for letter, byte in _BYTE_OF.items() if letter not in vocabulary)
-
-    def __reduce__(self) -> tuple:
-        return type(self), (self.definition,)  # the backend's own pickle forgets `encode_special_tokens`
 
     @classmethod
     def train(cls, texts: Iterable[str], vocab_size: int, min_frequency: int) -> Self:
@@ -53,7 +48,7 @@ class TextTokenizer:
 
     @classmethod
     def named(cls, name: str) -> Self:
-        """`bytes`, a `tokenizer.json`, a folder or run that has one, or a hub name."""
+        """Load `bytes`, a `tokenizer.json`, a folder or run that has one, or a hub name."""
         if name == "bytes":
             return cls.train([], vocab_size=0, min_frequency=0)
         remedy = "Use data.tokenizer=bpe, or a byte-level one such as openai-community/gpt2."
@@ -61,7 +56,7 @@ class TextTokenizer:
 
     @classmethod
     def of_model(cls, path: Path, size: int) -> Self:
-        """With exactly the tokens that a pretrained network has embeddings for."""
+        """Load a pretrained network's tokenizer, with exactly the tokens that it has embeddings for."""
         tokenizer = cls._read(path, str(path), size, "Name a model that has a byte-level one, such as SmolLM2.")
         if tokenizer.size != size:
             raise UserError(
@@ -71,10 +66,8 @@ class TextTokenizer:
 
     @classmethod
     def _read(cls, path: Path, name: str, size: int | None, remedy: str) -> Self:
-        try:
+        with as_user_error(f"Cannot read {path} as a tokenizer", f"Name a {FILE}."):
             definition = _made_lossless(json.loads(path.read_bytes()), size)
-        except Exception as error:  # `tokenizers` raises nothing narrower
-            raise UserError(f"Cannot read {path} as a tokenizer: {first_line(error)}. Name a {FILE}.") from error
         try:
             tokenizer = cls(definition)
             probe = "".join(character for character in _PROBE if tokenizer._can_spell(character))
@@ -85,11 +78,7 @@ class TextTokenizer:
         raise UserError(f"The tokenizer {name} is not byte-level, so it cannot give every text back exactly. {remedy}")
 
     def encode(self, text: str) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise UserError(f"The text holds {text[error.start]!a}, which is no character. Give it as UTF-8.") from None
-        return self.encode_batch([text])[0]
+        return self.encode_batch([check_characters(text, "The text")])[0]
 
     def encode_batch(self, texts: list[str]) -> list[list[int]]:
         for text in itertools.filterfalse(self._can_spell, texts if self._lacking else ()):  # it would drop them
@@ -104,14 +93,14 @@ class TextTokenizer:
         return "".join(self.decode_stream(tokens))
 
     def decode_stream(self, tokens: Iterable[int]) -> Iterator[str]:
-        """A string for each token, and one more. A character that spans several tokens comes with the last."""
+        """Yield a string for each token, and one more. A character of several tokens comes with the last."""
         decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        yield from (decoder.decode(self.spellings[token]) for token in tokens)
+        yield from (decoder.decode(self.token_bytes[token]) for token in tokens)
         yield decoder.decode(b"", final=True)
 
     def byte_counts(self) -> np.ndarray:
-        """The end token counts as one byte, like the line feed that it replaces in line mode."""
-        return np.array([len(spelling) or 1 for spelling in self.spellings])
+        """Return each token's length in bytes. The end token counts as one, like the line feed it replaces."""
+        return np.array([len(spelling) or 1 for spelling in self.token_bytes])
 
 
 def _locate(name: str) -> Path:
@@ -124,12 +113,8 @@ def _locate(name: str) -> Path:
         raise UserError(f"There is no tokenizer at {path}. {remedy}")
     from huggingface_hub import hf_hub_download  # slow to import, and seldom needed
 
-    try:
+    with as_user_error(f"{name} is not a file here, and the Hugging Face hub did not give it", remedy):
         return Path(hf_hub_download(name, FILE))
-    except Exception as error:  # its own, the system's and its HTTP client's errors share no base
-        raise UserError(
-            f"{name} is not a file here, and the Hugging Face hub did not give it: {first_line(error)}\n{remedy}"
-        ) from error
 
 
 def _made_lossless(definition: dict, size: int | None) -> str:

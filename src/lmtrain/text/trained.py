@@ -4,7 +4,6 @@ import logging
 import os
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import asdict, fields
 from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
 from typing import Any, Self
@@ -12,27 +11,30 @@ from typing import Any, Self
 import torch
 
 from lmtrain.core.batches import scoring_batches
-from lmtrain.core.errors import UserError, first_line
-from lmtrain.core.files import read_json, write_json, write_text
-from lmtrain.core.settings import build, checked
-from lmtrain.core.stored import WEIGHTS_FILE, TrainedModel, load_weights, read_safetensors, scored_on, write_safetensors
-from lmtrain.text import readers, sources, tokenizer, transformers_format
+from lmtrain.core.byte_level import is_ours, read_definition
+from lmtrain.core.settings import build
+from lmtrain.core.stored import WEIGHTS_FILE, TrainedModel
+from lmtrain.core.weights import write_safetensors
+from lmtrain.errors import UserError
+from lmtrain.files.writing import read_json, write_json, write_text
+from lmtrain.text import tokenizer
 from lmtrain.text.config import ClassicConfig, MaskedConfig, RecursiveConfig, TextConfig, TransformerConfig
-from lmtrain.text.corpus import Corpus, Prepared, documents_of
+from lmtrain.text.corpus import readers, sources
+from lmtrain.text.corpus.line_filter import LineFilter
+from lmtrain.text.corpus.prepare import Corpus, PreparedCorpus, documents_of
+from lmtrain.text.corpus.spool import Spool
+from lmtrain.text.corpus.token_files import write_tokens
 from lmtrain.text.examples import Batch, Examples, Masked, scoring_batch_size
-from lmtrain.text.line_filter import LineFilter
-from lmtrain.text.recursions import MixtureOfRecursions
-from lmtrain.text.spool import Spool
-from lmtrain.text.token_files import write_tokens
+from lmtrain.text.formats import transformers_folder
+from lmtrain.text.networks.recursions import MixtureOfRecursions
+from lmtrain.text.networks.transformer import ClassicTransformer, MaskedTransformer, TextNetwork, Transformer
 from lmtrain.text.tokenizer import TextTokenizer
-from lmtrain.text.transformer import ClassicTransformer, MaskedTransformer, TextNetwork, Transformer
 
 log = logging.getLogger(__name__)
 
 BASELINE = "guessing by token frequency alone (a unigram model)"
 _FOREIGN_CONTEXT = 2048  # the most that a model of transformers is given, as a longer one takes gigabytes
-# Our own recipe, Muon at a high rate, makes a pretrained model worse, and at its size costs most of a step.
-_FOR_PRETRAINED = {"_target_": "lmtrain.core.optim.adamw", "lr": 1e-4, "betas": [0.9, 0.99], "weight_decay": 0.0}
+INHERITED = "init_from"  # what a fine-tune records as its `tokenizer` setting
 _NETWORKS: dict[type[TextConfig], Any] = {
     TransformerConfig: Transformer,
     MaskedConfig: MaskedTransformer,
@@ -55,56 +57,53 @@ class TrainedTextModel(TrainedModel):
         self.context: int = data["context"]
 
     @classmethod
-    def from_checkpoint(cls, checkpoint: dict[str, Any], path: Path) -> Self:
-        model = cls._untrained(
-            checkpoint["kind"], checkpoint["model"], checkpoint["tokenizer"], checkpoint["data"], path
-        )
-        load_weights(model.network, checkpoint["state_dict"], path)
-        return model
+    def from_record(cls, record: dict[str, Any]) -> Self:
+        config = next(config for config in _NETWORKS if config.kind == record["kind"])
+        vocabulary = TextTokenizer(record["tokenizer"])
+        return cls(new_network(build(config, record["model"]), vocabulary.size), vocabulary, record["data"])
 
     @classmethod
-    def from_folder(cls, folder: Path, data: dict[str, Any]) -> Self:
-        settings, path = read_json(folder / "config.json"), folder / tokenizer.FILE
+    def from_folder(cls, folder: Path, record: dict[str, Any]) -> Self:
+        settings = read_json(folder / "config.json")
         if "model_type" in settings:
             context = min(settings.get("max_position_embeddings", _FOREIGN_CONTEXT), _FOREIGN_CONTEXT)
-            return cls(*transformers_format.read(folder), data or {"context": context, "mode": "packed"})
-        if not path.is_file():
-            raise UserError(f"{path} is missing. Restore it from a copy.")
-        definition = path.read_text("utf-8", errors="replace")
-        model = cls._untrained(settings.pop("kind", None), settings, definition, data, folder)
-        load_weights(model.network, read_safetensors(folder / WEIGHTS_FILE), folder / WEIGHTS_FILE)
-        return model
-
-    @classmethod
-    def _untrained(cls, kind: str, settings: dict[str, Any], definition: str, data: dict[str, Any], path: Path) -> Self:
-        try:
-            config = {config.kind: config for config in _NETWORKS}[kind]
-            vocabulary = TextTokenizer(definition)
-            network = new_network(config(**checked(config, settings)), vocabulary.size)
-            return cls(network.eval(), vocabulary, data)
-        except Exception as error:  # `tokenizers` raises nothing narrower
-            raise UserError(
-                f"{path} does not describe a model: {first_line(error)}. Restore it from a copy."
-            ) from error
+            return cls(*transformers_folder.read(folder), record.get("data") or {"context": context, "mode": "packed"})
+        return super().from_folder(folder, record | {"tokenizer": read_definition(folder / tokenizer.FILE)})
 
     def save_network(self, folder: Path) -> None:
         if type(self.network) is Transformer:
-            transformers_format.write(folder, self.network, self.tokenizer, self.context)
+            transformers_folder.write(folder, self.network, self.tokenizer, self.context)
             return
         write_safetensors(folder / WEIGHTS_FILE, self.network.state_dict())
         write_text(folder / tokenizer.FILE, self.tokenizer.definition)
         write_json(folder / "config.json", {"kind": self.kind} | self.network_config())
 
-    def network_config(self) -> dict[str, Any]:
-        return asdict(self.network.config)
-
     def inherited_settings(self) -> dict[str, dict[str, Any]]:
-        if "fingerprint" not in self.data:
-            return {"model": self.network.config.sizes, "optim": _FOR_PRETRAINED}
-        return {"model": self.network.config.sizes, "data": {"context": self.context, "mode": self.data["mode"]}}
+        data = {} if self.is_foreign else {"context": self.context, "mode": self.data["mode"]}
+        return super().inherited_settings() | {"data": data}
+
+    @property
+    def is_pretrained(self) -> bool:
+        # The first release did not record it. There, a fine-tune with a tokenizer that is not ours is the sign.
+        by_tokenizer = self.data.get("tokenizer") == INHERITED and not is_ours(self.tokenizer.definition)
+        return self.is_foreign or self.data.get("pretrained", by_tokenizer)
 
     def evaluate(self, source: Any = None, encoding: str = "utf-8", text_column: str | None = None) -> dict[str, Any]:
-        """On a path, a list of documents, a table, or a string of several lines. No filter applies to those."""
+        """Measure how well the model predicts text, beside a unigram model.
+
+        Args:
+            source: A path, a list of documents, a DataFrame, a Dataset, or a string of several lines. No line filter
+                applies to it. By default, the test split of training, or else its validation split.
+            encoding: The text encoding of the files.
+            text_column: The column of a table that holds the text. By default, as in training.
+
+        Returns:
+            `loss`, and `bits_per_byte` or a masked model's `accuracy`, each with its `baseline_`; the number of
+            `tokens`; and the `split`.
+
+        Example:
+            >>> model.evaluate(["a document", "another"])["loss"]
+        """
         if source is None:
             split, examples = self._held_out()
             return self._score(examples) | {"split": split}
@@ -117,11 +116,11 @@ class TrainedTextModel(TrainedModel):
             return self._score(Examples.of(file, mode, self.context)) | {"split": "file"}
 
     def _held_out(self) -> tuple[str, Examples]:
-        def prepare() -> Prepared:
-            corpus = build(Corpus, {setting.name: self.data[setting.name] for setting in fields(Corpus)})
+        def prepare() -> PreparedCorpus:
+            corpus = build(Corpus, self.data)
             return corpus.prepare(None if corpus.tokenizer == "bpe" else self.tokenizer)
 
-        prepared = self.read_again(prepare, lambda found: found.fingerprint)
+        prepared = self.reread_data(prepare, lambda found: found.fingerprint)
         split = "test" if "test" in prepared.splits else "val"
         return split, Examples.of(prepared.splits[split], self.data["mode"], self.context)
 
@@ -138,14 +137,9 @@ class TrainedTextModel(TrainedModel):
         return {name: value.item() for name, value in metric.compute().items()} | {"tokens": int(metric.tokens)}
 
 
-def scored_text(metrics: dict[str, Any]) -> str:
-    return scored_on(metrics, "this text")
-
-
 def _source(source: Any, encoding: str, column: str) -> sources.Source:
-    if isinstance(source, str) and (
-        "\n" in source or max(map(len, os.fsencode(source).split(b"/"))) > 255
-    ):  # no path is
+    longest_name = max(map(len, os.fsencode(source).split(b"/"))) if isinstance(source, str) else 0
+    if isinstance(source, str) and ("\n" in source or longest_name > 255):  # so it cannot be a path
         return sources.from_texts("the string", [source])
     if isinstance(source, str | os.PathLike):
         parts = sources.from_path(source, column, encoding)

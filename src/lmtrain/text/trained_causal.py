@@ -4,16 +4,24 @@ import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any, overload
+from typing import TYPE_CHECKING, Annotated, Any
 
 import torch
 from pydantic import Field
 
-from lmtrain.core.errors import UserError
-from lmtrain.core.settings import Count, Natural, NonNegative, Share, checked, parameters
+from lmtrain.core.settings import (
+    Count,
+    Natural,
+    NonNegative,
+    Share,
+    build,
+    refuses_unknown_options,
+)
+from lmtrain.core.stored import scored_on
+from lmtrain.errors import UserError
 from lmtrain.nn.sampling import sample
 from lmtrain.text.generation import continue_prompts
-from lmtrain.text.trained import BASELINE, TrainedTextModel, scored_text
+from lmtrain.text.trained import BASELINE, TrainedTextModel
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -33,12 +41,36 @@ class Sampling:
 
 
 class TrainedLanguageModel(TrainedTextModel):
-    @overload
-    def generate(self, prompt: str = "", **sampling: Any) -> str: ...
-    @overload
-    def generate(self, prompt: Sequence[str], **sampling: Any) -> list[str]: ...
-    def generate(self, prompt: str | Sequence[str] = "", **sampling: Any) -> str | list[str]:
-        """The prompt with its continuation, or each of a list's. The options are those of `Sampling`."""
+    """A causal language model. Its verbs are `generate`, `stream`, `evaluate` and, with recursions, `depths`."""
+
+    @refuses_unknown_options
+    def generate(
+        self,
+        prompt: str | Sequence[str] = "",
+        *,
+        max_tokens: int = 200,
+        temperature: float = 0.8,
+        top_k: int | None = None,
+        top_p: float = 1.0,
+        seed: int | None = None,
+    ) -> Any:
+        """Continue a prompt, or each of a list of prompts, until the end token or `max_tokens`.
+
+        Args:
+            prompt: The start of the text. Of a long one, the model reads as much of the end as fits its context.
+            max_tokens: The most tokens to add.
+            temperature: Divides the logits. 0 takes the likeliest token.
+            top_k: Sample from this many of the likeliest tokens.
+            top_p: Sample from the likeliest tokens that hold this much probability.
+            seed: The same seed gives the same text. By default the text differs each time.
+
+        Returns:
+            The prompt with its continuation, or a list of those.
+
+        Example:
+            >>> model.generate("ROMEO:", max_tokens=50, seed=1)
+        """
+        sampling = build(Sampling, locals())
         prompts = [prompt] if isinstance(prompt, str) else list(prompt)
         continuations: list[list[int]] = [[] for _ in prompts]
         for step in self._steps(prompts, sampling):
@@ -47,13 +79,45 @@ class TrainedLanguageModel(TrainedTextModel):
         texts = [start + self.tokenizer.decode(tokens) for start, tokens in zip(prompts, continuations, strict=True)]
         return texts[0] if isinstance(prompt, str) else texts
 
-    def stream(self, prompt: str = "", **sampling: Any) -> Iterator[str]:
-        """The continuation alone, in pieces as they come."""
-        return filter(None, self.tokenizer.decode_stream(step[0] for step in self._steps([prompt], sampling)))
+    @refuses_unknown_options
+    def stream(
+        self,
+        prompt: str = "",
+        *,
+        max_tokens: int = 200,
+        temperature: float = 0.8,
+        top_k: int | None = None,
+        top_p: float = 1.0,
+        seed: int | None = None,
+    ) -> Iterator[str]:
+        """Continue a prompt as `generate` does, and yield the text as it comes.
+
+        Args:
+            prompt, max_tokens, temperature, top_k, top_p, seed: As in `generate`.
+
+        Returns:
+            An iterator over the pieces of the continuation, without the prompt.
+
+        Example:
+            >>> for piece in model.stream("ROMEO:"):
+            ...     print(piece, end="")
+        """
+        steps = self._steps([prompt], build(Sampling, locals()))
+        return filter(None, self.tokenizer.decode_stream(step[0] for step in steps))
 
     @torch.no_grad()
     def depths(self, text: str) -> list[tuple[str, int]]:
-        """Each token of the text, with the number of recursions that it took."""
+        """Show how many recursions each token of a text takes in a Mixture-of-Recursions model.
+
+        Args:
+            text: Any text.
+
+        Returns:
+            Each token's text, with its number of recursions.
+
+        Example:
+            >>> model.depths("To be, or not to be")
+        """
         tokens, depths = self.tokenizer.encode(text), []
         start = [self.tokenizer.end] * (self.data["mode"] != "packed")
         for row in torch.tensor(start + tokens, device=self.network.device).split(self.context) if tokens else ():
@@ -64,6 +128,17 @@ class TrainedLanguageModel(TrainedTextModel):
         return list(zip(self.tokenizer.decode_stream(tokens), depths[len(start) :], strict=False))
 
     def depth_figure(self, text: str) -> "Figure":
+        """Draw a text with each token coloured by its number of recursions.
+
+        Args:
+            text: Any text. The picture has room for about a thousand characters.
+
+        Returns:
+            A matplotlib figure.
+
+        Example:
+            >>> model.depth_figure("To be, or not to be").savefig("depth.png")
+        """
         from lmtrain.text import pictures  # matplotlib is slow to import
 
         return pictures.depth_use(self.depths(text), self.network_config().get("recursions", 1))
@@ -71,15 +146,14 @@ class TrainedLanguageModel(TrainedTextModel):
     def describe(self, metrics: dict[str, Any]) -> str:
         depth = f" A token takes {metrics['mean_depth']:.2f} recursions on average." if "mean_depth" in metrics else ""
         return (
-            f"On {scored_text(metrics)} ({metrics['tokens']:,} tokens) the model needs {metrics['bits_per_byte']:.3f} "
-            f"bits a byte, beside {metrics['baseline_bits_per_byte']:.3f} for {BASELINE}.{depth}"
+            f"On {scored_on(metrics, 'this text')} ({metrics['tokens']:,} tokens) the model needs "
+            f"{metrics['bits_per_byte']:.3f} bits a byte, "
+            f"beside {metrics['baseline_bits_per_byte']:.3f} for {BASELINE}.{depth}"
         )
 
-    def _steps(self, prompts: list[str], options: dict[str, Any]) -> Iterator[dict[int, int]]:
-        """Checks its input at once, and generates as it is read."""
-        if unknown := options.keys() - (known := parameters(Sampling)):
-            raise UserError(f"There is no option {min(unknown)}. The options are {', '.join(known)}.")
-        sampling, rows = Sampling(**checked(Sampling, options)), [self._prompt_tokens(prompt) for prompt in prompts]
+    def _steps(self, prompts: list[str], sampling: Sampling) -> Iterator[dict[int, int]]:
+        """Check the prompts at once, and return an iterator that generates as it is read."""
+        rows = [self._prompt_tokens(prompt) for prompt in prompts]
         generator = torch.Generator(self.network.device)
         generator.manual_seed(generator.seed() if sampling.seed is None else sampling.seed)
         pick = partial(

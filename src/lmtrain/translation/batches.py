@@ -28,7 +28,7 @@ class Padded(NamedTuple):
 
 @dataclass
 class Sentences:
-    """Their tokens end to end, which takes a tenth of the memory of lists."""
+    """The tokens of many sentences, end to end in one array, which takes a tenth of the memory of lists."""
 
     tokens: np.ndarray
     starts: np.ndarray
@@ -79,23 +79,23 @@ class TokenPairs:
         return np.maximum(self.sources.lengths, self.targets.lengths)
 
 
-def cuts(falling_lengths: np.ndarray, tokens: int, rows: int | None = None) -> list[int]:
-    """Where each batch starts, and the last one ends. Padded, a batch holds at most so many tokens, or one row."""
-    places = [0]
-    while places[-1] < len(falling_lengths):
-        fitting = max(1, tokens // int(falling_lengths[places[-1]]))
-        places.append(min(places[-1] + min(fitting, rows or fitting), len(falling_lengths)))
-    return places
+def batch_boundaries(falling_lengths: np.ndarray, tokens: int, rows: int | None = None) -> list[int]:
+    """Return where each batch starts and the last ends. With padding, a batch holds at most `tokens`, or one row."""
+    starts = [0]
+    while starts[-1] < len(falling_lengths):
+        fitting = max(1, tokens // int(falling_lengths[starts[-1]]))
+        starts.append(min(starts[-1] + min(fitting, rows or fitting), len(falling_lengths)))
+    return starts
 
 
 def by_length(lengths: np.ndarray, tokens: int, rows: int | None = None) -> list[np.ndarray]:
     order = np.argsort(-lengths, kind="stable")
-    return [order[start:stop] for start, stop in pairwise(cuts(lengths[order], tokens, rows))]
+    return [order[start:stop] for start, stop in pairwise(batch_boundaries(lengths[order], tokens, rows))]
 
 
 @dataclass
 class LengthBatches(TrainingBatches):
-    """Each pass sorts a shuffle by length, cuts it into steps, and shuffles those. `batch_size` caps the rows.
+    """Batches of pairs of similar length. Each pass sorts a shuffle by length, cuts it, and shuffles the steps.
 
     A step is cut for all its ranks and micro-batches together and then dealt out, so they do not change what it sees.
     """
@@ -105,18 +105,20 @@ class LengthBatches(TrainingBatches):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._cuts = cuts(np.sort(self.lengths)[::-1], *map(self.in_a_step, (self.batch_tokens, self.batch_size)))
+        self._boundaries = batch_boundaries(
+            np.sort(self.lengths)[::-1], *map(self.per_step, (self.batch_tokens, self.batch_size))
+        )
         self._steps: list[np.ndarray] = []
 
     @property
     def examples_per_step(self) -> float:
-        return self.examples / (len(self._cuts) - 1)
+        return self.examples / (len(self._boundaries) - 1)
 
     def indices(self, micro_batch: int, rank: int) -> np.ndarray:
-        step, place = divmod(micro_batch, self.accumulation)
-        epoch, step = divmod(step, len(self._cuts) - 1)
+        step, index = divmod(micro_batch, self.accumulation)
+        epoch, step = divmod(step, len(self._boundaries) - 1)
         if epoch != self._epoch:
             shuffle = self._order(epoch)
-            steps = np.split(shuffle[np.argsort(-self.lengths[shuffle], kind="stable")], self._cuts[1:-1])
+            steps = np.split(shuffle[np.argsort(-self.lengths[shuffle], kind="stable")], self._boundaries[1:-1])
             self._steps = [steps[i] for i in np.random.default_rng([self.seed, epoch, 1]).permutation(len(steps))]
-        return self._steps[step][place * self.ranks + rank :: self.parts]
+        return self._steps[step][index * self.ranks + rank :: self.parts]

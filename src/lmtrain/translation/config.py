@@ -1,15 +1,19 @@
 """The translator's settings. The vocabularies' sizes are not among them: the data decides those."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
-from lmtrain.core.errors import UserError
+from lmtrain.core.config import ModelConfig
 from lmtrain.core.settings import Count, Share, ShareBelowOne
+from lmtrain.errors import UserError
 
 
 @dataclass(frozen=True)
-class TranslatorConfig:
-    kind: ClassVar[str] = "seq2seq"
+class TranslatorConfig(ModelConfig):
+    """The settings of the GRU translator."""
+
+    kind = "seq2seq"
+    training_only = ("dropout", "label_smoothing", "teacher_forcing")
 
     width: Count = 256  # of the decoder's state, and of the encoder's two directions together
     embedding: Count | None = None  # None: the width
@@ -31,7 +35,4 @@ class TranslatorConfig:
 
     @property
     def sizes(self) -> dict[str, Any]:
-        """The settings that a set of weights belongs to."""
-        in_training_only = ("dropout", "label_smoothing", "teacher_forcing")
-        sizes = {name: value for name, value in vars(self).items() if name not in in_training_only}
-        return sizes | {"embedding": self.embedding or self.width}
+        return super().sizes | {"embedding": self.embedding or self.width}

@@ -10,13 +10,13 @@ from pydantic import Field
 
 from lmtrain.core.batches import TrainingBatches, evenly_spaced
 from lmtrain.core.data import TaskData
-from lmtrain.core.errors import UserError
 from lmtrain.core.settings import Count, Natural
 from lmtrain.core.stored import TrainedModel
+from lmtrain.errors import UserError
 from lmtrain.translation import scoring
 from lmtrain.translation.batches import LengthBatches, TokenPairs
-from lmtrain.translation.corpus import Corpus
-from lmtrain.translation.pairs import Pairs, fingerprint, identity
+from lmtrain.translation.corpus.pairs import Pairs, fingerprint, sentence_hash
+from lmtrain.translation.corpus.splits import Corpus
 from lmtrain.translation.trained import LINES_AT_ONCE, TrainedTranslator
 from lmtrain.translation.vocabulary import Unit, Vocabularies, Vocabulary
 
@@ -25,7 +25,10 @@ log = logging.getLogger(__name__)
 
 @dataclass(eq=False)
 class TranslationData(Corpus, TaskData):
-    """Reads its corpus when first asked, by which time `follow` may have given it a model's vocabularies."""
+    """Sentence pairs. Its arguments are the `data.` settings of docs/translation.md.
+
+    It reads its corpus when first asked, by which time `reuse_preprocessing` may have given it a model's vocabularies.
+    """
 
     unit = "pairs"
 
@@ -42,16 +45,16 @@ class TranslationData(Corpus, TaskData):
 
     def __post_init__(self) -> None:
         TaskData.__init__(self, self.batch_size, LINES_AT_ONCE, self.val_limit, self.workers, self.seed)
-        self._start: TrainedTranslator | None = None
+        self._source: TrainedTranslator | None = None
 
-    def follow(self, source: TrainedModel) -> None:
+    def reuse_preprocessing(self, source: TrainedModel) -> None:
         assert isinstance(source, TrainedTranslator)
-        self._start = source
+        self._source = source
         self.vocabularies.warn_if_swapped(self.pairs["train"])
 
     @cached_property
     def _corpus(self) -> tuple[dict[str, Pairs], list[str]]:
-        return self.read(self._start.data["languages"] if self._start else ())
+        return self.read(self._source.data["languages"] if self._source else ())
 
     @property
     def pairs(self) -> dict[str, Pairs]:
@@ -59,8 +62,8 @@ class TranslationData(Corpus, TaskData):
 
     @cached_property
     def vocabularies(self) -> Vocabularies:
-        if self._start:
-            return self._start.vocabularies
+        if self._source:
+            return self._source.vocabularies
         sides = self.pairs["train"].sources, self.pairs["train"].targets
         return Vocabularies(*(Vocabulary.train(s, self.vocabulary, self.vocab_size, self.min_frequency) for s in sides))
 
@@ -80,9 +83,9 @@ class TranslationData(Corpus, TaskData):
         return TokenPairs(tokens.sources.only(kept), tokens.targets.only(kept))
 
     def _refuse_opposite_splits(self) -> None:
-        leaning = self.vocabularies.leaning(self.pairs["train"])
+        direction = self.vocabularies.direction_of(self.pairs["train"])
         for split, pairs in self.pairs.items():
-            if split != "train" and pairs.origin and self.vocabularies.leaning(pairs) * leaning < 0:
+            if split != "train" and pairs.origin and self.vocabularies.direction_of(pairs) * direction < 0:
                 raise UserError(
                     f"{pairs.origin}, read as {pairs.direction}, runs the other way from the training pairs. "
                     "Give its sides the same names, or the same order, as theirs."
@@ -90,7 +93,7 @@ class TranslationData(Corpus, TaskData):
 
     @property
     def splits(self) -> dict[str, Any]:
-        """The held-out ones stay text, to be scored as `translate` would translate them."""
+        """The splits. The held-out ones stay text, to be scored as `translate` would translate them."""
         return self.pairs | {"train": self.tokens}
 
     def batch_sizes(self) -> dict[str, int]:
@@ -121,8 +124,8 @@ class TranslationData(Corpus, TaskData):
             "longest_source": max(32, int(sources.max())),  # `translate` divides a longer line
             "stretch": max(1.5, float(np.quantile(targets / sources, 0.99))),  # tokens out for each one in, at most
         }
-        if self._start:
-            bounds = {name: max(bound, self._start.data[name]) for name, bound in bounds.items()}
+        if self._source:
+            bounds = {name: max(bound, self._source.data[name]) for name, bound in bounds.items()}
         auto = scoring.tokenizer_for(self.pairs["train"].targets)
         return {
             **self.settings(),
@@ -135,8 +138,8 @@ class TranslationData(Corpus, TaskData):
     def describe(self) -> list[str]:
         train, (source, target) = self.pairs["train"], self.vocabularies.sizes
         sources, targets = train[evenly_spaced(len(train), 3)]
-        origin = "the model's own" if self._start else f"{self.vocabulary} of the training split"
-        seen = {*map(identity, train.sources)}
+        origin = "the model's own" if self._source else f"{self.vocabulary} of the training split"
+        seen = {*map(sentence_hash, train.sources)}
         return [
             f"Data: {train.origin}",
             f"Direction: {train.direction} (data.source_lang and data.target_lang choose it)",
@@ -150,7 +153,7 @@ class TranslationData(Corpus, TaskData):
         facts = [f"  {split:5} {len(self.splits[split]):9,} pairs"]
         if split != "train" and pairs.origin:
             facts.append(f"from {pairs.origin} ({pairs.direction})")
-            if leaked := sum(identity(source) in training_sources for source in pairs.sources):
+            if leaked := sum(sentence_hash(source) in training_sources for source in pairs.sources):
                 facts.append(f"{leaked:,} with a source that is also in training")
         if pairs.blank:
             facts.append(f"{pairs.blank:,} dropped for a blank side")

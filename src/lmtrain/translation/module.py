@@ -1,7 +1,7 @@
 """The LightningModule that trains the translator."""
 
 import json
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,10 +10,10 @@ from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat
 
 from lmtrain.core.batches import evenly_spaced
-from lmtrain.core.module import TaskModule
+from lmtrain.core.module import Pictures, TaskModule
 from lmtrain.core.optim import OptimizerFactory
 from lmtrain.core.schedules import ScheduleFactory
-from lmtrain.nn.loss import cross_entropy
+from lmtrain.nn.fast.loss import cross_entropy
 from lmtrain.translation.batches import Padded
 from lmtrain.translation.config import TranslatorConfig
 from lmtrain.translation.data import TranslationData
@@ -22,12 +22,9 @@ from lmtrain.translation.scoring import BASELINE, BleuTokenizer, Scorer
 from lmtrain.translation.trained import BEAM, TrainedTranslator
 from lmtrain.translation.vocabulary import Vocabularies
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
 
 class TranslationScores(Metric):
-    """BLEU is no mean of its parts, so the ranks pool their texts: as bytes, which torchmetrics can gather."""
+    """The loss, BLEU and chrF. BLEU is not a mean, so the ranks pool their texts, as bytes in a tensor."""
 
     full_state_update = False
     nats: Tensor
@@ -56,12 +53,11 @@ class TranslationScores(Metric):
 
 
 class TranslationModule(TaskModule):
-    monitor = "loss"
+    """Trains the GRU translator. `TranslationData.for_module` gives the arguments after `schedule`."""
+
     headline = "bleu"
     headline_rises = True
     baseline = BASELINE
-    kinds = (TranslatorConfig.kind,)
-    data_type = TranslationData
     network: Translator
     data: TranslationData
 
@@ -102,7 +98,7 @@ class TranslationModule(TaskModule):
         rows = zip(sources, self.trained_model().translate(sources, beam=1), references, strict=True)
         return {"translations": "\n\n".join("source:    {}\noutput:    {}\nreference: {}".format(*row) for row in rows)}
 
-    def pictures(self) -> dict[str, "Figure"]:
+    def pictures(self) -> Pictures:
         if not self.network.config.attention:
             return {}
         sources = sorted(self._examples(9)[0], key=len)

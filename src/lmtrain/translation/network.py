@@ -42,7 +42,7 @@ class EncoderLayer(HiddenLayer):
         self.backwards = nn.GRU(inputs, width, batch_first=True) if config.bidirectional else None
 
     def forward(self, x_BSE: Tensor, lengths_B: Tensor) -> tuple[Tensor, Tensor]:
-        """The states, and each direction's last. Padding comes after the words both ways, so it changes neither."""
+        """Return all states, and each direction's last. Padding follows the words both ways, so it changes neither."""
         time_S, last_B1 = torch.arange(x_BSE.size(1), device=x_BSE.device), lengths_B[:, None] - 1
         states = self.forwards(x_BSE)[0]
         last = _at(states, last_B1)[:, 0]
@@ -66,7 +66,7 @@ class SourceAttention(HiddenLayer):
         self.dropout = nn.Dropout(config.dropout)
         self.combine = nn.Linear(2 * width, width)
 
-    def remember(self, words_BSE: Tensor, layers: list[Tensor], real_BS: Tensor) -> Memory:
+    def build_memory(self, words_BSE: Tensor, layers: list[Tensor], real_BS: Tensor) -> Memory:
         words_BSD = self.widen(words_BSE)
         x_BSD = norm(sum(map(norm, layers), words_BSD))
         # With the words themselves among the values, a plain word-for-word rendering is learnt early.
@@ -78,7 +78,7 @@ class SourceAttention(HiddenLayer):
         return self.combine(self.dropout(torch.cat([y_BTD, context_BTD], -1))).tanh()
 
     def weights(self, y_BTD: Tensor, memory: Memory) -> Tensor:
-        """(B, T, S), averaged over the heads."""
+        """Return the attention weights (B, T, S), averaged over the heads."""
         queries = self._split(self.query(norm(y_BTD)))
         scores = torch.einsum("bthk,bshk->bhts", queries, memory.keys) / queries.size(-1) ** 0.5
         return scores.masked_fill(~memory.real_BS[:, None, None], -torch.inf).softmax(-1).mean(1)
@@ -88,7 +88,7 @@ class SourceAttention(HiddenLayer):
 
 
 class DecoderGRU(nn.GRU, HiddenLayer):
-    """torch's own, marked for Muon."""
+    """torch's own GRU, marked as a hidden layer for Muon."""
 
 
 class Translator(nn.Module):
@@ -113,20 +113,20 @@ class Translator(nn.Module):
         return self.bias.device
 
     def encode(self, source: Padded) -> tuple[Tensor, Memory | None]:
-        """The decoder's first state (L, B, D), and its memory."""
+        """Return the decoder's first state (L, B, D), and the memory that it attends to."""
         x = words_BSE = self.dropout(norm(self.source_embed(source.tokens)))
         layers, lasts = list[Tensor](), list[Tensor]()
         for layer in self.encoder:
             x, last_BD = layer(self.dropout(x) if layers else x, source.lengths)
             layers.append(x)
             lasts.append(last_BD)
-        memory = self.attention.remember(words_BSE, layers, source.real) if self.attention else None
+        memory = self.attention.build_memory(words_BSE, layers, source.real) if self.attention else None
         return torch.stack(lasts), memory
 
-    def read(self, tokens_BT: Tensor, state_LBD: Tensor) -> tuple[Tensor, Tensor]:
+    def run_decoder(self, tokens_BT: Tensor, state_LBD: Tensor) -> tuple[Tensor, Tensor]:
         return self.decoder(self.dropout(norm(self.target_embed(tokens_BT))), state_LBD)
 
-    def look(self, y_BTD: Tensor, memory: Memory | None) -> Tensor:
+    def attend_to_source(self, y_BTD: Tensor, memory: Memory | None) -> Tensor:
         return self.attention(y_BTD, memory) if self.attention else self.dropout(y_BTD)
 
     def logits(self, y: Tensor) -> Tensor:
@@ -134,12 +134,12 @@ class Translator(nn.Module):
         return F.linear(self.norm(self.narrow(y).float()), weight, self.bias).float()
 
     def predict(self, source: Padded, target: Padded) -> tuple[Tensor, Tensor]:
-        """The logits (N, V) for the target's real tokens, and those tokens."""
+        """Return the logits (N, V) for the target's real tokens, and those tokens."""
         state_LBD, memory = self.encode(source)
         inputs_BT, real_BT = _shifted(target.tokens), target.real
         if self.training and self.config.teacher_forcing < 1:
             inputs_BT = self._with_guesses(inputs_BT, Decoding(self, state_LBD, memory))
-        y_BTD = self.look(self.read(inputs_BT, state_LBD)[0], memory)
+        y_BTD = self.attend_to_source(self.run_decoder(inputs_BT, state_LBD)[0], memory)
         return self.logits(y_BTD[real_BT]), target.tokens[real_BT]
 
     def decoding(self, source: Padded) -> "Decoding":
@@ -148,15 +148,15 @@ class Translator(nn.Module):
     def attention_map(self, source: Padded, target: Padded) -> Tensor:
         state_LBD, memory = self.encode(source)
         assert self.attention and memory
-        return self.attention.weights(self.read(_shifted(target.tokens), state_LBD)[0], memory)
+        return self.attention.weights(self.run_decoder(_shifted(target.tokens), state_LBD)[0], memory)
 
     @torch.no_grad()
     def _with_guesses(self, inputs_BT: Tensor, decoding: "Decoding") -> Tensor:
-        """No gradient passes through a guess, so they are all made first, and learning still takes one call."""
+        """Replace some inputs by the decoder's own guesses. They need no gradient, so training stays one call."""
         forced_BT = torch.rand(inputs_BT.shape, device=self.device) < self.config.teacher_forcing
         columns = [inputs_BT[:, :1]]
         for time in range(1, inputs_BT.size(1)):
-            guess_B1 = decoding.next_log_chances(columns[-1]).argmax(-1)
+            guess_B1 = decoding.next_log_probs(columns[-1]).argmax(-1)
             columns.append(inputs_BT[:, time, None].where(forced_BT[:, time, None], guess_B1))
         torch.clear_autocast_cache()  # or the 16-bit weights made here, without gradients, could be used again
         return torch.cat(columns, 1)
@@ -168,17 +168,17 @@ def _shifted(tokens_BT: Tensor) -> Tensor:
 
 @dataclass
 class Decoding:
-    """A token at a time. A sentence's hypotheses attend as if they were its time steps, so they share one memory."""
+    """The state of decoding token by token. A sentence's hypotheses attend as its time steps, and share one memory."""
 
     network: Translator
     state: Tensor  # (L, B * K, D)
     memory: Memory | None
     hypotheses: int = 1  # K
 
-    def next_log_chances(self, tokens_BK: Tensor) -> Tensor:
+    def next_log_probs(self, tokens_BK: Tensor) -> Tensor:
         network, self.hypotheses = self.network, tokens_BK.size(1)
-        y, self.state = network.read(tokens_BK.reshape(-1, 1), self.state)
-        return network.logits(network.look(y.reshape(*tokens_BK.shape, -1), self.memory)).log_softmax(-1)
+        y, self.state = network.run_decoder(tokens_BK.reshape(-1, 1), self.state)
+        return network.logits(network.attend_to_source(y.reshape(*tokens_BK.shape, -1), self.memory)).log_softmax(-1)
 
     def keep(self, sentences: Tensor, parents_BK: Tensor) -> None:
         self.state = self.state[:, (sentences[:, None] * self.hypotheses + parents_BK).flatten()]

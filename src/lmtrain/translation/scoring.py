@@ -6,7 +6,7 @@ from typing import Literal
 
 from sacrebleu.metrics import BLEU, CHRF
 
-from lmtrain.core.errors import UserError, first_line
+from lmtrain.errors import UserError, first_line
 
 # sacrebleu's tokenisers that download nothing.
 BleuTokenizer = Literal["13a", "intl", "zh", "char", "ja-mecab", "ko-mecab", "none"]
@@ -17,7 +17,7 @@ _OTHERS_WITHOUT_SPACES = re.compile("[\u3040-\u30ff\u0e00-\u0fff\u1000-\u109f\u1
 
 
 def tokenizer_for(sentences: Sequence[str]) -> BleuTokenizer:
-    """The usual one would take a whole sentence of a script without spaces for one word."""
+    """Choose BLEU's tokeniser. The usual one would take a sentence of a script without spaces for one word."""
     text = "".join(sentences[:: 1 + len(sentences) // 1000])
     if len(_OTHERS_WITHOUT_SPACES.findall(text)) > len(text) / 10:
         return "char"

@@ -10,15 +10,15 @@ from lmtrain.translation.vocabulary import END
 
 
 class Decoding(Protocol):
-    def next_log_chances(self, tokens_BK: Tensor) -> Tensor:
-        """(B, K, V), after each hypothesis has read one more token."""
+    def next_log_probs(self, tokens_BK: Tensor) -> Tensor:
+        """Feed each hypothesis one more token, and return the next token's log-probabilities (B, K, V)."""
 
     def keep(self, sentences: Tensor, parents_BK: Tensor) -> None:
-        """Go on with these sentences alone, each new hypothesis from the state of its parent."""
+        """Continue with these sentences alone, each new hypothesis from the state of its parent."""
 
 
 def beam_search(decoding: Decoding, limits_B: Tensor, beam: int, length_penalty: float) -> list[list[int]]:
-    """Each sentence's best tokens, by their log-probability over their number to the power of `length_penalty`.
+    """Return each sentence's best tokens, by log-probability over length to the power of `length_penalty`.
 
     Every rule looks at one sentence alone, so the others in its batch cannot change its result.
     """
@@ -29,7 +29,7 @@ def beam_search(decoding: Decoding, limits_B: Tensor, beam: int, length_penalty:
     scores_BK = torch.zeros_like(best_B)[:, None]
     while len(numbers_B):
         length = tokens_BKT.size(2)
-        totals_BKV = scores_BK[..., None] + decoding.next_log_chances(tokens_BKT[..., -1])
+        totals_BKV = scores_BK[..., None] + decoding.next_log_probs(tokens_BKT[..., -1])
         if length == 1:
             totals_BKV[..., END] = -math.inf  # no translation is empty
         scores_BK, picks_BK = totals_BKV.flatten(1).topk(min(beam, totals_BKV[0].numel()))

@@ -3,7 +3,6 @@
 import logging
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict, fields
 from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, overload
@@ -13,20 +12,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lmtrain.core.errors import UserError, first_line
-from lmtrain.core.files import read_json, write_json, write_text
-from lmtrain.core.settings import Count, NonNegative, checked
-from lmtrain.core.stored import WEIGHTS_FILE, TrainedModel, load_weights, read_safetensors, scored_on, write_safetensors
-from lmtrain.core.text_files import whole_characters
-from lmtrain.translation import sources
+from lmtrain.core.byte_level import read_definition
+from lmtrain.core.settings import Count, NonNegative, build, checked
+from lmtrain.core.stored import TrainedModel, scored_on
+from lmtrain.errors import UserError
+from lmtrain.files.text import check_characters
+from lmtrain.files.writing import write_text
 from lmtrain.translation.batches import Sentences, TokenPairs, by_length
 from lmtrain.translation.config import TranslatorConfig
-from lmtrain.translation.corpus import Corpus
+from lmtrain.translation.corpus import sources
+from lmtrain.translation.corpus.pairs import Pairs, collapse_spaces, fingerprint
+from lmtrain.translation.corpus.sides import Sides
+from lmtrain.translation.corpus.splits import Corpus
 from lmtrain.translation.network import Translator
-from lmtrain.translation.pairs import Pairs, fingerprint, tidy
 from lmtrain.translation.scoring import BASELINE, Scorer
 from lmtrain.translation.search import beam_search
-from lmtrain.translation.sides import Sides
 from lmtrain.translation.vocabulary import END, Vocabularies, Vocabulary
 
 if TYPE_CHECKING:
@@ -43,6 +43,8 @@ _SENTENCE_END = re.compile(r"(?<=[.!?]) |(?<=[\u3002\uff01\uff1f\u0964])")
 
 
 class TrainedTranslator(TrainedModel):
+    """A translator. Its verbs are `translate`, `stream`, `attention` and `evaluate`."""
+
     kind = TranslatorConfig.kind
     network: Translator
 
@@ -51,40 +53,20 @@ class TrainedTranslator(TrainedModel):
         self.vocabularies = vocabularies
 
     @classmethod
-    def from_checkpoint(cls, checkpoint: dict[str, Any], path: Path) -> Self:
-        model = cls._untrained(checkpoint["model"], checkpoint["tokenizers"], checkpoint["data"], path)
-        load_weights(model.network, checkpoint["state_dict"], path)
-        return model
+    def from_record(cls, record: dict[str, Any]) -> Self:
+        vocabularies = Vocabularies(*map(Vocabulary, record["tokenizers"]))
+        return cls(
+            Translator(build(TranslatorConfig, record["model"]), *vocabularies.sizes), vocabularies, record["data"]
+        )
 
     @classmethod
-    def from_folder(cls, folder: Path, data: dict[str, Any]) -> Self:
-        definitions = ((folder / name).read_text("utf-8") for name in _FILES)
-        model = cls._untrained(read_json(folder / "config.json"), definitions, data, folder)
-        load_weights(model.network, read_safetensors(folder / WEIGHTS_FILE), folder / WEIGHTS_FILE)
-        return model
-
-    @classmethod
-    def _untrained(cls, settings: dict[str, Any], definitions: Iterable[str], data: dict[str, Any], path: Path) -> Self:
-        try:
-            vocabularies = Vocabularies(*map(Vocabulary, definitions))
-            network = Translator(TranslatorConfig(**checked(TranslatorConfig, settings)), *vocabularies.sizes)
-        except Exception as error:  # `tokenizers` raises nothing narrower
-            raise UserError(
-                f"{path} does not describe a model: {first_line(error)}. Restore it from a copy."
-            ) from error
-        return cls(network.eval(), vocabularies, data)
+    def from_folder(cls, folder: Path, record: dict[str, Any]) -> Self:
+        return super().from_folder(folder, record | {"tokenizers": [read_definition(folder / name) for name in _FILES]})
 
     def save_network(self, folder: Path) -> None:
-        write_safetensors(folder / WEIGHTS_FILE, self.network.state_dict())
+        super().save_network(folder)
         for name, vocabulary in zip(_FILES, self.vocabularies, strict=True):
             write_text(folder / name, vocabulary.definition)
-        write_json(folder / "config.json", self.network_config())
-
-    def network_config(self) -> dict[str, Any]:
-        return asdict(self.network.config)
-
-    def inherited_settings(self) -> dict[str, dict[str, Any]]:
-        return {"model": self.network.config.sizes}
 
     @overload
     def translate(self, text: str, beam: int = ..., length_penalty: float = ...) -> str: ...  # type: ignore[overload-overlap]
@@ -93,7 +75,19 @@ class TrainedTranslator(TrainedModel):
     def translate(
         self, text: str | Iterable[str], beam: int = BEAM, length_penalty: float = LENGTH_PENALTY
     ) -> str | list[str]:
-        """A string line by line, or a translation for each of several."""
+        """Translate a string line by line, or each of a list of sentences.
+
+        Args:
+            text: A string, or any iterable of strings.
+            beam: The hypotheses kept for each sentence, up to 256. 1 is greedy.
+            length_penalty: The power of the length that divides a hypothesis's log-probability. More favours longer.
+
+        Returns:
+            A string for a string, and otherwise a list with a translation for each sentence.
+
+        Example:
+            >>> model.translate("Ein Hund rennt.")
+        """
         if hasattr(text, "columns") or hasattr(text, "column_names") or isinstance(text, Mapping):
             raise UserError("translate takes a string or a list of them, not a table. Give it one column.")
         translations = self.stream(text.split("\n") if isinstance(text, str) else text, beam, length_penalty)
@@ -106,7 +100,20 @@ class TrainedTranslator(TrainedModel):
         length_penalty: NonNegative = LENGTH_PENALTY,
         at_once: int = LINES_AT_ONCE,
     ) -> Iterator[str]:
-        """A translation for each line, reading so many at once."""
+        """Translate lines as they are read, without holding them all in memory.
+
+        Args:
+            lines: Any iterable of strings.
+            beam, length_penalty: As in `translate`.
+            at_once: How many lines to read before translating them.
+
+        Returns:
+            An iterator with a translation for each line.
+
+        Example:
+            >>> for line in model.stream(open("news.de")):
+            ...     print(line)
+        """
         options = checked(self.stream, {"beam": beam, "length_penalty": length_penalty})
         if options["beam"] > MAX_BEAM or options["length_penalty"] > 10:
             raise UserError(f"The beam can be at most {MAX_BEAM}, and the length penalty 10. Lower them.")
@@ -117,14 +124,14 @@ class TrainedTranslator(TrainedModel):
             yield from (self.vocabularies.target.decode(chain(*islice(outputs, len(line)))) for line in parts)
 
     def _parts(self, line: str, number: int) -> list[list[int]]:
-        """A line longer than any in training goes sentence by sentence, and such a sentence piece by piece."""
+        """Tokenize a line. One longer than any in training is split into sentences, and those into pieces."""
         if not isinstance(line, str):
             raise UserError(f"Line {number:,} is {line!r}, which is not text. Give strings alone.")
         vocabulary, longest = self.vocabularies.source, self.data["longest_source"]
-        line = tidy(whole_characters(line, f"Line {number:,}"))
+        line = collapse_spaces(check_characters(line, f"Line {number:,}"))
         if len((whole := vocabulary.encode([line]))[0]) <= longest:
             return whole if line else []
-        sentences = vocabulary.encode(filter(None, map(tidy, _SENTENCE_END.split(line))))
+        sentences = vocabulary.encode(filter(None, map(collapse_spaces, _SENTENCE_END.split(line))))
         pieces = (np.array_split(tokens[:-1], -(-len(tokens) // longest)) for tokens in sentences)
         return [[*piece, END] for piece in chain.from_iterable(pieces)]
 
@@ -140,8 +147,18 @@ class TrainedTranslator(TrainedModel):
 
     @torch.no_grad()
     def attention(self, sentence: str) -> tuple[list[str], list[str], Tensor]:
-        """The tokens of a sentence and of its translation, and how much each of the second looked at the first."""
-        if not self.network.config.attention or not tidy(sentence):
+        """Translate a sentence, and show where the decoder looked.
+
+        Args:
+            sentence: One sentence in the source language.
+
+        Returns:
+            The source's tokens, the translation's tokens, and the attention weights as (translation, source).
+
+        Example:
+            >>> source, target, weights = model.attention("Ein Hund rennt.")
+        """
+        if not self.network.config.attention or not collapse_spaces(sentence):
             raise UserError("An attention map needs a model with attention, and a sentence. One of them is missing.")
         rows = self._parts(sentence, 1)[:1]
         output = [*self._search(rows, BEAM, LENGTH_PENALTY)[0], END]
@@ -150,13 +167,24 @@ class TrainedTranslator(TrainedModel):
         return source.spell(rows[0]), target.spell(output), self.network.attention_map(*batch)[0].cpu()
 
     def attention_figure(self, sentence: str) -> "Figure":
+        """Draw the weights of `attention`.
+
+        Args:
+            sentence: One sentence in the source language.
+
+        Returns:
+            A matplotlib figure.
+
+        Example:
+            >>> model.attention_figure("Ein Hund rennt.").savefig("attention.png")
+        """
         from lmtrain.translation import pictures  # matplotlib is slow to import
 
         return pictures.attention_map(*self.attention(sentence))
 
     @torch.no_grad()
     def nats(self, sentences: Sequence[str], references: Sequence[str]) -> tuple[float, int]:
-        """The summed loss of the references, without smoothing, and the number of their tokens."""
+        """Return the summed loss of the references, without smoothing, and the number of their tokens."""
         pairs, total = TokenPairs.encode(sentences, references, self.vocabularies), 0.0
         for indices in by_length(pairs.lengths, _TOKENS_AT_ONCE):
             logits, targets = self.network.predict(*(side.to(self.network.device) for side in pairs[indices]))
@@ -171,7 +199,21 @@ class TrainedTranslator(TrainedModel):
         encoding: str = "utf-8",
         beam: int = BEAM,
     ) -> dict[str, Any]:
-        """On a path, a DataFrame, a Dataset, or a list of pairs."""
+        """Score the translations against references, beside copying the source.
+
+        Args:
+            source: A path, a DataFrame, a Dataset, or a list of (source, reference) pairs. By default, the test split
+                of training, or else its validation split.
+            source_lang, target_lang: The sides, each as a suffix, a column, a key or a number from 1.
+            encoding: The text encoding of the files.
+            beam: As in `translate`.
+
+        Returns:
+            `loss`, and `bleu` and `chrf` with their `baseline_`; sacrebleu's `signature`; and the `split`.
+
+        Example:
+            >>> model.evaluate([("Ein Hund rennt.", "A dog runs.")])["bleu"]
+        """
         if source is None:
             split, pairs = self._held_out()
         else:
@@ -186,8 +228,8 @@ class TrainedTranslator(TrainedModel):
         return {"loss": nats / tokens} | scores | about
 
     def _held_out(self) -> tuple[str, Pairs]:
-        corpus = Corpus(**{setting.name: self.data[setting.name] for setting in fields(Corpus)})
-        splits = self.read_again(lambda: corpus.read(self.data["languages"])[0], fingerprint)
+        corpus = build(Corpus, self.data)
+        splits = self.reread_data(lambda: corpus.read(self.data["languages"])[0], fingerprint)
         split = "test" if "test" in splits else "val"
         return split, splits[split]
 

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple, Self
 from unicodedata import normalize
 
-from tokenizers import Tokenizer, models, trainers
+from tokenizers import models, trainers
 
 from lmtrain.core import byte_level
-from lmtrain.translation.pairs import Pairs, tidy
-from lmtrain.translation.sides import REMEDY
+from lmtrain.translation.corpus.pairs import Pairs, collapse_spaces
+from lmtrain.translation.corpus.sides import REMEDY
 
 log = logging.getLogger(__name__)
 
@@ -19,17 +19,11 @@ _UNKNOWN = "Ġ<unk>"  # with its space in front, as bytes spell it
 _TRAINING_CHARACTERS = 10_000_000  # bounds the time and memory of learning subwords
 
 
-class Vocabulary:
+class Vocabulary(byte_level.StoredTokenizer):
     def __init__(self, definition: str) -> None:
-        """From the content of a `tokenizer.json`."""
-        self.definition = definition
-        self._backend = Tokenizer.from_str(definition)
-        self._backend.encode_special_tokens = True  # so that a literal end token stays text
+        super().__init__(definition)
         self.size: int = self._backend.get_vocab_size()
         self.unknown: int | None = self._backend.token_to_id(_UNKNOWN)
-
-    def __reduce__(self) -> tuple:
-        return type(self), (self.definition,)  # the backend's own pickle forgets `encode_special_tokens`
 
     @classmethod
     def train(cls, sentences: Sequence[str], unit: Unit, size: int, min_frequency: int) -> Self:
@@ -44,18 +38,20 @@ class Vocabulary:
         return cls(tokenizer.to_str())
 
     def encode(self, sentences: Iterable[str]) -> list[list[int]]:
-        """Each with the end token."""
+        """Tokenize each sentence, and add the end token."""
         encodings = self._backend.encode_batch_fast(list(map(_prepared, sentences)), add_special_tokens=False)
         return [[*encoding.ids, END] for encoding in encodings]
 
     def decode(self, tokens: Iterable[int]) -> str:
-        return tidy(self._backend.decode([token for token in tokens if token != END], skip_special_tokens=False))
+        return collapse_spaces(
+            self._backend.decode([token for token in tokens if token != END], skip_special_tokens=False)
+        )
 
     def spell(self, tokens: Iterable[int]) -> list[str]:
         return [self.decode([token]) if token != END else "<end>" for token in tokens]
 
-    def strangeness(self, sentences: Iterable[str]) -> int:
-        """More for another language's text: its tokens, with an unknown word counted as the several it stands for."""
+    def encoding_cost(self, sentences: Iterable[str]) -> int:
+        """Count the tokens, with an unknown word as several. Another language's text costs more."""
         return sum(4 if token == self.unknown else 1 for tokens in self.encode(sentences) for token in tokens)
 
 
@@ -67,14 +63,14 @@ class Vocabularies(NamedTuple):
     def sizes(self) -> tuple[int, int]:
         return self.source.size, self.target.size
 
-    def leaning(self, pairs: Pairs) -> int:
-        """1 if the pairs clearly suit these vocabularies as they are, -1 if clearly the other way round, or else 0."""
+    def direction_of(self, pairs: Pairs) -> int:
+        """Return 1 if the pairs clearly suit these vocabularies, -1 if they do when swapped, and otherwise 0."""
         sides = pairs.sources[:200], pairs.targets[:200]
-        as_given, swapped = (sum(map(Vocabulary.strangeness, self, order)) for order in (sides, sides[::-1]))
+        as_given, swapped = (sum(map(Vocabulary.encoding_cost, self, order)) for order in (sides, sides[::-1]))
         return (as_given < 0.8 * swapped) - (swapped < 0.8 * as_given)
 
     def warn_if_swapped(self, pairs: Pairs) -> None:
-        if self.leaning(pairs) < 0:
+        if self.direction_of(pairs) < 0:
             log.warning(
                 f"{pairs.origin} is read as {pairs.direction}, but suits this model better the other way round. "
                 f"{REMEDY}."

@@ -1,9 +1,9 @@
-"""Candles in order, each once, with a word on those that look wrong."""
+"""Sorting candles, dropping duplicates, and reporting those that look wrong."""
 
 import numpy as np
 import pandas as pd
 
-from lmtrain.core.errors import UserError
+from lmtrain.errors import UserError
 from lmtrain.kline.candles.findings import Findings
 from lmtrain.kline.candles.hints import setting
 from lmtrain.kline.candles.names import CHANNELS, PRICES
@@ -15,7 +15,10 @@ _DAY = 24 * _HOUR
 
 
 class Cleaner:
-    """It works on places in `candles`, whose index holds row numbers. File `n` has the places from `starts[n]` on."""
+    """Cleans the joined candles of all files.
+
+    It works on positions in `candles`, whose index holds the files' row numbers. File `n` starts at `starts[n]`.
+    """
 
     def __init__(self, candles: pd.DataFrame, names: list[str], starts: np.ndarray, findings: Findings) -> None:
         self.candles, self.names, self.starts, self.findings = candles, names, starts, findings
@@ -25,66 +28,66 @@ class Cleaner:
     def cleaned(self) -> pd.DataFrame:
         steps = np.diff(self.symbols)
         in_order = ((steps > 0) | ((steps == 0) & (np.diff(self.times) > 0))).all()
-        order = np.arange(len(self.times)) if in_order else self._each_once(np.lexsort((self.times, self.symbols)))
+        order = (
+            np.arange(len(self.times)) if in_order else self._drop_duplicates(np.lexsort((self.times, self.symbols)))
+        )
         candles = self.candles if in_order else self.candles.iloc[order]
         follows = np.diff(self.symbols[order]) == 0
-        for finding, rows in _oddities(candles).items():
+        for finding, rows in _find_anomalies(candles).items():
             self._report(finding, order[rows])
         jumps = follows & _jumps(candles)
         self._report("Kept {} jump(s) in price that may be a share split, to", order[1:][jumps])
         self._report("Found {} long gap(s), before", order[1:][_long_gaps(self.times[order], follows)])
         return candles
 
-    def _each_once(self, order: np.ndarray) -> np.ndarray:
+    def _drop_duplicates(self, order: np.ndarray) -> np.ndarray:
         same = (np.diff(self.symbols[order]) == 0) & (np.diff(self.times[order]) == 0)
-        crowded = order[np.append(same, False) | np.insert(same, 0, False)]
-        rows = self.candles.iloc[crowded].set_axis(crowded)
+        same_time = order[np.append(same, False) | np.insert(same, 0, False)]
+        rows = self.candles.iloc[same_time].set_axis(same_time)
         repeats = rows.duplicated()
         self._report("Dropped {} exact repeat(s) of an earlier row", rows.index[repeats].to_numpy())
         # Past the volume, the other values break a tie, so that the order of the rows never does.
         rows = rows[~repeats].sort_values(["volume", *CHANNELS[::-1]], ascending=False, kind="stable")
-        winners = rows.assign(place=rows.index).groupby(["symbol", "timestamps"])["place"].transform("first")
-        winners = winners[winners != winners.index].sort_index()
-        if len(winners) > MOST_CLASHES * (len(order) - repeats.sum()):
-            raise self._too_many(winners)
-        for loser, winner in winners.items():
-            (name, row), (other_name, other_row) = self._place(loser), self._place(winner)
+        kept_for = rows.assign(position=rows.index).groupby(["symbol", "timestamps"])["position"].transform("first")
+        kept_for = kept_for[kept_for != kept_for.index].sort_index()
+        if len(kept_for) > MOST_CLASHES * (len(order) - repeats.sum()):
+            raise self._too_many_clashes_error(kept_for)
+        for dropped, kept_position in kept_for.items():
+            (name, row), (other_name, other_row) = self._file_and_row(dropped), self._file_and_row(kept_position)
             kept = f"{row} for {f'{other_name}, ' * (other_name != name)}row {other_row}"
             self.findings.add("Dropped {} candle(s) for one at the same time with no less volume", name, [kept])
-        return order[~np.isin(order, np.concatenate([repeats.index[repeats], winners.index]))]
+        return order[~np.isin(order, np.concatenate([repeats.index[repeats], kept_for.index]))]
 
-    def _too_many(self, winners: pd.Series) -> UserError:
-        pair = sorted((winners.index[0], winners.iloc[0]))
-        candle, places = (
-            self.candles.iloc[pair[0]],
-            " and ".join("{}, row {}".format(*self._place(one)) for one in pair),
-        )
+    def _too_many_clashes_error(self, kept_for: pd.Series) -> UserError:
+        pair = sorted((kept_for.index[0], kept_for.iloc[0]))
+        candle = self.candles.iloc[pair[0]]
+        rows = " and ".join("{}, row {}".format(*self._file_and_row(one)) for one in pair)
         return UserError(
-            f"{places} are different candles of {candle['symbol']} at {candle['timestamps']}. {len(winners):,} of "
+            f"{rows} are different candles of {candle['symbol']} at {candle['timestamps']}. {len(kept_for):,} of "
             f"{len(self.times):,} rows clash so, which is over {MOST_CLASHES:.0%}: a column of symbols, or of the "
             f"time of day, may be lost. Add it, or name it, as in {setting('columns', 'symbol=NAME')}."
         )
 
-    def _file_of(self, places: np.ndarray | int) -> np.ndarray:
-        return np.searchsorted(self.starts, places, side="right") - 1
+    def _file_of(self, positions: np.ndarray | int) -> np.ndarray:
+        return np.searchsorted(self.starts, positions, side="right") - 1
 
-    def _place(self, place: int) -> tuple[str, int]:
-        return self.names[self._file_of(place)], self.candles.index[place]
+    def _file_and_row(self, position: int) -> tuple[str, int]:
+        return self.names[self._file_of(position)], self.candles.index[position]
 
-    def _report(self, finding: str, places: np.ndarray) -> None:
-        places = np.sort(places)
-        files, firsts = np.unique(self._file_of(places), return_index=True)
-        for file, some in zip(files, np.split(places, firsts[1:]), strict=False):
+    def _report(self, finding: str, positions: np.ndarray) -> None:
+        positions = np.sort(positions)
+        files, firsts = np.unique(self._file_of(positions), return_index=True)
+        for file, some in zip(files, np.split(positions, firsts[1:]), strict=False):
             self.findings.add(finding, self.names[file], self.candles.index[some])
 
 
 def period(times: np.ndarray, follows: np.ndarray) -> int | None:
-    """The usual step between a symbol's candles, in the unit of the times."""
+    """Return the usual step between a symbol's candles, in the unit of the times."""
     steps = np.diff(times)[follows]
     return int(np.quantile(steps[:: len(steps) // 100_000 + 1], 0.5, method="lower")) if len(steps) else None
 
 
-def _oddities(candles: pd.DataFrame) -> dict[str, np.ndarray]:
+def _find_anomalies(candles: pd.DataFrame) -> dict[str, np.ndarray]:
     open_, high, low, close, volume, amount = (candles[name].to_numpy() for name in CHANNELS)
     outside = (np.maximum(open_, close) > high + abs(high) / 1000) | (np.minimum(open_, close) < low - abs(low) / 1000)
     return {
@@ -101,7 +104,10 @@ def _jumps(candles: pd.DataFrame) -> np.ndarray:
 
 
 def _long_gaps(times: np.ndarray, follows: np.ndarray) -> np.ndarray:
-    """Over ten periods and an hour. Under five days, a break that recurs or holds a Saturday is the market's own."""
+    """Find gaps of over ten periods and an hour.
+
+    A break of under five days that recurs, or that holds a Saturday, is the market's own and not a gap.
+    """
     steps = np.diff(times)
     gaps = np.flatnonzero(follows & (steps > max(10 * (period(times, follows) or 0), _HOUR)))
     starts, ends = times[gaps], times[gaps + 1]

@@ -19,7 +19,7 @@ Readings = dict[str, list[date | None]]
 
 
 def likeliest_readings(texts: Sequence[str], order: str | None) -> Readings:
-    """Distinct dates, in the file's order, as read by each order that fits most. More than one: the file cannot say."""
+    """Parse distinct dates in each order that fits the most of them. Several results mean ambiguity."""
     fields = [re.findall(r"\d+|[^\W\d_]+", _NOISE.sub(" ", text.lower())) for text in texts]
     readings = {
         name: [_date(parts, name) for parts in fields] for name in ([order] if order else ("dmy", "mdy", "ymd"))

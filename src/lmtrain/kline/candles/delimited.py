@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
-from typing import IO, Any
+from typing import IO
 
 import charset_normalizer
 import pandas as pd
@@ -14,7 +14,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from lmtrain.core.errors import UserError
+from lmtrain.errors import UserError
+from lmtrain.files.delimited import csv_reader, guess_delimiter
 from lmtrain.kline.candles.hints import setting
 from lmtrain.kline.candles.numbers import looks_like_number, shows_decimal_point
 from lmtrain.kline.candles.sheets import HEAD_ROWS, Sheet, check_width
@@ -35,21 +36,22 @@ class TextSheet(Sheet):
         self.name, self._file, self._decimal = name, file, decimal
         self._encoding = encoding or self._detect_encoding()
         head = list(islice(self._lines(), HEAD_ROWS))
-        self.separator = max(_SEPARATORS, key=lambda separator: _number_of_numbers(head[-20:], separator))
+        sample = [line[:2000].strip() for line in head[-20:]]
+        self.separator = guess_delimiter(sample, _SEPARATORS, _count_numbers, line_by_line=True)
         form = f"{self._encoding.replace('_', '-')} text, with {_SEPARATORS[self.separator]}"
         super().__init__(name, form, [row for _, row in self._rows(head)])
         self._is_a_row_a_line = len(self.head) == len(head)
 
     def table(self, first_row: int, labels: list[str], texts: list[int], numbers: list[int]) -> Table:
-        sample = (cell for row in self.head[first_row:] for place, cell in enumerate(row) if place in numbers[:50])
+        sample = (cell for row in self.head[first_row:] for col, cell in enumerate(row) if col in numbers[:50])
         if self._is_a_row_a_line and self._decimal != "comma" and any(map(shows_decimal_point, sample)):
             with suppress(ValueError):
                 return Table(self.name, labels, self._read_plain(first_row, len(labels), texts, numbers))
         return self._read_any(first_row, labels, [*texts, *numbers])
 
     def _read_plain(self, first_row: int, width: int, texts: list[int], numbers: list[int]) -> pd.DataFrame:
-        """The short cut, many times faster, for even rows of plain numbers. Anything else is a ValueError."""
-        types = {str(place): pa.large_string() for place in texts} | {str(place): pa.float64() for place in numbers}
+        """Read even rows of plain numbers with pyarrow, which is many times faster. Raise ValueError for others."""
+        types = {str(col): pa.large_string() for col in texts} | {str(col): pa.float64() for col in numbers}
         self._file.seek(0)
         read = pyarrow.csv.read_csv(
             _Unclosed(self._file),
@@ -64,32 +66,33 @@ class TextSheet(Sheet):
             pyarrow.csv.ConvertOptions(column_types=types, include_columns=list(types), null_values=BLANKS),
         )
         cells = {}
-        for place in (*texts, *numbers):
-            column, read = read[str(place)], read.drop_columns(str(place))  # each is freed as it is converted
-            if place in texts:
+        for col in (*texts, *numbers):
+            column, read = read[str(col)], read.drop_columns(str(col))  # each is freed as it is converted
+            if col in texts:
                 column = pc.utf8_trim(column, '"\ufeff')
                 if pc.any(pc.match_substring(column, '"')).as_py():
                     raise ValueError("a quote inside a cell")
-            cells[place] = column.to_pandas()
+            cells[col] = column.to_pandas()
         frame = pd.DataFrame(cells, copy=False)
         return frame.set_axis(frame.index + first_row + 1)
 
-    def _read_any(self, first_row: int, labels: list[str], places: list[int]) -> Table:
+    def _read_any(self, first_row: int, labels: list[str], cols: list[int]) -> Table:
         chunks, short, width = [], [], len(labels)
         rows = islice(self._rows(self._lines()), first_row, None)
         while chunk := dict(islice(rows, _CHUNK_ROWS)):
             for number, row in chunk.items():
                 if len(row) != width:
-                    short += [number] * self._lacks_cells(number, row, width, max(places))
+                    short += [number] * self._lacks_cells(number, row, width, max(cols))
                     row += [""] * (width - len(row))
-            cells = {place: [row[place] for row in chunk.values()] for place in places}
+            cells = {col: [row[col] for row in chunk.values()] for col in cols}
             chunks.append(pd.DataFrame(cells, list(chunk), dtype=str))
         return Table(self.name, labels, pd.concat(chunks), tuple(short))
 
     def _lacks_cells(self, number: int, row: list[str], width: int, last_used: int) -> bool:
         """Whether the row is a candle that can be read although it is short. Refuses one that cannot."""
         line = self.separator.join(row)
-        if max(sum(map(looks_like_number, row)), _number_of_numbers([line], *_SEPARATORS.keys() - {" "}) - 2) < 2:
+        by_any_separator = max(_numbers_in_lines([line], separator) for separator in _SEPARATORS.keys() - {" "})
+        if max(sum(map(looks_like_number, row)), by_any_separator - 2) < 2:
             return False  # a note, or an empty row
         if len(row) <= last_used or any(cell.strip() for cell in row[width:]):
             raise UserError(
@@ -99,11 +102,11 @@ class TextSheet(Sheet):
         return len(row) < width
 
     def _rows(self, lines: Iterable[str]) -> Iterator[tuple[int, list[str]]]:
-        reader, number, line = _reader(lines, self.separator), 0, 0
+        reader, number, line = csv_reader(lines, self.separator), 0, 0
         try:
             for number, row in enumerate(reader, 1):
                 later_lines = "".join(row).splitlines()[1:3] if reader.line_num > line + 1 else None
-                if later_lines and _number_of_numbers(later_lines, self.separator) > 2:
+                if later_lines and _numbers_in_lines(later_lines, self.separator) > 2:
                     raise UserError(f"{self.name}, row {number} opens a quote that runs on into other rows. Close it.")
                 line = reader.line_num
                 yield number, row
@@ -118,7 +121,7 @@ class TextSheet(Sheet):
         try:
             while line := text.readline(LONGEST_LINE + 1):
                 if "\0" in line:
-                    raise self._not_text()
+                    raise self._not_text_error()
                 if len(line) > LONGEST_LINE:
                     raise UserError(f"{self.name} has a line of over {LONGEST_LINE:,} characters, which is the limit.")
                 if len(line) > 2 * HEAD_ROWS:
@@ -136,10 +139,10 @@ class TextSheet(Sheet):
         # Quotes and currency signs count as noise, so any amount of it must pass. What is valid as UTF-8 is UTF-8.
         matches = charset_normalizer.from_bytes(sample, cp_isolation=_ENCODINGS, threshold=math.inf)
         if not matches:
-            raise self._not_text()
+            raise self._not_text_error()
         return "utf_8" if any("utf_8" in match.could_be_from_charset for match in matches) else matches[0].encoding
 
-    def _not_text(self) -> UserError:
+    def _not_text_error(self) -> UserError:
         return UserError(
             f"{self.name} is a binary file, or text in an unusual encoding. Give CSV, Parquet or Excel, plain or in "
             f"gzip or zip, or name the encoding: {setting('encoding', 'NAME')}."
@@ -147,7 +150,7 @@ class TextSheet(Sheet):
 
 
 class _Unclosed(io.RawIOBase):
-    """Readers close what they read, and a sheet reads its file more than once."""
+    """A file wrapper that ignores `close`, because a sheet reads its file more than once."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
@@ -159,11 +162,10 @@ class _Unclosed(io.RawIOBase):
         return self._file.read(size)
 
 
-def _reader(lines: Iterable[str], separator: str) -> Any:
-    return csv.reader(map(str.strip, lines) if separator == " " else lines, delimiter=separator, skipinitialspace=True)
+def _count_numbers(rows: Iterable[list[str]]) -> int:
+    """Count the cells that look like numbers. The wrong separator leaves numbers stuck together."""
+    return sum(looks_like_number(cell) for row in rows if len(row) > 1 for cell in row)
 
 
-def _number_of_numbers(lines: list[str], *separators: str) -> int:
-    """With the best of the separators. The wrong one leaves numbers stuck together."""
-    rows = ([row for line in lines for row in _reader([line[:2000].strip()], separator)] for separator in separators)
-    return max(sum(looks_like_number(cell) for row in some if len(row) > 1 for cell in row) for some in rows)
+def _numbers_in_lines(lines: list[str], separator: str) -> int:
+    return _count_numbers(row for line in lines for row in csv_reader([line[:2000].strip()], separator))

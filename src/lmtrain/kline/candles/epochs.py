@@ -9,9 +9,9 @@ NUMBER = r"-?\d+(?:\.\d+)?(?:[eE]\+?\d+)?"
 _FIRST, _LAST = 10**8, 4_102_444_800  # 1973 and 2100, in seconds: between them, the size of an epoch tells its unit
 
 
-def read_epochs(table: Table, place: int, text: pd.Series) -> pd.Series:
-    """Each cell has its own unit, as files that were joined may mix them."""
-    table.refuse(~text.str.fullmatch(NUMBER), place, "is not an epoch, as the other times are. Correct it")
+def read_epochs(table: Table, col: int, text: pd.Series) -> pd.Series:
+    """Parse epochs into UTC times. Each cell has its own unit, as files that were joined may mix them."""
+    table.refuse(~text.str.fullmatch(NUMBER), col, "is not an epoch, as the other times are. Correct it")
     is_whole = text.str.fullmatch(r"-?\d{1,18}|[1-8]\d{18}").all()
     values = text.astype("int64[pyarrow]" if is_whole else "float64[pyarrow]").to_numpy()
     sizes = np.abs(values)
@@ -21,7 +21,7 @@ def read_epochs(table: Table, place: int, text: pd.Series) -> pd.Series:
         per_second = per_second.max()
     else:
         problem = "is no date, and no epoch from 1973 to 2100. If it is a spreadsheet's, format it as a date"
-        table.refuse(odd, place, problem)
+        table.refuse(odd, col, problem)
     seconds, rest = np.divmod(values, per_second)
     fraction = rest * 10**6 // per_second if is_whole else np.round(rest * 10**6 / per_second)
     microseconds = seconds.astype(np.int64) * 10**6 + fraction.astype(np.int64)

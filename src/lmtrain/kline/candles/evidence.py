@@ -5,29 +5,31 @@ from itertools import permutations
 import numpy as np
 import pandas as pd
 
-from lmtrain.core.errors import UserError
+from lmtrain.errors import UserError
 from lmtrain.kline.candles.hints import setting
-from lmtrain.kline.candles.layout import Places
+from lmtrain.kline.candles.layout import RoleColumns
 from lmtrain.kline.candles.table import Table
 
 _ROWS = 5000  # are evidence enough
 _NEARLY_ALL = 0.95
 
 
-def settle(table: Table, numbers: pd.DataFrame, keys: pd.DataFrame, known: Places, undecided: list[int]) -> Places:
-    """`keys` holds each row's symbol and time."""
+def infer_roles(
+    table: Table, numbers: pd.DataFrame, keys: pd.DataFrame, known: RoleColumns, undecided: list[int]
+) -> RoleColumns:
+    """Infer the roles of the undecided columns from their values. `keys` holds each row's symbol and time."""
     rows = keys.iloc[:_ROWS].sort_values(list(keys.columns)).index
     numbers, named = numbers.loc[rows], "close" in known
     if not named:
         known = known | _prices(table, numbers[undecided], keys.loc[rows, "symbol"])
-    others = [place for place in undecided if place not in known.values()]
+    others = [col for col in undecided if col not in known.values()]
     volumes = [known["volume"]] if "volume" in known else others
     low, high = numbers[known["low"]], numbers[known["high"]]
     for volume, amount in ((volume, amount) for volume in volumes for amount in others if amount != volume):
         price = (numbers[amount] / numbers[volume]).dropna()
         if len(price) and price.between(0.99 * low[price.index], 1.01 * high[price.index]).mean() >= _NEARLY_ALL:
             return {"volume": volume, "amount": amount} | known
-    others = [place for place in others if numbers[place].any() and not _counts_up(numbers[place])]
+    others = [col for col in others if numbers[col].any() and not _counts_up(numbers[col])]
     if "volume" in known or not others:
         return known
     if len(others) == 1 and not _moves_with(numbers[others[0]], low):
@@ -37,12 +39,12 @@ def settle(table: Table, numbers: pd.DataFrame, keys: pd.DataFrame, known: Place
     raise UserError(f"{table.name} does not show whether {candidates} is the volume. Say which is: {remedy}.")
 
 
-def _prices(table: Table, numbers: pd.DataFrame, symbols: pd.Series) -> Places:
-    """Four columns side by side: the high and low hold the others, and a candle opens near the close before it."""
-    places, fitting = list(numbers.columns[:50]), []
+def _prices(table: Table, numbers: pd.DataFrame, symbols: pd.Series) -> RoleColumns:
+    """Find four adjacent columns in which high and low bound the others, and the open is near the previous close."""
+    cols, fitting = list(numbers.columns[:50]), []
     follows = (symbols == symbols.shift()).to_numpy()[1:]
-    for start in range(len(places) - 3):
-        four = numbers[places[start : start + 4]]
+    for start in range(len(cols) - 3):
+        four = numbers[cols[start : start + 4]]
         whole, top, bottom = four.notna().all(axis=1), four.max(axis=1), four.min(axis=1)
         if not (top / bottom).median() < 2:
             continue
@@ -62,10 +64,10 @@ def _prices(table: Table, numbers: pd.DataFrame, symbols: pd.Series) -> Places:
 
 
 def _counts_up(column: pd.Series) -> bool:
-    """As a row's number does, or a candle's closing time."""
+    """Whether the column keeps rising, as a row number or a candle's closing time does."""
     return len(column) > 9 and bool((column.diff() > 0).mean() >= _NEARLY_ALL or (column.diff() == -1).mean() > 0.5)
 
 
 def _moves_with(column: pd.Series, price: pd.Series) -> bool:
-    """As an adjusted close or an average price does."""
+    """Whether the column follows the price, as an adjusted close or an average price does."""
     return min(column.nunique(), price.nunique()) > 9 and column.corr(price) > 0.9

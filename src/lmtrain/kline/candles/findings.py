@@ -1,4 +1,4 @@
-"""What the reader dropped, or kept with a doubt: one line of each kind, however many files and rows."""
+"""Warnings about what the reader dropped or doubted: one line of each kind, however many files and rows."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -14,7 +14,10 @@ class Findings:
         self._places: dict[str, list[tuple[str, Any]]] = defaultdict(list)
 
     def add(self, finding: str, name: str, rows: Sequence[Any] | Any = (None,)) -> None:
-        """`finding` has a `{}` for the count, and `(s)` for a plural. Without rows, it is about the whole file."""
+        """Record a finding about rows, or about a whole file.
+
+        Its text has `{}` for the count and `(s)` for a plural.
+        """
         if len(rows):
             self.dropped += len(rows) * finding.startswith("Dropped")
             self._counts[finding] += len(rows)

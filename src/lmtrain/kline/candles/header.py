@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from lmtrain.core.errors import UserError
+from lmtrain.errors import UserError
 from lmtrain.kline.candles.names import CHANNELS, PRICES, role_of, words_of
 from lmtrain.kline.candles.numbers import looks_like_number
 from lmtrain.kline.candles.sheets import HEAD_ROWS, Sheet
@@ -26,19 +26,19 @@ class Header:
     sample: list[Row]  # the first candles
     by_symbol: dict[str, list[int]] = field(default_factory=dict)  # the columns, where a second row names symbols
 
-    def mostly(self, place: int, test: Callable[[str], object]) -> bool:
-        cells = [row[place] for row in self.sample if place < len(row) and row[place] not in BLANKS]
+    def mostly(self, col: int, test: Callable[[str], object]) -> bool:
+        cells = [row[col] for row in self.sample if col < len(row) and row[col] not in BLANKS]
         return sum(bool(test(cell)) for cell in cells) > len(cells) / 2
 
-    def listing(self, places: list[int] | None = None) -> str:
+    def listing(self, cols: list[int] | None = None) -> str:
         if not any(self.labels):
             return f"{len(self.labels)} without names"
-        shown = (places or range(len(self.labels)))[:20]
-        return ", ".join(f"{place + 1} {self.labels[place][:30]!r}" for place in shown)
+        shown = (cols or range(len(self.labels)))[:20]
+        return ", ".join(f"{col + 1} {self.labels[col][:30]!r}" for col in shown)
 
 
 def find_header(sheet: Sheet, named: dict[str, list[str]]) -> Header:
-    """`named` holds the names that the user gave to some roles."""
+    """Find the header and the first candle. `named` holds the column names that the user gave to some roles."""
     rows = sheet.head
     given = {tuple(words_of(name)): role for role, names in named.items() for name in names if not name.isdigit()}
 
@@ -53,7 +53,7 @@ def find_header(sheet: Sheet, named: dict[str, list[str]]) -> Header:
         top = counts.index(max(counts))
         first = next((number for number in range(top + 1, len(rows)) if _has_data(rows[number])), len(rows))
     if first == len(rows):
-        raise _nothing(sheet, has_header)
+        raise _no_candles_error(sheet, has_header)
     sample = [row for row in rows[first:] if any(map(looks_like_number, row))][:50]
     if not has_header:
         while first and len(rows[first - 1]) == len(rows[first]) and _has_data(rows[first - 1]):
@@ -82,27 +82,27 @@ def _has_data(row: Row) -> bool:
 
 
 def _unmerged(row: Row) -> Row:
-    """A cell that spans several columns has its text in the first."""
+    """Repeat the text of each merged cell across the columns that it spans."""
     last = ""
     return [last := cell or last for cell in row]
 
 
 def _by_symbol(labels: Row, symbols: Row) -> dict[str, list[int]]:
-    """Empty, unless each symbol has all four prices."""
+    """Group the columns by the symbol above or below them. Return nothing unless each symbol has all four prices."""
     groups: dict[str, list[int]] = {}
-    for place, (label, symbol) in enumerate(zip(labels, itertools.chain(symbols, itertools.repeat("")), strict=False)):
-        is_trailing = not symbol and label in labels[:place]  # an empty column, taken for part of a merged cell
+    for col, (label, symbol) in enumerate(zip(labels, itertools.chain(symbols, itertools.repeat("")), strict=False)):
+        is_trailing = not symbol and label in labels[:col]  # an empty column, taken for part of a merged cell
         if role_of(label) in CHANNELS and not is_trailing:
-            groups.setdefault(symbol, []).append(place)
+            groups.setdefault(symbol, []).append(col)
     # One column may hold the rows' titles: Price, Ticker.
-    groups = {one: places for one, places in groups.items() if places != [0] and role_of(one) != "symbol"}
+    groups = {one: cols for one, cols in groups.items() if cols != [0] and role_of(one) != "symbol"}
     if not all(any(map(str.isalnum, symbol)) for symbol in groups):  # a row of units, with dashes or blanks
         return {}
-    whole = ({role_of(labels[place]) for place in places} >= {*PRICES} for places in groups.values())
+    whole = ({role_of(labels[col]) for col in cols} >= {*PRICES} for cols in groups.values())
     return groups if all(whole) else {}
 
 
-def _nothing(sheet: Sheet, has_header: bool) -> UserError:
+def _no_candles_error(sheet: Sheet, has_header: bool) -> UserError:
     start = next((" ".join(row)[:80] for row in sheet.head if any(row)), None)
     where = f" in its first {HEAD_ROWS} rows" if len(sheet.head) >= HEAD_ROWS else ""
     error = UserError if has_header or sum(map(_has_data, sheet.head)) > 5 else NoCandles

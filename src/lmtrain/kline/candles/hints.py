@@ -1,11 +1,11 @@
-"""The settings that settle what a candle file cannot."""
+"""The settings that say how to read an ambiguous candle file."""
 
 import codecs
 import re
 from dataclasses import dataclass
 from zoneinfo import ZoneInfo
 
-from lmtrain.core.errors import UserError
+from lmtrain.errors import UserError
 from lmtrain.kline.candles.names import CHANNELS, COLUMNS, role_of
 
 SKIP = "-"
@@ -13,7 +13,7 @@ _CHOICES = {"date_order": ("dmy", "mdy", "ymd"), "decimal": ("point", "comma")}
 
 
 def setting(name: str, value: str) -> str:
-    """For a message, which may reach someone who trains or someone who uses a verb."""
+    """Spell a setting for a message, both as it is given in training and as a verb's flag."""
     return f"data.{name}={value} (--{name.replace('_', '-')} to a verb)"
 
 
@@ -41,7 +41,7 @@ class Hints:
             raise UserError(f"There is no timezone {self.timezone}. Name one such as America/New_York.") from None
 
     def named_columns(self) -> dict[str, list[str]]:
-        """For each role, the names or numbers of its columns. Only the time may have two: a date and a clock."""
+        """Return each role's column names or numbers. Only the time may have two: a date and a time of day."""
         named: dict[str, list[str]] = {}
         for number, item in enumerate(self.columns.strip("[]{}").split(",") if self.columns else [], 1):
             word, *column = (part.strip() for part in re.split("[=:]", item, maxsplit=1))

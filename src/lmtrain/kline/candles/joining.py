@@ -18,12 +18,12 @@ _PIECE = re.compile(rf"(?:{_DATE}|{_MONTH}|{_PART})[-_. /]*", re.IGNORECASE)
 
 
 def stem_of(title: str) -> str:
-    """`BTCUSDT-1m` for `BTCUSDT-1m-2025-01-01`, and `AAPL` for `AAPL (2)`."""
+    """Strip dates and part numbers: `BTCUSDT-1m-2025-01-01` gives `BTCUSDT-1m`, and `AAPL (2)` gives `AAPL`."""
     return _PIECE.sub("", title).strip("-_. /")
 
 
 def symbols_for(titles: list[str], candles: list[pd.DataFrame], fallback: str) -> list[str]:
-    """Files are joined where their names differ only by a date or a part's number, and their candles never clash."""
+    """Name each file's symbol. Files share one if their names have one stem and their candles never clash."""
     groups, symbols = defaultdict(list), list(titles)
     for number, title in enumerate(titles):
         groups[stem_of(title)].append(number)

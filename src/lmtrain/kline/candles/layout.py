@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, field
 
-from lmtrain.core.errors import UserError
+from lmtrain.errors import UserError
 from lmtrain.kline.candles.header import Header, find_header
 from lmtrain.kline.candles.hints import SKIP, Hints, setting
 from lmtrain.kline.candles.names import CHANNELS, PRICES, name_of, role_of
@@ -11,7 +11,7 @@ from lmtrain.kline.candles.numbers import looks_like_number
 from lmtrain.kline.candles.sheets import Sheet
 from lmtrain.kline.candles.times import looks_like_clock, looks_like_time, looks_like_written_time
 
-Places = dict[str, int]  # of each role's column
+RoleColumns = dict[str, int]  # of each role's column
 
 
 @dataclass
@@ -20,16 +20,16 @@ class Layout:
     times: list[int]  # each may give the date, or the whole time
     clock: int | None
     symbol: int | None = None
-    series: dict[str | None, Places] = field(default_factory=dict)  # by the symbol that the header gives, if any
+    series: dict[str | None, RoleColumns] = field(default_factory=dict)  # by the symbol that the header gives, if any
     undecided: list[int] = field(default_factory=list)  # numbers whose role their values must show
 
     @property
     def texts(self) -> list[int]:
-        return [place for place in (*self.times, self.clock, self.symbol) if place is not None]
+        return [col for col in (*self.times, self.clock, self.symbol) if col is not None]
 
     @property
     def numbers(self) -> list[int]:
-        return sorted({place for places in self.series.values() for place in places.values()} | {*self.undecided})
+        return sorted({col for cols in self.series.values() for col in cols.values()} | {*self.undecided})
 
 
 def find_layout(sheet: Sheet, hints: Hints) -> Layout:
@@ -40,32 +40,34 @@ def find_layout(sheet: Sheet, hints: Hints) -> Layout:
 class _Columns:
     def __init__(self, name: str, header: Header, named: dict[str, list[str]]) -> None:
         self.name, self.header, self.labels = name, header, header.labels
-        self.taken = {role: [self._place(one) for one in columns if one != SKIP] for role, columns in named.items()}
-        taken = {place for places in self.taken.values() for place in places}
-        self.free = [place for place in range(len(self.labels)) if place not in taken]
+        self.taken = {
+            role: [self._find_column(one) for one in columns if one != SKIP] for role, columns in named.items()
+        }
+        taken = {col for cols in self.taken.values() for col in cols}
+        self.free = [col for col in range(len(self.labels)) if col not in taken]
 
     def layout(self) -> Layout:
         layout = Layout(self.header, *self._times())
-        free = [place for place in self.free if place not in layout.texts]
+        free = [col for col in self.free if col not in layout.texts]
         names_prices = bool(self.taken.keys() & {*PRICES})
         if self.header.by_symbol and not names_prices:
-            layout.series = {symbol: self._channels(places) for symbol, places in self.header.by_symbol.items()}
+            layout.series = {symbol: self._channels(cols) for symbol, cols in self.header.by_symbol.items()}
         elif any(self.labels) or names_prices:
-            layout.symbol = next(iter(self._surest("symbol", free)), None)
+            layout.symbol = next(iter(self._best_matches("symbol", free)), None)
             layout.undecided = self._kinds_of_volume(free)
-            if layout.undecided and len(self._surest("volume", free)) > 1:
-                free = [place for place in free if place not in layout.undecided]
+            if layout.undecided and len(self._best_matches("volume", free)) > 1:
+                free = [col for col in free if col not in layout.undecided]
             layout.series = {None: self._channels(free)}
         else:
-            symbols = self.taken.get("symbol", [place for place in free if self._is_symbol(place, layout.times[0])])
+            symbols = self.taken.get("symbol", [col for col in free if self._is_symbol(col, layout.times[0])])
             layout.symbol = next(iter(symbols), None)
             layout.series = {None: {role: self.taken[role][0] for role in CHANNELS if self.taken.get(role)}}
-            layout.undecided = [place for place in free if place not in symbols and self._is_number(place)]
+            layout.undecided = [col for col in free if col not in symbols and self._is_number(col)]
         return layout
 
-    def _place(self, column: str) -> int:
-        found = [place for place, label in enumerate(self.labels) if label == column]
-        found = found or [place for place, label in enumerate(self.labels) if label.lower() == column.lower()]
+    def _find_column(self, column: str) -> int:
+        found = [col for col, label in enumerate(self.labels) if label == column]
+        found = found or [col for col, label in enumerate(self.labels) if label.lower() == column.lower()]
         if not found and column.isdigit() and 1 <= int(column) <= len(self.labels):
             return int(column) - 1
         if len(found) != 1:
@@ -73,65 +75,62 @@ class _Columns:
             raise UserError(f"{self.name} has {len(found) or 'no'} columns {column!r}. Its columns are: {listing}.")
         return found[0]
 
-    def _surest(self, role: str, places: list[int]) -> list[int]:
+    def _best_matches(self, role: str, cols: list[int]) -> list[int]:
+        """Return the columns whose names match the role best, or those that the user named for it."""
         if role in self.taken:
             return self.taken[role]
-        names = {place: name for place in places if (name := name_of(self.labels[place])) and name.role == role}
-        doubts = {place: (name.is_adjusted, name.rank, bool(name.qualifier)) for place, name in names.items()}
-        return [place for place in names if doubts[place] == min(doubts.values())]
+        names = {col: name for col in cols if (name := name_of(self.labels[col])) and name.role == role}
+        ranks = {col: (name.is_adjusted, name.rank, bool(name.qualifier)) for col, name in names.items()}
+        return [col for col in names if ranks[col] == min(ranks.values())]
 
     def _times(self) -> tuple[list[int], int | None]:
-        mostly, found = self.header.mostly, self._surest("timestamps", self.free)
-        others = [] if "timestamps" in self.taken else [place for place in self.free if place not in found]
-        clocks = [place for place in found if mostly(place, looks_like_clock)]
-        times = [place for place in found if place not in clocks]
+        mostly, found = self.header.mostly, self._best_matches("timestamps", self.free)
+        others = [] if "timestamps" in self.taken else [col for col in self.free if col not in found]
+        clocks = [col for col in found if mostly(col, looks_like_clock)]
+        times = [col for col in found if col not in clocks]
         if not times:  # an index without a name, or no header at all
-            written = [place for place in others if mostly(place, looks_like_written_time)]
-            digits = [place for place in others if not self.labels[place] and mostly(place, looks_like_time)]
+            written = [col for col in others if mostly(col, looks_like_written_time)]
+            digits = [col for col in others if not self.labels[col] and mostly(col, looks_like_time)]
             times = (written or digits or clocks)[:1]  # six digits can be a date
         if not times:
-            raise self._lacks(["time"])
-        clocks += [place for place in others if self._is_clock(place, times[0])]
-        return times, next((place for place in clocks if place not in times), None)
+            raise self._missing_columns_error(["time"])
+        clocks += [col for col in others if self._is_clock(col, times[0])]
+        return times, next((col for col in clocks if col not in times), None)
 
-    def _is_clock(self, place: int, date: int) -> bool:
-        label, mostly = self.labels[place], self.header.mostly
-        if abs(place - date) != 1 and role_of(label) != "timestamps":
+    def _is_clock(self, col: int, date: int) -> bool:
+        label, mostly = self.labels[col], self.header.mostly
+        if abs(col - date) != 1 and role_of(label) != "timestamps":
             return False
         if label.lower() == "hour":
-            return mostly(place, looks_like_clock)
-        if (
-            not label
-            and mostly(date, re.compile(r"\d{8}").fullmatch)
-            and mostly(place, re.compile(r"\d{4}00").fullmatch)
-        ):
+            return mostly(col, looks_like_clock)
+        if not label and mostly(date, re.compile(r"\d{8}").fullmatch) and mostly(col, re.compile(r"\d{4}00").fullmatch):
             return True
-        return mostly(place, lambda cell: ":" in cell and looks_like_clock(cell))
+        return mostly(col, lambda cell: ":" in cell and looks_like_clock(cell))
 
-    def _is_number(self, place: int) -> bool:
-        return self.header.mostly(place, looks_like_number)
+    def _is_number(self, col: int) -> bool:
+        return self.header.mostly(col, looks_like_number)
 
-    def _is_symbol(self, place: int, time: int) -> bool:
-        """Words, or a code such as 600519 before the time, where a row's number would not repeat."""
+    def _is_symbol(self, col: int, time: int) -> bool:
+        """Whether the column holds words, or a repeating code such as 600519 that stands before the time."""
         sample = self.header.sample
-        if self._is_number(place):
-            return place < time and len({tuple(row[place : place + 1]) for row in sample}) <= len(sample) / 2
-        return self.header.mostly(place, lambda cell: not (looks_like_time(cell) or looks_like_clock(cell)))
+        if self._is_number(col):
+            return col < time and len({tuple(row[col : col + 1]) for row in sample}) <= len(sample) / 2
+        return self.header.mostly(col, lambda cell: not (looks_like_time(cell) or looks_like_clock(cell)))
 
-    def _kinds_of_volume(self, places: list[int]) -> list[int]:
-        """As "Volume BTC" and "Volume USDT", of which one may be the amount."""
-        if self._surest("amount", places) or self.taken.keys() & {"volume", "amount"}:
+    def _kinds_of_volume(self, cols: list[int]) -> list[int]:
+        """Return columns such as "Volume BTC" and "Volume USDT", of which one may be the amount."""
+        if self._best_matches("amount", cols) or self.taken.keys() & {"volume", "amount"}:
             return []
-        volumes = [place for place in places if role_of(self.labels[place]) == "volume" and self._is_number(place)]
+        volumes = [col for col in cols if role_of(self.labels[col]) == "volume" and self._is_number(col)]
         return volumes if len(volumes) > 1 else []
 
-    def _channels(self, places: list[int]) -> Places:
-        found = {role: self._surest(role, places) for role in (*CHANNELS, "tick_volume")}
+    def _channels(self, cols: list[int]) -> RoleColumns:
+        found = {role: self._best_matches(role, cols) for role in (*CHANNELS, "tick_volume")}
         names = {role: name_of(self.labels[found[role][0]]) for role in PRICES if found[role]}
         adjusted = {role for role, name in names.items() if name and name.is_adjusted and role not in self.taken}
         unfit = adjusted if len(adjusted) < len(PRICES) else set()  # it would lie outside the others' range
         if missing := [role for role in PRICES if not found[role] or role in unfit]:
-            raise self._lacks(missing)
+            raise self._missing_columns_error(missing)
         for role, candidates in found.items():
             if len(candidates) > 1:
                 raise UserError(
@@ -140,7 +139,7 @@ class _Columns:
                 )
         return {role: candidates[0] for role, candidates in found.items() if candidates}
 
-    def _lacks(self, roles: list[str]) -> UserError:
+    def _missing_columns_error(self, roles: list[str]) -> UserError:
         return UserError(
             f"{self.name} has no column {', '.join(roles)}. Its columns are: {self.header.listing()}. "
             f"Give a name or a number: {setting('columns', ','.join(f'{role}=NAME' for role in roles))}."

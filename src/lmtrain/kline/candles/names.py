@@ -9,7 +9,7 @@ PRICES = ["open", "high", "low", "close"]
 CHANNELS = [*PRICES, "volume", "amount"]
 COLUMNS = ["symbol", "timestamps", *CHANNELS]
 
-# For each role, its names from the surest down, without case, spaces or marks. Those of one line are equally sure.
+# Each role's names, without case, spaces or marks. Those of one line rank alike, and above those of the next.
 _NAMES = {
     "timestamps": [
         "timestamps timestamp date time datetime datetimes dates ts dt dtyyyymmdd tradedate tradetime tradingdate "
@@ -53,7 +53,7 @@ _DERIVED = re.compile(
 
 class Name(NamedTuple):
     role: str
-    rank: int  # lower is surer
+    rank: int  # lower is more certain
     qualifier: str = ""  # the other words, as the `bid` of "Bid Close"
 
     @property
@@ -62,7 +62,7 @@ class Name(NamedTuple):
 
 
 def words_of(label: str) -> list[str]:
-    """Without the number of "1. open", or the one that pandas gives a second "Close" in "Close.1"."""
+    """Split a label into words, without the number of "1. open" or the one that pandas adds in "Close.1"."""
     label = re.sub(r"^\d[a-z]?\. |\.\d$", "", unicodedata.normalize("NFKC", label).strip()).replace("%", " pct")
     return re.findall(r"[a-z]+|\d+|[^\W\da-z_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", label).lower())
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 import pandas as pd
 
-from lmtrain.core.errors import UserError
+from lmtrain.errors import UserError
 from lmtrain.kline.candles.hints import setting
 from lmtrain.kline.candles.table import Table
 
@@ -26,25 +26,25 @@ def shows_decimal_point(cell: str) -> bool:
     return bool(re.fullmatch(r"-?\d*\.\d+", cell)) and not re.fullmatch(_EITHER, cell)
 
 
-def read_numbers(table: Table, places: Iterable[int], decimal: str | None, separator: str | None) -> pd.DataFrame:
-    """As float64, with NaN for a blank. A column that does not show its decimal mark follows those that do."""
-    places = list(places)
-    texts = {place: _bare(table, place) for place in places if table.is_text(place)}
-    marks = {place: decimal or _shown_mark(text) for place, text in texts.items()}
+def read_numbers(table: Table, cols: Iterable[int], decimal: str | None, separator: str | None) -> pd.DataFrame:
+    """Parse columns as float64, with NaN for a blank. One that does not show its decimal mark follows the others."""
+    cols = list(cols)
+    texts = {col: _digits_only(table, col) for col in cols if table.is_text(col)}
+    marks = {col: decimal or _shown_mark(text) for col, text in texts.items()}
     numbers = {}
-    for place in places:
-        if place in texts:
-            mark = marks[place] or _mark_by_others(table, place, texts, {*marks.values()} - {None}, separator)
-            numbers[place] = _parse(table, place, texts[place], mark)
+    for col in cols:
+        if col in texts:
+            mark = marks[col] or _mark_by_others(table, col, texts, {*marks.values()} - {None}, separator)
+            numbers[col] = _parse(table, col, texts[col], mark)
         else:
-            numbers[place] = table.cells[place].astype("float64")
-        table.refuse(np.isinf(numbers[place]), place, "is not a number. Correct it or remove the row")
+            numbers[col] = table.cells[col].astype("float64")
+        table.refuse(np.isinf(numbers[col]), col, "is not a number. Correct it or remove the row")
     return pd.DataFrame(numbers, copy=False)
 
 
-def _bare(table: Table, place: int) -> pd.Series:
-    """Only digits, marks, a sign and an exponent; missing for a blank."""
-    text = table.figures(place).mask(table.blank(place))
+def _digits_only(table: Table, col: int) -> pd.Series:
+    """Strip currencies and spaces, leaving digits, marks, a sign and an exponent. A blank becomes missing."""
+    text = table.with_ascii_digits(col).mask(table.blank(col))
     if text.str.fullmatch(r"[\d.,]*").where(text.notna(), True).all():
         return text
     text = text.str.normalize("NFKC")
@@ -75,26 +75,26 @@ def _shown_mark(text: pd.Series) -> str | None:
     return None if point == comma else "point" if point > comma else "comma"
 
 
-def _mark_by_others(table: Table, place: int, texts: dict[int, pd.Series], shown: set, separator: str | None) -> str:
-    unsure = texts[place].str.fullmatch(_EITHER)
+def _mark_by_others(table: Table, col: int, texts: dict[int, pd.Series], shown: set, separator: str | None) -> str:
+    ambiguous = texts[col].str.fullmatch(_EITHER)
     if len(shown) == 1:
         return shown.pop()
-    if not unsure.any():
+    if not ambiguous.any():
         return "point"
-    if not shown and not texts[place].str.contains(",").any():
+    if not shown and not texts[col].str.contains(",").any():
         # Three decimals throughout are a yen rate. 999 beside 1.001, or a semicolon, suggests a European's thousands.
-        throughout = unsure.sum() == texts[place].count()
+        throughout = ambiguous.sum() == texts[col].count()
         if separator in (",", None) or (throughout and separator != ";"):
             return "point"
     raise UserError(
-        f"{table.cell(unsure, place)} has a decimal mark or a thousands mark, and no other number shows which. "
+        f"{table.cell(ambiguous, col)} has a decimal mark or a thousands mark, and no other number shows which. "
         f"Name the decimal mark: {setting('decimal', 'point')}, or comma."
     )
 
 
-def _parse(table: Table, place: int, text: pd.Series, mark: str) -> pd.Series:
+def _parse(table: Table, col: int, text: pd.Series, mark: str) -> pd.Series:
     decimal, thousands = _MARKS[mark]
     problem = f"is not a number. Correct it or remove the row; this column's numbers look like 1234{decimal}5"
-    table.refuse(text.notna() & ~_fits(text, mark), place, problem)
+    table.refuse(text.notna() & ~_fits(text, mark), col, problem)
     plain = text.str.replace(thousands, "").str.replace(decimal, ".").str.removeprefix("+")
     return plain.astype("float64[pyarrow]").astype("float64")

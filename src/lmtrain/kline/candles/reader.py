@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
-from lmtrain.core.errors import UserError
+from lmtrain.errors import UserError
+from lmtrain.files.text import read_errors
 from lmtrain.kline.candles.cleaning import Cleaner
 from lmtrain.kline.candles.findings import Findings
 from lmtrain.kline.candles.header import NoCandles
@@ -18,9 +20,9 @@ from lmtrain.kline.candles.joining import stem_of, symbols_for
 from lmtrain.kline.candles.layout import Layout, find_layout
 from lmtrain.kline.candles.names import COLUMNS
 from lmtrain.kline.candles.series import Series, read_series
-from lmtrain.kline.candles.sources import Found, Source, open_sheets, plain_errors
+from lmtrain.kline.candles.sources import FoundSheet, Source, open_sheets
 from lmtrain.kline.candles.table import Table
-from lmtrain.kline.candles.times import UnsettledDates, in_timezone
+from lmtrain.kline.candles.times import AmbiguousDates, in_timezone
 
 log = logging.getLogger(__name__)
 
@@ -31,21 +33,53 @@ class Reading:
     findings: Findings
     sheets: list[dict[str, Any]]  # each one's `name`, `form`, `origins` and `unused`
 
-    def warned(self) -> pd.DataFrame:
+    def log_and_get_candles(self) -> pd.DataFrame:
+        """Log the findings as warnings, and return the candles."""
         for line in self.findings.lines():
             log.warning(line)
         return self.candles
 
 
-def read_candles(path: Source, **hints: str | None) -> pd.DataFrame:
-    """The candles of a file, folder, glob or DataFrame, with `COLUMNS`: symbol by symbol, oldest first.
+def read_candles(
+    path: Source,
+    *,
+    columns: str | None = None,
+    date_order: str | None = None,
+    decimal: str | None = None,
+    encoding: str | None = None,
+    symbol: str | None = None,
+    timezone: str | None = None,
+) -> pd.DataFrame:
+    """Read candles as they were downloaded into one clean table.
 
-    `columns`, `date_order`, `decimal`, `encoding`, `symbol` and `timezone` settle what a file cannot: see `Hints`.
+    The keywords say how to read an ambiguous file. A refusal names the one that it needs.
+
+    Args:
+        path: A file, a folder, a glob or a DataFrame.
+        columns: The columns by name or number, as `close=Last,volume=6`, or every column's role in order, with `-`
+            to skip one.
+        date_order: `dmy`, `mdy` or `ymd`.
+        decimal: The decimal mark, `point` or `comma`.
+        encoding: The text encoding, such as `big5`.
+        symbol: The symbol of files that name none.
+        timezone: The market's own zone, such as `America/New_York`, for epochs and for times with an offset.
+
+    Returns:
+        A table of `symbol`, `timestamps`, `open`, `high`, `low`, `close`, `volume` and `amount`, symbol by symbol and
+        oldest first.
+
+    Example:
+        >>> read_candles("download.csv", date_order="dmy").tail()
     """
-    return read(path, Hints(**hints)).warned().reset_index(drop=True)
+    return (
+        read(path, Hints(columns, date_order, decimal, encoding, symbol, timezone))
+        .log_and_get_candles()
+        .reset_index(drop=True)
+    )
 
 
 def read(source: Source, hints: Hints) -> Reading:
+    """Read a source's candles, with the findings and a description of each sheet."""
     findings = Findings()
     parts = _read_parts(source, hints, findings)
     series = [(part, one) for part in parts for one in part.series]
@@ -82,21 +116,21 @@ class _Part:
 
 
 def _read_parts(source: Source, hints: Hints, findings: Findings) -> list[_Part]:
-    parts, unsettled, refusals = [], [], []
+    parts, ambiguous, refusals = [], [], []
     for found in open_sheets(source, hints):
         sheet = found.sheet
         try:
             layout = find_layout(sheet, hints)
         except NoCandles as refusal:
-            refusals.append(_pass_over(found, refusal, findings))
+            refusals.append(_skip(found, refusal, findings))
             continue
-        with plain_errors(sheet.name):
+        with read_errors(sheet.name, pa.ArrowException):
             table = sheet.table(layout.header.first_row, layout.header.labels, layout.texts, layout.numbers)
         parts.append(part := _Part(sheet.name, sheet.form, found.title, found.tab))
         try:
             part.read(table, layout, hints, sheet.separator, findings)
-        except UnsettledDates as doubt:
-            unsettled.append((part, table, layout, sheet.separator, doubt))
+        except AmbiguousDates as ambiguity:
+            ambiguous.append((part, table, layout, sheet.separator, ambiguity))
     if not parts:
         raise refusals[0]
 
@@ -104,7 +138,7 @@ def _read_parts(source: Source, hints: Hints, findings: Findings) -> list[_Part]
     orders: dict[str, set[str]] = defaultdict(set)
     for part in parts:
         orders[stem_of(part.title)] |= {one.date_order for one in part.series if one.date_order}
-    for part, table, layout, separator, refusal_of_dates in unsettled:
+    for part, table, layout, separator, refusal_of_dates in ambiguous:
         if len(shown := orders[stem_of(part.title)]) != 1:
             raise refusal_of_dates
         part.read(table, layout, replace(hints, date_order=min(shown)), separator, findings)
@@ -112,11 +146,11 @@ def _read_parts(source: Source, hints: Hints, findings: Findings) -> list[_Part]
     return parts
 
 
-def _pass_over(found: Found, refusal: NoCandles, findings: Findings) -> NoCandles:
+def _skip(found: FoundSheet, refusal: NoCandles, findings: Findings) -> NoCandles:
     if not found.may_be_notes:
         raise refusal
     if any(map(any, found.sheet.head)):
-        findings.add("Passed over {} file(s) or sheet(s) without candles", found.sheet.name)
+        findings.add("Skipped {} file(s) or sheet(s) without candles", found.sheet.name)
     return refusal
 
 
@@ -137,5 +171,5 @@ def _name_symbols(parts: list[_Part], source: Source, hints: Hints) -> None:
 
 
 def _name_of_whole(path: Path) -> str:
-    """The folder or archive, for files whose own names are just dates."""
+    """Return the name of the folder or archive, for files whose own names are just dates."""
     return next(place for place in (path, *path.parents) if place.exists()).stem or "series"

@@ -36,7 +36,7 @@ def describe(reading: Reading) -> str:
 
 
 def _sheets(sheets: list[dict]) -> list[str]:
-    """Those that were read alike share a description."""
+    """Describe how each sheet was read. Those that were read alike share a description."""
     alike: dict[tuple, dict[str, None]] = {}
     for sheet in sheets:
         columns = [f"  {role:11}<- {sheet['origins'][role]}" for role in COLUMNS]

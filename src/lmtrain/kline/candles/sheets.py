@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from lmtrain.core.errors import UserError
+from lmtrain.errors import UserError
 from lmtrain.kline.candles.table import Table
 
 HEAD_ROWS = 200  # they must hold any title, the header and a candle
@@ -25,7 +25,7 @@ class Sheet(ABC):
 
     @abstractmethod
     def table(self, first_row: int, labels: list[str], texts: list[int], numbers: list[int]) -> Table:
-        """The given columns, from that row of `head` on."""
+        """Read the given columns, from that row of `head` on."""
 
 
 class FrameSheet(Sheet):
@@ -50,8 +50,8 @@ class FrameSheet(Sheet):
     def table(self, first_row: int, labels: list[str], texts: list[int], numbers: list[int]) -> Table:
         if first_row < self._header_rows:
             raise UserError(f"{self.name} has a candle for its column names. Read its file with header=None.")
-        cells = {place: self._columns[place] for place in (*texts, *numbers)}
-        cells |= {place: column.map(_as_text) for place, column in cells.items() if column.dtype == object}
+        cells = {col: self._columns[col] for col in (*texts, *numbers)}
+        cells |= {col: column.map(_as_text) for col, column in cells.items() if column.dtype == object}
         return Table(self.name, labels, pd.DataFrame(cells, copy=False).iloc[first_row - self._header_rows :])
 
 
@@ -63,7 +63,7 @@ class GridSheet(Sheet):
         super().__init__(name, "a workbook's sheet", [list(map(_as_text, row)) for row in rows[:HEAD_ROWS]])
 
     def table(self, first_row: int, labels: list[str], texts: list[int], numbers: list[int]) -> Table:
-        cells = {place: [_as_text(row[place]) for row in self._rows[first_row:]] for place in (*texts, *numbers)}
+        cells = {col: [_as_text(row[col]) for row in self._rows[first_row:]] for col in (*texts, *numbers)}
         return Table(self.name, labels, pd.DataFrame(cells, range(first_row + 1, len(self._rows) + 1), dtype=str))
 
 

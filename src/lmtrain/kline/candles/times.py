@@ -10,7 +10,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lmtrain.core.errors import UserError
+from lmtrain.errors import UserError
 from lmtrain.kline.candles.dates import MONTHS, likeliest_readings
 from lmtrain.kline.candles.epochs import NUMBER, read_epochs
 from lmtrain.kline.candles.hints import setting
@@ -29,7 +29,7 @@ _OFFSETS |= {"EET": 2, "EEST": 3, "HKT": 8, "SGT": 8, "JST": 9, "KST": 9}
 _NOT_A_TIME = "is not a time. Correct it or remove the row; times can look like 2024-01-31 09:30:00"
 
 
-class UnsettledDates(UserError):
+class AmbiguousDates(UserError):
     """Every date reads in more than one order."""
 
 
@@ -40,7 +40,7 @@ def looks_like_written_time(cell: str) -> bool:
 
 
 def looks_like_time(cell: str) -> bool:
-    """Digits alone count, although they may be a volume."""
+    """Whether the cell could be a time. Digits alone count, although they may be a volume."""
     return looks_like_written_time(cell) or bool(re.fullmatch(r"\d{8,19}(\.\d+)?", cell.strip()))
 
 
@@ -48,17 +48,20 @@ def looks_like_clock(cell: str) -> bool:
     return bool(re.fullmatch(rf"(0 days )?{_CLOCK}\s*{_ZONE}|\d{{1,6}}", cell.strip()))
 
 
-def read_times(table: Table, place: int, clock: int | None, order: str | None) -> tuple[pd.Series, str | None]:
-    """`clock` is a column with the time of day. Also gives the order of the dates, where it took all rows to tell."""
-    if table.cells[place].dtype.kind == "M":
-        times, order = table.cells[place], None
-        table.refuse(times.isna(), place, _NOT_A_TIME)
+def read_times(table: Table, col: int, clock: int | None, order: str | None) -> tuple[pd.Series, str | None]:
+    """Parse a column of times, with the time of day from the column `clock` if there is one.
+
+    It also returns the order of day, month and year, where that had to be inferred from all rows.
+    """
+    if table.cells[col].dtype.kind == "M":
+        times, order = table.cells[col], None
+        table.refuse(times.isna(), col, _NOT_A_TIME)
         times = (times if times.dt.tz is None else times.dt.tz_convert("UTC")).dt.as_unit("us")
     else:
-        times, order = _from_text(table, place, order)
+        times, order = _from_text(table, col, order)
     if clock is None:
         return times, order
-    text = _with_colons(table.figures(clock).str.removeprefix("0 days "))
+    text = _with_colons(table.with_ascii_digits(clock).str.removeprefix("0 days "))
     parts = _split(text)
     of_day = _each_distinct(parts["clock"], _time_of_day, "m8[us]")
     problem = "is not a time of day. Correct it or remove the row; it can look like 09:30:00"
@@ -72,29 +75,29 @@ def in_timezone(times: pd.Series, timezone: str | None) -> pd.Series:
     return times.dt.tz_convert(timezone) if timezone and times.dt.tz is not None else times
 
 
-def _from_text(table: Table, place: int, order: str | None) -> tuple[pd.Series, str | None]:
-    text = table.text(place)
+def _from_text(table: Table, col: int, order: str | None) -> tuple[pd.Series, str | None]:
+    text = table.text(col)
     for zone in (None, "UTC"):  # a short cut for ISO times
         with suppress(pa.ArrowInvalid):
             if looks_like_written_time(text.iloc[0]):
                 return pa.array(text).cast(pa.timestamp("us", zone)).to_pandas().set_axis(text.index), None
-    text = table.figures(place)
+    text = table.with_ascii_digits(col)
     if (rounded := text.str.fullmatch(r"\d(?:[.,]\d{0,5})?[eE]\+?\d+")).mean() > 0.5:
-        table.refuse(rounded, place, "was rounded by a spreadsheet. Export the file again, and do not save it there")
+        table.refuse(rounded, col, "was rounded by a spreadsheet. Export the file again, and do not save it there")
     if text.str.fullmatch(NUMBER).mean() > 0.5:
         whole = text.str.removesuffix(".0")
         if whole.str.fullmatch(rf"{_COMPACT}|\d{{6}}|[0-3]\d[0-3]\d(?:19|20)\d\d").mean() <= 0.5:
-            return read_epochs(table, place, text), None
+            return read_epochs(table, col, text), None
         text = whole
-    parts = _split(_unpacked(text))
-    days, order = _days(table, place, parts["date"] + parts["year"], order)
+    parts = _split(_with_separators(text))
+    days, order = _days(table, col, parts["date"] + parts["year"], order)
     times = days + _each_distinct(parts["clock"], _time_of_day, "m8[us]")
-    table.refuse(times.isna(), place, _NOT_A_TIME + (f". The other dates are {order}" if order else ""))
-    return _in_utc(table, place, times, parts["zone"]), order
+    table.refuse(times.isna(), col, _NOT_A_TIME + (f". The other dates are {order}" if order else ""))
+    return _in_utc(table, col, times, parts["zone"]), order
 
 
-def _unpacked(text: pd.Series) -> pd.Series:
-    """20240131093000 as 20240131 09:30:00."""
+def _with_separators(text: pd.Series) -> pd.Series:
+    """Rewrite 20240131093000 as 20240131 09:30:00."""
     if not text.str.match(r"\d{8}[ T_-]?\d\d(?:[^:]|$)").any():
         return text
     for packed, spelt in (
@@ -108,7 +111,7 @@ def _unpacked(text: pd.Series) -> pd.Series:
 
 
 def _with_colons(clocks: pd.Series) -> pd.Series:
-    """A column of 930 and 1500, of 93000 and 150000, or of 9 and 15."""
+    """Add colons to a column such as 930 and 1500, 93000 and 150000, or 9 and 15."""
     if not clocks.str.fullmatch(r"\d{1,6}").all():
         return clocks
     digits = clocks.str.zfill(int(clocks.str.len().max() + 1) // 2 * 2).str.pad(6, "right", "0")
@@ -126,18 +129,18 @@ def _each_distinct(text: pd.Series, read: Callable[[str], Any], dtype: str) -> p
     return pd.Series(np.array([read(one) for one in distinct], dtype)[codes], text.index)
 
 
-def _days(table: Table, place: int, text: pd.Series, order: str | None) -> tuple[pd.Series, str | None]:
+def _days(table: Table, col: int, text: pd.Series, order: str | None) -> tuple[pd.Series, str | None]:
     codes, distinct = text.factorize()
     readings = likeliest_readings(list(distinct), order)
     days = {name: np.array(dates, "M8[us]")[codes] for name, dates in readings.items()}
     (order, first), *others = days.items()
     if others:
-        table.refuse(np.all([np.isnat(one) for one in days.values()], axis=0), place, _NOT_A_TIME)
-        table.refuse(np.isnat(first), place, "has its day and month in another order than other rows. Give all one")
-        unsure = first != others[0][1]
-        ways = " or ".join(f"{pd.Timestamp(one[unsure.argmax()]):%d %B %Y} ({name})" for name, one in days.items())
-        raise UnsettledDates(
-            f"{table.cell(unsure, place)} is {ways}, and no row shows whether the day or the month is first. "
+        table.refuse(np.all([np.isnat(one) for one in days.values()], axis=0), col, _NOT_A_TIME)
+        table.refuse(np.isnat(first), col, "has its day and month in another order than other rows. Give all one")
+        ambiguous = first != others[0][1]
+        ways = " or ".join(f"{pd.Timestamp(one[ambiguous.argmax()]):%d %B %Y} ({name})" for name, one in days.items())
+        raise AmbiguousDates(
+            f"{table.cell(ambiguous, col)} is {ways}, and no row shows whether the day or the month is first. "
             f"Say which: {setting('date_order', order)}, or {others[0][0]}."
         )
     is_evident = re.match(r"\D*\d{4}|.*[a-z]{3}", str(distinct[0]), re.IGNORECASE) or np.isnat(first).all()
@@ -145,7 +148,7 @@ def _days(table: Table, place: int, text: pd.Series, order: str | None) -> tuple
 
 
 def _time_of_day(clock: str) -> int | None:
-    """In microseconds."""
+    """Parse a time of day into microseconds, or None if it is not one."""
     hour, minute, second, fraction = (*re.findall(r"\d+", clock), "0", "0", "0", "0")[:4]
     hours = int(hour)
     if half := re.search("[ap上下]", clock.lower()):
@@ -156,12 +159,12 @@ def _time_of_day(clock: str) -> int | None:
     return seconds * 10**6 + int(fraction.ljust(6, "0")[:6])
 
 
-def _in_utc(table: Table, place: int, times: pd.Series, zones: pd.Series) -> pd.Series:
+def _in_utc(table: Table, col: int, times: pd.Series, zones: pd.Series) -> pd.Series:
     if (zones == "").all():
         return times
-    table.refuse(zones == "", place, "has no UTC offset, while other rows do. Give all rows one, or none")
+    table.refuse(zones == "", col, "has no UTC offset, while other rows do. Give all rows one, or none")
     converted = pd.concat([_from_zone(part, str(zone)) for zone, part in times.groupby(zones)]).reindex(times.index)
-    table.refuse(converted.isna(), place, "has a time zone that does not fix the instant. Write an offset, as +08:00")
+    table.refuse(converted.isna(), col, "has a time zone that does not fix the instant. Write an offset, as +08:00")
     return converted.dt.tz_localize("UTC")
 
 

@@ -1,0 +1,20 @@
+"""The `lmtrain` command. Each file of this folder is imported, and adds its verbs with `@app.command`.
+
+A verb imports its task inside the function, so that `lmtrain --help` does not wait for torch.
+"""
+
+import importlib
+import pkgutil
+
+from lmtrain.cli.common import app
+from lmtrain.errors import exit_on_user_error
+from lmtrain.training import logs
+
+for _file in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_file.name}")
+
+
+def main() -> None:
+    logs.print_in_utf8()
+    with exit_on_user_error(), logs.captured():
+        app(prog_name="lmtrain")

@@ -1,0 +1,56 @@
+"""`lmtrain kronos CONFIG.yaml`: upstream's two stages of fine-tuning, as two runs."""
+
+import logging
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from lmtrain.cli.common import app
+from lmtrain.errors import UserError
+from lmtrain.files.paths import user_path
+
+if TYPE_CHECKING:
+    from lmtrain.training.run_folder import Run
+
+log = logging.getLogger(__name__)
+
+_THEIR_NAMES = {
+    "data.lookback": "data.lookback_window",
+    "data.horizon": "data.predict_window",
+    "run_dir": "model_paths.exp_name",
+    "init_from": "model_paths.pretrained_*",
+}
+
+
+@app.command(epilog="Example: lmtrain kronos config.yaml trainer.devices=2")
+def kronos(
+    config: Path,
+    overrides: Annotated[list[str] | None, typer.Argument(help="Our own settings, for both stages.")] = None,
+) -> None:
+    """Train a tokenizer and a predictor from upstream Kronos's fine-tuning YAML."""
+    train_from_yaml(user_path(config), overrides or [])
+
+
+def train_from_yaml(path: Path, overrides: list[str]) -> list["Run"]:
+    """Check both stages, then train them. The overrides are in our own names, and go to both."""
+    from lmtrain.config.overrides import as_override
+    from lmtrain.kline.upstream.recipe import KronosYaml
+    from lmtrain.run import compose_and_train
+    from lmtrain.training.run_folder import Run
+
+    def is_unfinished(folder: Path) -> bool:
+        return (folder / "run.json").exists() and not Run(folder).is_complete
+
+    runs = KronosYaml.read(path).runs(dict(override.partition("=")[::2] for override in overrides), is_unfinished)
+    if not runs:
+        log.info("There is nothing to train.")
+    try:
+        return [
+            compose_and_train([f"experiment={experiment}", *map(as_override, settings, settings.values()), *overrides])
+            for experiment, settings in runs.items()
+        ]
+    except UserError as error:
+        ours = rf"\b({'|'.join(map(re.escape, _THEIR_NAMES))})\b"
+        raise UserError(re.sub(ours, lambda found: _THEIR_NAMES[found[0]], str(error))) from error.__cause__

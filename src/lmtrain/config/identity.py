@@ -1,0 +1,82 @@
+"""What identifies a run: the settings and the data that decide its result."""
+
+import inspect
+import json
+import os
+from typing import Any
+
+from lmtrain.config.settings import SECTIONS, Settings, Values
+from lmtrain.core.build import import_target
+from lmtrain.core.data import TaskData
+from lmtrain.core.settings import flatten
+from lmtrain.core.stored import RUN_FILE, read_versioned
+from lmtrain.core.weights import weights_fingerprint
+from lmtrain.files.digests import file_digest
+from lmtrain.files.paths import user_path
+
+# Raised when the same command would resolve to other settings, so that a run that began earlier keeps its own.
+# In revision 1, YAML did not count as given, a fine-tune forgot that it was pretrained, and no path was identifying.
+REVISION = 2
+
+# These never change the result. The models that a run names count through the fingerprints of their weights.
+_INCIDENTAL = ("run_dir", "init_from", "checkpoint_every", "data.workers", "trainer.log_every_n_steps")
+
+
+def run_identity(settings: Settings, data: TaskData) -> Values:
+    """Return the settings that define this run, by dotted name and as JSON would give them back.
+
+    `auto` values stay unresolved, so the run can resume on another machine.
+    """
+    left_out = {*_INCIDENTAL, *(f"data.{name}" for name in data.locations)}
+    left_out |= {stage.name for stage in settings.task.stages}
+    identity = {
+        name: _identifying_value(name, value)
+        for name, value in flatten(settings.values).items()
+        if name not in left_out and not name.startswith("loggers.")
+    }
+    for stage in settings.task.stages:
+        if part := settings.parts.get(stage.name):
+            identity |= {
+                f"the {stage.name}'s fingerprint": weights_fingerprint(part.network),
+                stage.steps_setting: None,
+            }
+    return identity | {
+        "experiment": settings.experiment,
+        "the data's fingerprint": data.record()["fingerprint"],
+        "init_from's fingerprint": weights_fingerprint(settings.source.network) if settings.source else None,
+    }
+
+
+def find_changes(settings: Settings, stored: Values, identity: Values) -> list[str]:
+    """Describe each setting in which this run differs from the stored identity of the one in its folder."""
+    # A setting that is left out, or that came after the stored run's version of lmtrain, has its default.
+    defaults = {
+        f"{section}.{name}": argument.default
+        for section in SECTIONS
+        for name, argument in inspect.signature(import_target(settings[section]["_target_"])).parameters.items()
+    }
+    never_stored = {name: value for name, value in identity.items() if settings.revision == 1 and _is_path(name)}
+    return describe_changes(defaults | never_stored | stored, defaults | identity)
+
+
+def describe_changes(before: Values, now: Values) -> list[str]:
+    changed = [name for name in sorted(before | now) if before.get(name) != now.get(name)]
+    return [f"{name} was {before.get(name)} and is now {now.get(name)}" for name in changed]
+
+
+def revision_of(run_dir: str | None) -> int:
+    """Return the revision under which the run in the folder began, or today's for a new run."""
+    stored = read_versioned(user_path(run_dir) / RUN_FILE) if run_dir else {}
+    return stored.get("revision", 1) if stored else REVISION
+
+
+def _is_path(name: str) -> bool:
+    return name.endswith(("_path", ".path", "_dir")) or name == "data.tokenizer"
+
+
+def _identifying_value(name: str, value: Any) -> Any:
+    """Identify a file that a user's own network or data reads by its content, and any other value as written."""
+    is_input = _is_path(name) and name.startswith(("model.", "data.")) and isinstance(value, str)
+    if is_input and os.path.isfile(user_path(value)):  # noqa: PTH113 (pathlib's raises on a name that is too long)
+        return f"a file with the digest {file_digest(user_path(value))[:12]}"
+    return json.loads(json.dumps(value))

@@ -1,0 +1,90 @@
+"""Overrides as people type them, turned into what Hydra's grammar takes."""
+
+import glob
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from hydra.core.override_parser.types import Quote, QuotedString
+
+from lmtrain.core.settings import suggestion
+from lmtrain.errors import UserError
+from lmtrain.files.paths import StrPath, make_importable, user_path
+from lmtrain.tasks import TASKS
+
+# The wheel has conf/ inside the package, and a checkout has it at the top.
+CONF = next(path for path in (Path(__file__).parents[1] / "conf", Path(__file__).parents[3] / "conf") if path.is_dir())
+
+_VERBATIM = {
+    f"data.{name}"
+    for name in "hub subset split text_column source_lang target_lang columns symbol timezone tokenizer".split()  # noqa: SIM905
+}
+
+
+def choices(group: str) -> list[str]:
+    return sorted(file.stem for file in (CONF / group).glob("*.yaml"))
+
+
+def groups() -> list[str]:
+    return [folder.name for folder in CONF.iterdir() if folder.is_dir()]
+
+
+def use_config_dir(config_dir: StrPath) -> Path:
+    """Check a user's folder of configs, and make the code in it importable."""
+    folder = make_importable(config_dir)
+    for file in folder.glob("*/*.yaml"):
+        if (CONF / file.relative_to(folder)).exists() and not folder.samefile(CONF):
+            raise UserError(f"{file} has the name of a built-in config, which Hydra would use instead. Rename it.")
+    return folder
+
+
+def _is_verbatim(key: str) -> bool:
+    """Whether the setting's value is text that may hold anything, as a path or `train[:5%]` does."""
+    names_a_model = key == "init_from" or any(key == stage.name for task in TASKS.values() for stage in task.stages)
+    return names_a_model or key.endswith(("_path", ".path", "_dir")) or key in _VERBATIM
+
+
+def asks_for_sweep(arguments: list[str]) -> bool:
+    """Whether the command line starts a sweep."""
+    if {"-c", "--cfg", "-h", "--help", "-i", "--info"} & {*arguments}:  # these only print
+        return False
+    return any(re.fullmatch(r"-m|--multirun|hydra.mode=MULTIRUN|\+?sweep=.*", argument) for argument in arguments)
+
+
+def for_hydra(arguments: list[str], sweep: bool = False) -> list[str]:
+    """Quote the paths, and add `++` so that every setting reaches our own check, which knows more names than YAML."""
+    return [_rewrite(argument, sweep) for argument in arguments]
+
+
+def _rewrite(argument: str, sweep: bool) -> str:
+    key, equals, value = argument.partition("=")
+    if key in groups() and equals and re.fullmatch(r"null|true|false|[-.\d]*", value):  # Hydra wants text
+        raise unknown_choice(key, value, choices(key))
+    if not equals or key.startswith(("-", "~", "hydra")) or "/" in key or "@" in key or key.lstrip("+") in groups():
+        return argument
+    key = key.lstrip("+")
+    if _is_verbatim(key) and value != "null" and not re.fullmatch(r"(['\"]).*\1", value):  # unless quoted already
+        if not value:
+            raise UserError(f"{key} is empty. Give it a value, or leave the setting out.")
+        several = sweep and key not in ("run_dir", "data.columns") and not _exists(value)
+        value = ",".join(map(quote, value.split(",") if several else [value]))
+    return f"++{key}={value}"
+
+
+def as_override(name: str, value: Any) -> str:
+    return f"{name}={quote(value) if isinstance(value, str) else json.dumps(value)}"
+
+
+def quote(path: str) -> str:
+    return QuotedString(path.replace("${", "\\${"), Quote.single).with_quotes()  # `${` would start an interpolation
+
+
+def _exists(pattern: str) -> bool:
+    path = user_path(pattern)
+    return path.exists() or bool(glob.glob(str(path)))  # noqa: PTH207
+
+
+def unknown_choice(group: str, wrong: str | None, known: list[str]) -> UserError:
+    problem = f"There is no {group}={wrong}.{suggestion(wrong, known)}" if wrong else f"Say which {group} to use."
+    return UserError("\n".join([f"{problem} The choices are:", *(f"  {group}={name}" for name in known)]))

@@ -1,0 +1,107 @@
+"""A run's settings before and after they are resolved. Both forms are frozen, so a value is the same on every line."""
+
+from collections.abc import Iterator, Mapping
+from copy import deepcopy
+from dataclasses import dataclass, field
+from enum import Enum
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+from lmtrain.core.stored import TrainedModel
+from lmtrain.tasks import TASKS, Task
+
+Values = dict[str, Any]
+
+SECTIONS = ("model", "data", "optim", "schedule")  # each names what receives its settings in `_target_`
+BUDGETS = ("trainer.max_steps", "flops", "epochs", "epoch_limit")  # of the first three, the first that is set wins
+
+
+class Section(Mapping[str, Any]):
+    """Nested settings that cannot be changed. A dotted name reaches into a subsection."""
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        self._values: Values = values.to_dict() if isinstance(values, Section) else deepcopy(dict(values))
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._values and "." in name:
+            section, _, rest = name.partition(".")
+            return self[section][rest]
+        value = self._values[name]
+        return Section(value) if isinstance(value, dict) else deepcopy(value)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def __repr__(self) -> str:
+        return repr(self._values)
+
+    def to_dict(self) -> Values:
+        """Return a copy as plain data."""
+        return deepcopy(self._values)
+
+    def updated(self, changes: Mapping[str, Any]) -> "Section":
+        """Return a copy with other values under these dotted names."""
+        values = self.to_dict()
+        for name, value in changes.items():
+            *sections, last = name.split(".")
+            reduce(dict.__getitem__, sections, values)[last] = value.to_dict() if isinstance(value, Section) else value
+        return Section(values)
+
+
+class Origin(Enum):
+    """Where a setting, or the choice of a group such as `optim`, got its value."""
+
+    DEFAULT = "conf/"
+    EXPERIMENT = "an experiment in conf/"
+    USER = "a YAML file of the user's own"
+    PRESET = "debug= or sweep="
+    TYPED = "the command line"
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the user asked for, as Hydra composed it."""
+
+    experiment: str
+    values: Section
+    origins: Mapping[str, Origin]  # by dotted name
+    config_dir: Path | None = None
+    stages: Mapping[str, "Request"] = field(default_factory=dict)  # each stage's experiment, under the same `debug=`
+    swept: Mapping[str, Any] | None = None  # the settings that tell a sweep's job from the others; None outside one
+
+    def origin(self, name: str) -> Origin:
+        return self.origins.get(name, Origin.DEFAULT)
+
+    def is_typed(self, name: str) -> bool:
+        return self.origin(name) is Origin.TYPED
+
+    def is_given(self, name: str) -> bool:
+        """Whether the user set it, on the command line or in YAML of their own. No default may then replace it."""
+        return self.origin(name) in (Origin.USER, Origin.TYPED)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A request once it is checked and completed from the models that it names. `auto` values are still `auto`."""
+
+    experiment: str
+    kind: str
+    values: Section
+    source: TrainedModel | None  # the model in `init_from`
+    parts: Mapping[str, TrainedModel]  # the trained models that the task builds on, by the names of their stages
+    stages: Mapping[str, "Settings"]  # the runs that have to train the other parts first
+    swept: Mapping[str, Any]
+    revision: int  # of the rules under which the run began: see `identity.REVISION`
+    is_stage: bool = False
+
+    @property
+    def task(self) -> Task:
+        return TASKS[self.kind]
+
+    def __getitem__(self, name: str) -> Any:
+        """Return a setting or a section by its dotted name."""
+        return self.values[name]

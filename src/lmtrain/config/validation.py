@@ -1,0 +1,165 @@
+"""Checking an experiment's settings against the signatures that receive them, before anything else happens."""
+
+import inspect
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, make_dataclass
+from typing import Any, Literal
+
+from lightning import LightningDataModule, Trainer
+
+from lmtrain.config.overrides import groups
+from lmtrain.config.settings import SECTIONS, Origin, Request, Section, Values
+from lmtrain.config.trainer import EarlyStopping, resolve_hardware, trainer_setting_names
+from lmtrain.core.build import import_target
+from lmtrain.core.data import TaskData
+from lmtrain.core.settings import (
+    Count,
+    Natural,
+    Positive,
+    checked,
+    flatten,
+    is_plain,
+    parameters,
+    setting_names,
+    suggestion,
+)
+from lmtrain.errors import UserError
+from lmtrain.tasks import TASKS, Stage, Task
+
+ADDITIONS = ("callbacks", "loggers")  # Lightning's own, under any names, checked when they are built
+_FOR_OTHER_NAMES = {
+    "trainer.max_epochs": "epochs",
+    "trainer.val_check_interval": "eval_every",
+    "optim.learning_rate": "optim.lr",
+}
+
+
+@dataclass(frozen=True)
+class TopLevel:
+    """The names and ranges of the settings outside any section. `conf/config.yaml` has their defaults."""
+
+    module: str
+    run_dir: str | None
+    init_from: str | None
+    seed: Natural
+    epochs: Positive | None
+    flops: Positive | None
+    epoch_limit: Positive | None
+    eval_every: Count | Literal["epoch"]
+    checkpoint_every: Count | Literal["epoch"]
+    compile: Literal["auto"] | bool
+
+
+def find_task(values: Mapping[str, Any]) -> Task:
+    """Return the entry of the table of tasks whose module, config and data the experiment's own extend."""
+    values = _with_module(Section(values))
+    module, config = import_target(values["module"]), import_target(values["model._target_"])
+    module_base = _nearest_base(module, {task.module for task in TASKS.values()})
+    config_base = _nearest_base(config, {task.config for task in TASKS.values()})
+    if module_base is None:
+        raise UserError(f"{values['module']} must be a LightningModule, such as a subclass of lmtrain.custom.Module.")
+    data = import_target(values["data._target_"])
+    for task in TASKS.values():
+        if (task.module, task.config) == (module_base, config_base) and _extends(data, import_target(task.data)):
+            return task
+    if not _extends(data, LightningDataModule):
+        raise UserError(f"{values['data._target_']} must be a LightningDataModule, such as lmtrain.custom.Data.")
+    raise UserError("That model= or data= belongs to another experiment. Choose it with experiment= instead.")
+
+
+def validate_settings(request: Request) -> Section:
+    """Refuse an unknown name or a value out of range, and return the values in the types of their arguments."""
+    task = find_task(request.values)
+    values = _choose_scratch_or_fine_tune(_with_module(request.values))
+    targets = {name: import_target(values[f"{name}._target_"]) for name in SECTIONS}
+    targets |= {"trainer": resolve_hardware, "early_stopping": EarlyStopping}
+    top_level = [TopLevel, *map(_settings_of, task.stages), *([import_target(task.options)] if task.options else [])]
+    known = {name for target in top_level for name in parameters(target)}
+    known |= {name for section, target in targets.items() for name in setting_names(target, f"{section}.")}
+    known |= {f"trainer.{name}" for name in trainer_setting_names()}
+    if issubclass(targets["data"], TaskData):
+        known.discard("data.seed")  # it gets the run's
+
+    plain = values.to_dict()
+    for name in flatten(values):
+        section = name.partition(".")[0]
+        if _is_known(name, known) or section in ADDITIONS or _takes_any_name(section, targets):
+            continue
+        if request.origin(name) is not Origin.PRESET or section not in SECTIONS:
+            raise _unknown(name, known)
+        del plain[section][name.partition(".")[2]]  # `debug=smoke` shrinks only what the network has
+    _refuse_missing(plain, TopLevel, "")
+    for target in top_level:
+        plain = _converted(target, plain, "")
+    for section, target in targets.items():
+        _refuse_missing(plain[section] | ({"seed": 0} if section == "data" else {}), target, f"{section}.")
+        plain[section] = _converted(target, plain[section], f"{section}.")
+    return Section(plain)
+
+
+def _with_module(values: Section) -> Section:
+    """Let a plain LightningModule, which is both the module and the model, be named in either place."""
+    module, model = values.get("module"), values.get("model") or Section({})
+    if not (module or "_target_" in model) or "_target_" not in (values.get("data") or {}):
+        raise UserError("The experiment needs a module or a model._target_, and a data._target_. Add what is missing.")
+    model = model.updated({"_target_": model.get("_target_", module)})
+    return values.updated({"module": module or model["_target_"], "model": model})
+
+
+def _nearest_base(target: Any, names: Collection[str | None]) -> str | None:
+    bases = (f"{base.__module__}.{base.__name__}" for base in getattr(target, "__mro__", ()))
+    return next((base for base in bases if base in names), None)
+
+
+def _extends(target: Any, base: type) -> bool:
+    return isinstance(target, type) and issubclass(target, base)
+
+
+def _settings_of(stage: Stage) -> type:
+    return make_dataclass("StageSettings", [(stage.name, str | None), (stage.steps_setting, Count | None)])
+
+
+def _choose_scratch_or_fine_tune(values: Section) -> Section:
+    """Pick one side of each setting that is given as `{scratch: ..., fine_tune: ...}`."""
+    side = "fine_tune" if values.get("init_from") else "scratch"
+    settings = {f"{section}.{name}": value for section in SECTIONS for name, value in values[section].items()}
+    return values.updated({name: value[side] for name, value in settings.items() if has_two_sides(value)})
+
+
+def has_two_sides(value: Any) -> bool:
+    return isinstance(value, Mapping) and value.keys() == {"scratch", "fine_tune"}
+
+
+def _is_known(name: str, known: set[str]) -> bool:
+    """Whether it is a setting, or lies within a section's argument that takes a whole mapping."""
+    parts = name.split(".")
+    return name.endswith("._target_") or name in known or ".".join(parts[:2]) in known
+
+
+def _takes_any_name(section: str, targets: Mapping[str, Any]) -> bool:
+    arguments = inspect.signature(targets[section]).parameters.values() if section in SECTIONS else ()
+    return any(argument.kind is argument.VAR_KEYWORD for argument in arguments)
+
+
+def _refuse_missing(values: Values, target: Any, prefix: str) -> None:
+    arguments = inspect.signature(target).parameters
+    for name in parameters(target):
+        if name not in values and arguments[name].default is inspect.Parameter.empty:
+            raise UserError(f"The setting {prefix}{name} is missing, and has no default. Give it a value.")
+
+
+def _converted(target: Any, values: Values, prefix: str) -> Values:
+    """Convert the values, but for those that would not be plain data, such as a Path. Building converts those."""
+    return {name: value if is_plain(value) else values[name] for name, value in checked(target, values, prefix).items()}
+
+
+def _unknown(name: str, known: set[str]) -> UserError:
+    section, _, last = name.rpartition(".")
+    if name in _FOR_OTHER_NAMES:
+        return UserError(f"There is no setting {name}. Did you mean {_FOR_OTHER_NAMES[name]}?")
+    if section == "trainer" and last in parameters(Trainer):
+        return UserError(f"{name} cannot be set: the budget, the batch order and the checkpoints rest on it.")
+    siblings = sorted(other.rpartition(".")[2] for other in known if other.rpartition(".")[0] == section)
+    listing = f"\n{section or 'The top level'} takes: {', '.join(siblings)}." if siblings else ""
+    nearest = suggestion(name, known if section else {*known, *groups()})
+    return UserError(f"There is no setting {name}.{nearest}{listing}")

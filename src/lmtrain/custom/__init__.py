@@ -1,0 +1,44 @@
+"""A network of your own. With these two base classes it gets the run folder, exact resume, devices and sweeps.
+
+A plain LightningModule and LightningDataModule train too, through the adapters in `plain.py`.
+"""
+
+from typing import Any
+
+from torch import nn
+
+from lmtrain.core.data import TaskData, TensorData
+from lmtrain.core.module import MeanLosses, TaskModule
+from lmtrain.core.optim import OptimizerFactory
+from lmtrain.core.schedules import ScheduleFactory
+from lmtrain.custom.trained import TrainedNetwork
+
+__all__ = ["Data", "Module"]
+
+Data = TensorData
+
+
+class Module(TaskModule):
+    """A LightningModule around the network that `model._target_` builds.
+
+    Write `losses`. Each term that it returns is charted and scored, and the lowest `val/loss` picks the best
+    checkpoint. A term called `baseline_loss` is shown beside it, under the name in `baseline`.
+
+    Example:
+        >>> class Classifier(custom.Module):
+        ...     def losses(self, batch):
+        ...         x, label = batch
+        ...         return {"loss": F.cross_entropy(self.network(x), label)}
+    """
+
+    recipe: dict[str, Any] | None = None  # the settings that built it, once a run has set them
+
+    def __init__(self, network: nn.Module, optimizer: OptimizerFactory, schedule: ScheduleFactory, seed: int) -> None:
+        super().__init__(network, MeanLosses(), optimizer, schedule, seed)
+
+    def has_steady_shapes(self, data: TaskData) -> bool:
+        """Override this to return True if your batches and routes never change shape, so that `auto` compiles."""
+        return False
+
+    def trained_model(self) -> TrainedNetwork:
+        return TrainedNetwork(self.network, self.data.record(), self.recipe)

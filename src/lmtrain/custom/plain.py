@@ -1,0 +1,203 @@
+"""Adapters for a plain LightningModule and LightningDataModule.
+
+Lightning gets the user's own objects, so their hooks, logging and optimisers work as under any Trainer. The adapters
+only answer what a run asks about them.
+"""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from lightning import Callback, LightningDataModule, LightningModule, Trainer, seed_everything
+from lightning.fabric.utilities.data import sized_len
+from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
+
+from lmtrain.core.build import Values, build_section
+from lmtrain.core.data import TaskData
+from lmtrain.core.module import MeanLosses, Step, TaskModule
+from lmtrain.core.optim import adamw
+from lmtrain.core.schedules import constant
+from lmtrain.core.settings import is_plain
+from lmtrain.custom.trained import TrainedNetwork
+from lmtrain.errors import UserError
+from lmtrain.files.digests import digest
+
+_SPLIT = "(?:val|valid|validation|test)"
+
+
+@dataclass(frozen=True)
+class Options:
+    """The top-level settings of an experiment with a plain LightningModule."""
+
+    monitor: str = "val_loss"  # the logged metric that picks the best checkpoint
+    monitor_mode: Literal["min", "max"] = "min"
+
+
+class PlainData(TaskData):
+    """The adapter of a plain LightningDataModule.
+
+    It keeps the settings and not the data module, so that each rank builds its own and none has to be pickled.
+    """
+
+    is_one_epoch = False
+    locations = ()  # nothing fingerprints this data, so its paths are part of the run's identity
+
+    def __init__(self, section: Values, seed: int) -> None:
+        self._section, self.seed = section, seed
+        probe = self._build()
+        probe.trainer = Trainer(accelerator="cpu", plugins=[LightningEnvironment()], logger=False)
+        if not is_overridden("val_dataloader", probe):
+            raise UserError(f"{section['_target_']} has no val_dataloader. Add one: validation picks the best model.")
+        probe.prepare_data()
+        probe.setup("fit")
+        loader = probe.train_dataloader()
+        super().__init__(getattr(loader, "batch_size", None) or 1, 0, 0, 0, seed)
+        self._batches_in_epoch = (sized_len(loader) or 0) if isinstance(loader, DataLoader) else 0  # 0: unknown
+        examples = (sized_len(loader.dataset) or 0) if self._batches_in_epoch else 0
+        self._sizes = {"train": examples, "val": 0} | ({"test": 0} if is_overridden("test_dataloader", probe) else {})
+        self._datamodule: LightningDataModule | None = None
+
+    @property
+    def splits(self) -> Mapping[str, Any]:
+        """Stand-ins, which say only which splits there are and how long training's is."""
+        return {name: range(size) for name, size in self._sizes.items()}
+
+    def record(self) -> dict[str, Any]:
+        return {"fingerprint": digest(self._sizes["train"], 12), "examples": self._sizes["train"]}
+
+    def describe(self) -> list[str]:
+        size = f"{self._sizes['train']:,}" if self._sizes["train"] else "an unknown number of"
+        return [f"Data: {self._section['_target_']}, with {size} training examples"]
+
+    def examples_per_step(self) -> float:
+        batches = self.batches_per_step or 1
+        if not self._sizes["train"]:
+            return self.batch_size * batches
+        return self._sizes["train"] / math.ceil(self._batches_in_epoch / batches)  # an epoch's last step may be short
+
+    def loss_weight(self, micro_batch: int) -> float:
+        return 1.0
+
+    def for_trainer(self) -> LightningDataModule:
+        self._datamodule = self._datamodule or self._build()
+        # Lightning calls `setup` for each stage. A `random_split` in it must be the same each time, on every rank.
+        seed_everything(self.seed, verbose=False)
+        return self._datamodule
+
+    def _build(self) -> LightningDataModule:
+        seed_everything(self.seed, verbose=False)
+        return build_section(self._section)
+
+
+class PlainModule(TaskModule):
+    """The adapter of a plain LightningModule, which is its `network`."""
+
+    recipe: dict[str, Any] | None = None
+
+    def __init__(self, module: nn.Module, options: Options, seed: int) -> None:
+        super().__init__(module, MeanLosses(), adamw(), constant(), seed)  # Lightning never asks for those three
+        if not is_overridden("validation_step", module):
+            raise UserError(f"{type(module).__name__} has no validation_step. Add one that logs {options.monitor}.")
+        self.monitor = _without_split(options.monitor)
+        self.monitor_rises = self.headline_rises = options.monitor_mode == "max"
+
+    def losses(self, batch: Any) -> dict[str, Tensor]:
+        raise UserError("flops= needs a subclass of lmtrain.custom.Module. Set trainer.max_steps or epochs instead.")
+
+    def has_steady_shapes(self, data: TaskData) -> bool:
+        return False
+
+    def trained_model(self) -> TrainedNetwork:
+        return TrainedNetwork(self.network, self.data.record(), self.recipe, "lightning_module")
+
+    def for_trainer(self) -> tuple[LightningModule, list[Callback]]:
+        assert isinstance(self.network, LightningModule)
+        return self.network, [_PlainModuleObserver(self)]
+
+
+class _PlainModuleObserver(Callback):
+    """A callback that records a plain module's steps and scores, as a `TaskModule` does in its own hooks."""
+
+    def __init__(self, adapter: PlainModule) -> None:
+        self.adapter = adapter
+        self._logged: dict[str, float] = {}  # by the latest validation, under the user's own names
+        self._before_validation: dict[str, Tensor] = {}
+        self._loss = torch.zeros(())  # since the last optimiser step
+        self._first_step = 0
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"logged": self._logged}
+
+    def on_load_checkpoint(self, trainer: Trainer, _: Any, checkpoint: dict[str, Any]) -> None:
+        self._logged, self._first_step = checkpoint["callbacks"][self.state_key]["logged"], checkpoint["global_step"]
+
+    def on_save_checkpoint(self, trainer: Trainer, _: Any, checkpoint: dict[str, Any]) -> None:
+        for key in {"hyper_parameters", "datamodule_hyper_parameters"} & checkpoint.keys():
+            # A checkpoint is read without running code, so it cannot hold a Path, a network or a function.
+            checkpoint[key] = {name: value for name, value in checkpoint[key].items() if is_plain(value)}
+        checkpoint.update(self.adapter.trained_model().record())
+
+    def on_fit_start(self, trainer: Trainer, _: Any) -> None:
+        """Seed by the step and the rank, so that a resume does not repeat the first epoch's shuffle and dropout."""
+        sequence = np.random.SeedSequence([self.adapter.seed, self._first_step, trainer.global_rank])
+        torch.manual_seed(int(sequence.generate_state(1)[0]))
+
+    def on_train_start(self, trainer: Trainer, _: Any) -> None:
+        """Give back the latest scores, which a scheduler such as ReduceLROnPlateau needs right after a resume."""
+        trainer.callback_metrics.update({name: torch.tensor(score) for name, score in self._logged.items()})
+
+    def on_train_batch_start(self, *_: Any) -> None:
+        self.adapter.finished_step = None
+
+    def on_before_backward(self, trainer: Trainer, _: Any, loss: Tensor) -> None:
+        scaler = getattr(trainer.precision_plugin, "scaler", None)  # fp16 has scaled the loss already
+        self._loss = self._loss + loss.detach().float().mean() / (scaler.get_scale() if scaler else 1)
+
+    def on_before_optimizer_step(self, trainer: Trainer, _: Any, optimizer: Optimizer) -> None:
+        gradients = [weight.grad for group in optimizer.param_groups for weight in group["params"]]
+        norm = nn.utils.get_total_norm([grad for grad in gradients if grad is not None and not grad.is_sparse])
+        loss, self._loss = trainer.strategy.reduce(self._loss), torch.zeros(())
+        self.adapter.finished_step = Step({"loss": loss.item()}, norm.item(), float(optimizer.param_groups[0]["lr"]))
+        if self.adapter.finished_step.skipped:
+            optimizer.zero_grad()
+
+    def on_validation_start(self, trainer: Trainer, pl_module: Any) -> None:
+        """Set aside what training has logged, because Lightning keeps the metrics of all stages together."""
+        self._before_validation = dict(trainer.callback_metrics)
+        trainer.callback_metrics.clear()
+
+    on_test_start = on_validation_start
+
+    def on_validation_end(self, trainer: Trainer, _: Any) -> None:
+        self._collect_scores(trainer, "val")
+        if f"val/{self.adapter.monitor}" not in self.adapter.scores:
+            raise UserError(
+                f"validation_step logs {', '.join(self._logged) or 'nothing'}, and no val_{self.adapter.monitor}. "
+                "Name the metric that picks the best checkpoint in monitor=, with monitor_mode=max if higher is better."
+            )
+
+    def on_test_end(self, trainer: Trainer, _: Any) -> None:
+        self._collect_scores(trainer, "test")
+
+    def _collect_scores(self, trainer: Trainer, split: str) -> None:
+        """Average each score over the ranks, which must agree on the best checkpoint even without `sync_dist`."""
+        metrics, device = trainer.callback_metrics, trainer.strategy.root_device
+        self._logged = {
+            name: trainer.strategy.reduce(metrics[name].to(device, torch.float32, copy=True)).item()
+            for name in sorted(metrics)
+        }
+        self.adapter.scores = {f"{split}/{_without_split(name)}": score for name, score in self._logged.items()}
+        metrics.update(self._before_validation | metrics)
+
+
+def _without_split(name: str) -> str:
+    """Turn `val_loss`, `val/loss` or `loss/val` into `loss`."""
+    return re.sub(rf"^{_SPLIT}[_/.-]|[_/.-]{_SPLIT}$", "", name)

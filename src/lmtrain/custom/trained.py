@@ -1,0 +1,135 @@
+"""A trained network of the user's own: what `lmtrain.load` returns for one."""
+
+import re
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+import yaml
+from lightning import Trainer
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch import nn
+
+from lmtrain.core.build import import_target
+from lmtrain.core.data import TaskData
+from lmtrain.core.settings import targets_in
+from lmtrain.core.stored import RECORD_FILE, RUN_FILE, TrainedModel, scored_on
+from lmtrain.errors import UserError, as_user_error
+
+# Scoring takes no optimiser step, so it need not import an optimiser that the run's files name.
+_NO_TRAINING = {
+    "optim": {"_target_": "lmtrain.core.optim.adamw"},
+    "schedule": {"_target_": "lmtrain.core.schedules.constant"},
+}
+
+
+class TrainedNetwork(TrainedModel):
+    """A network of your own, with its best weights. Call it as you would call the network.
+
+    Attributes:
+        network: What `model._target_` built, or your plain LightningModule, in evaluation mode.
+
+    Example:
+        >>> model = lmtrain.load("runs/spirals", config_dir="examples/spirals")
+        >>> model(torch.tensor([[0.5, 1.0]])).argmax(-1)
+    """
+
+    def __init__(
+        self, network: nn.Module, data: dict[str, Any], recipe: dict[str, Any] | None, kind: str = "custom"
+    ) -> None:
+        super().__init__(network, data)
+        self.recipe, self.kind = recipe, kind
+
+    @classmethod
+    def open(cls, record: dict[str, Any], path: Path, config_dir: Path | None) -> Self:
+        """Import only what the user's own YAML names too, so that a model's files can never choose what runs."""
+        if config_dir is None:
+            raise UserError(
+                f"{path} holds a network of your own. Name the folder of its experiment and code: "
+                "config_dir= in Python, or --config-dir to a command."
+            )
+        recipe, allowed = record.get("recipe") or _recipe_of_run(path), _targets_named_in(config_dir)
+        for target in (str(recipe.get("module")), *targets_in(recipe)):
+            if target not in allowed and not _is_our_data(target):
+                raise UserError(
+                    f"{path} needs {target}, which no YAML file in {config_dir} names, so it is not imported. "
+                    "Name the folder that it was trained with, or add that name to its experiment."
+                )
+        return super().open(record | {"recipe": recipe}, path, config_dir)
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> Self:
+        from lmtrain.custom.build import build_network  # which imports this file
+
+        return cls(build_network(record["recipe"]), record["data"], record["recipe"], record["kind"])
+
+    def network_config(self) -> dict[str, Any]:
+        return {"class": type(self.network).__name__}
+
+    def record(self) -> dict[str, Any]:
+        return super().record() | {"recipe": self.recipe}
+
+    def inherited_settings(self) -> dict[str, dict[str, Any]]:
+        return {}  # which of a user's settings are sizes is unknown, so a mismatch shows in the weights
+
+    @torch.no_grad()
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        return self.network(*arguments, **options)
+
+    def evaluate(self, source: None = None) -> dict[str, Any]:
+        """Score the model on the test split of its own data module, or else on the validation split.
+
+        Args:
+            source: Must be None, because only your data module knows how to read your data.
+
+        Returns:
+            Each metric of your module by its name, and the `split`.
+
+        Example:
+            >>> model.evaluate()["loss"]
+        """
+        from lmtrain.custom.build import build_data, build_module  # which imports this file
+
+        if source is not None:
+            raise UserError("A network of your own is scored on its own data module. Leave out the file.")
+        values = {**(self.recipe or {}), **_NO_TRAINING}
+        data = self.reread_data(lambda: build_data(values), lambda found: found.record()["fingerprint"])
+        module = build_module(values, data, {})
+        module.data = data
+        module.start_from(self)
+        lightning_module, callbacks = module.for_trainer()
+        trainer = Trainer(accelerator="cpu", callbacks=callbacks, logger=False, enable_progress_bar=False)
+        split = "test" if "test" in data.splits and is_overridden("test_step", lightning_module) else "val"
+        (trainer.test if split == "test" else trainer.validate)(lightning_module, data.for_trainer(), verbose=False)
+        return {name.partition("/")[2]: score for name, score in module.scores.items()} | {"split": split}
+
+    def describe(self, metrics: dict[str, Any]) -> str:
+        scores = ", ".join(f"{name} {score:.4g}" for name, score in metrics.items() if name != "split")
+        return f"On {scored_on(metrics, 'this data')} the model scores: {scores}."
+
+
+def _recipe_of_run(path: Path) -> dict[str, Any]:
+    """Read the recipe from the run's `config.yaml`, because the first release stored none with the weights."""
+    config = path.absolute().parents[1 if path.is_file() else 0] / "config.yaml"
+    remedy = "Name its whole run folder, or build the network and load model.safetensors into it."
+    with as_user_error(f"{path} does not say how its network was built", remedy):
+        settings = yaml.safe_load(config.read_bytes())
+        return {name: settings[name] for name in ("module", "model", "data", "seed")}
+
+
+def _targets_named_in(config_dir: Path) -> set[str]:
+    targets: set[str] = set()
+    for file in (file for group in ("experiment", "model", "data") for file in config_dir.glob(f"{group}/*.yaml")):
+        if not any(
+            (file.parent / name).exists() for name in (RUN_FILE, RECORD_FILE)
+        ):  # a model's own files do not count
+            with as_user_error(f"Cannot read {file}", "Fix it.", OSError, yaml.YAMLError):
+                content = yaml.safe_load(file.read_bytes())
+            targets |= {*targets_in(content), *([str(content["module"])] if "module" in (content or {}) else [])}
+    return targets
+
+
+def _is_our_data(target: str) -> bool:
+    """Whether it is a built-in data module, which an experiment chooses with `data=` and so never names."""
+    found = import_target(target) if re.fullmatch(r"lmtrain\.\w+\.data\.\w+", target) else None
+    return isinstance(found, type) and issubclass(found, TaskData)

@@ -1,0 +1,68 @@
+"""Finding the files that a user names."""
+
+import glob
+import os
+import sys
+from collections.abc import Collection
+from pathlib import Path
+
+from lmtrain.errors import UserError
+
+StrPath = str | os.PathLike[str]
+
+_OUR_OWN = {"run.json", "lmtrain.json", "train.bin"}  # these mark a run, an export and a token cache
+
+
+def user_path(path: StrPath) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib's raises on a name such as ~draft)
+
+
+def absolute(path: str | None) -> str | None:
+    """Make a path absolute for a stored record, where it must hold from any working folder."""
+    return path and str(user_path(path).absolute())
+
+
+def find_files(pattern: StrPath, suffixes: Collection[str]) -> list[Path]:
+    """Return the file itself, a folder's files with one of the suffixes, or a glob's matches."""
+    path = user_path(pattern)
+    if path.is_dir():
+        files = [file for file in path.iterdir() if file.name.lower().endswith(tuple(suffixes)) and file.name[0] != "."]
+        if not files:
+            raise UserError(f"The folder {path} holds no {' or '.join(suffixes)} file. Name a file or a glob instead.")
+    elif path.exists():  # before globbing, as a file's name may hold a bracket
+        files = [path]
+    else:
+        files = [Path(name) for name in glob.glob(str(path), recursive=True) if Path(name).is_file()]  # noqa: PTH207
+        if not files:
+            raise UserError(f"There is no file {path}. Check the path; a relative one starts from {Path.cwd()}.")
+    return sorted(files)
+
+
+def files_below(folder: Path) -> list[Path]:
+    """Return the files in a folder and its subfolders, without hidden files and lmtrain's own folders."""
+    found = []
+    for parent, children, names in os.walk(folder):
+        ours = bool(_OUR_OWN.intersection(names)) and Path(parent) != folder
+        children[:] = [] if ours else [name for name in children if name[0] != "."]
+        found += [Path(parent, name) for name in names if name[0] != "." and not ours]
+    return sorted(found)
+
+
+def listing(files: list[Path]) -> str:
+    return ", ".join(file.name for file in files[:8]) + (f" and {len(files) - 8:,} more" if len(files) > 8 else "")
+
+
+def suffix_of(path: Path) -> str:
+    """Return the suffix that tells the file's format, in lower case and without `.gz`."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def make_importable(config_dir: StrPath) -> Path:
+    """Let this process, and those that it starts, import the code in a user's folder of configs."""
+    folder = user_path(config_dir).absolute()
+    if not folder.is_dir():
+        raise UserError(f"There is no folder {folder}. Give --config-dir one that holds experiment/NAME.yaml.")
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(folder)]))
+    return folder

@@ -1,0 +1,97 @@
+"""Which of a corpus's files belong to the training, validation and test split."""
+
+import logging
+import os
+import re
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from lmtrain.errors import UserError
+from lmtrain.files.paths import listing
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+SPLITS = ("train", "val", "test")
+SPLIT_NAMES = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "dev", "eval"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+
+
+@dataclass(eq=False)
+class CorpusLocation:
+    """The settings that say where a corpus comes from."""
+
+    path: str | None = None
+    val_path: str | None = None
+    test_path: str | None = None
+    hub: str | None = None
+    subset: str | None = None
+    split: str | None = None
+
+    @property
+    def held_out_paths(self) -> dict[str, str]:
+        """The validation and test paths that are given, by split."""
+        return {split: path for split, path in (("val", self.val_path), ("test", self.test_path)) if path}
+
+    def check_hub_settings(self) -> None:
+        if (self.split or self.subset) and not self.hub:
+            raise UserError("data.split and data.subset choose from a data.hub, and none is given. Leave them out.")
+
+
+def not_held_out(files: list[Path], held_out: Collection[Path], path: object) -> list[Path]:
+    """Return the files that are not among the held-out ones, and refuse to return none."""
+    taken = {file.resolve() for file in held_out}
+    if not (rest := [file for file in files if file.resolve() not in taken]):
+        raise UserError(
+            f"{path} is held out as well, so nothing is left to train on. Name other files for one of them."
+        )
+    return rest
+
+
+def by_split(files: list[Path], suffixes: Collection[str]) -> dict[str, list[Path]]:
+    """Group files by the split that they are named for.
+
+    Names must differ in the split alone, so that a story about a train is not taken for training data.
+    """
+    root = os.path.commonpath([file.absolute().parent for file in files])
+    labels = {file: label for file in files if (label := _label(file.absolute().relative_to(root), suffixes))}
+    families = defaultdict(set)
+    for split, family in labels.values():
+        families[family].add(split)
+    splits = defaultdict(list)
+    for file, (split, family) in labels.items():
+        if families[family] > {"train"} or (len(labels) == len(files) and families[family] == {"val", "test"}):
+            splits[split].append(file)
+
+    if not splits:
+        if {split for split, _ in labels.values()} > {"train"}:
+            held_out = listing([file for file, (split, _) in labels.items() if split != "train"])
+            log.warning(f"These are read as training text: {held_out}. If they are held out, set data.val_path.")
+        return {"train": files}
+    if others := sorted({*files}.difference(*splits.values())):
+        log.warning(f"Other files are named for the splits, so these are left out: {listing(others)}")
+    return dict(splits)
+
+
+def pick(parts: Mapping[str, T], split: str, path: object) -> T:
+    """Return one split of what the path holds, or all of it if it names no splits."""
+    if split not in parts and parts.keys() != {"train"}:
+        raise UserError(f"{path} has no {split} split, only {', '.join(parts)}. Name the files to use for it.")
+    return parts[split] if split in parts else parts["train"]
+
+
+def _label(path: Path, suffixes: Collection[str]) -> tuple[str, str] | None:
+    """Return the first split that the path names, and the words around it, without numbers or suffixes."""
+    for depth, part in enumerate(path.parts):
+        words = [word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+", part)]
+        if len(named := {SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES}) == 1:
+            rest = [word for word in words if word not in SPLIT_NAMES and f".{word}" not in (*suffixes, ".gz")]
+            return named.pop(), "/".join([*path.parts[:depth], *rest])
+    return None

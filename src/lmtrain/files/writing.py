@@ -1,0 +1,105 @@
+"""Writing files so that a crash never leaves half of one, and locking a folder."""
+
+import filecmp
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+from filelock import FileLock, Timeout
+
+from lmtrain.errors import UserError, as_user_error
+
+FORMULA_START = r"'*[=+\-@\t\r]"  # a spreadsheet would run a cell that starts so; an apostrophe keeps it text
+
+
+@contextmanager
+def atomic_write(path: Path) -> Iterator[IO[bytes]]:
+    """Write beside the target, sync, then rename: the target is always the old file or the whole new one."""
+    with _temporary(path, path.parent) as temporary:
+        with temporary.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+
+
+@contextmanager
+def atomic_folder(folder: Path, key_file: str) -> Iterator[Path]:
+    """Fill a temporary folder, then move its files in. Without `key_file`, readers take the folder for unfinished."""
+    with _temporary(folder, folder if folder.is_dir() else folder.parent) as temporary:
+        temporary.mkdir()
+        yield temporary
+        if not folder.exists():
+            temporary.rename(folder)
+            return
+        names = [str(file.relative_to(temporary)) for file in temporary.rglob("*") if file.is_file()]
+        _, different, missing = filecmp.cmpfiles(temporary, folder, names, shallow=False)
+        changed = {*different, *missing}
+        if len(changed) > 1:  # one rename cannot do it, and a mix of old and new files must never open
+            (folder / key_file).unlink(missing_ok=True)
+            changed.add(key_file)
+        for name in sorted(changed, key=key_file.__eq__):
+            (folder / name).parent.mkdir(exist_ok=True)
+            (temporary / name).replace(folder / name)
+
+
+@contextmanager
+def _temporary(target: Path, parent: Path) -> Iterator[Path]:
+    temporary = parent / f".{target.name}.{os.getpid()}.tmp"
+    try:
+        parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield temporary
+        finally:
+            _remove(temporary)
+    except OSError as error:
+        raise UserError(
+            f"Cannot write {target}: {error.strerror}. Check the path, its permissions and the disk."
+        ) from error
+
+
+def clear_temporaries(folder: Path) -> None:
+    """Remove the temporary files that a killed process left. The caller must hold the lock."""
+    for path in folder.glob(".*.tmp"):
+        if re.search(r"\.\d+\.tmp$", path.name):
+            _remove(path)
+
+
+def _remove(path: Path) -> None:
+    shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keep other processes from training in the folder. The system frees the lock when its process dies."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(folder / ".lock").acquire(blocking=False)
+    except Timeout:
+        raise UserError(f"Another process is training in {folder}. Wait for it, or set another run_dir.") from None
+    except OSError as error:
+        raise UserError(f"Cannot use {folder} as a run folder: {error.strerror}. Set another run_dir.") from error
+    with lock:
+        yield
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic_write(path) as file:
+        file.write(text.encode())
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    write_text(path, json.dumps(content, indent=2, ensure_ascii=False) + "\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    with as_user_error(f"Cannot read {path}", "Restore it from a copy.", OSError, ValueError):
+        content = json.loads(path.read_bytes())
+    if not isinstance(content, dict):
+        raise UserError(f"{path} should hold one JSON object. Restore it from a copy.")
+    return content

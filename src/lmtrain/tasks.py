@@ -1,0 +1,119 @@
+"""The table of tasks: one entry for each kind of model. Training, loading and the command all look a kind up here.
+
+Classes are named by their import paths, so that reading the table imports no task, nor torch or Lightning.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A model that a task builds on, and keeps frozen. The task's module gets it as the argument `name`.
+
+    The setting `name` gives a trained one. Without it, the run first trains the experiment `kind` on the same data,
+    for `{name}_steps` steps, in the subfolder `name`.
+    """
+
+    name: str
+    kind: str
+
+    @property
+    def steps_setting(self) -> str:
+        return f"{self.name}_steps"
+
+
+@dataclass(frozen=True)
+class Task:
+    """A kind of model. An experiment may name subclasses of its config, module and data module."""
+
+    kind: str  # stored with each model
+    config: str | None  # extends core.config.ModelConfig. None: `model._target_` builds the network itself.
+    module: str  # extends core.module.TaskModule
+    data: str  # extends core.data.TaskData
+    trained: str  # extends core.stored.TrainedModel. These are the only classes that a model's files can lead to.
+    stages: tuple[Stage, ...] = ()
+    # The defaults for fine-tuning a model that another tool has pretrained. A section replaces the experiment's.
+    fine_tuning: Mapping[str, Any] = field(default_factory=dict)
+    recognises: Callable[[set[str]], bool] | None = None  # another tool's folder, by the keys of its config.json
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # by dotted name, in place of those in conf/
+    options: str | None = None  # a dataclass of further top-level settings
+    builder: str = "lmtrain.core.build"  # the Python module whose `build_data` and `build_module` make the objects
+
+
+_LANGUAGE_MODEL = Task(
+    "transformer_lm",
+    config="lmtrain.text.config.TransformerConfig",
+    module="lmtrain.text.modules.LanguageModule",
+    data="lmtrain.text.data.TextData",
+    trained="lmtrain.text.trained_causal.TrainedLanguageModel",
+)
+_OWN_NETWORK = Task(
+    "custom",
+    config=None,
+    module="lmtrain.core.module.TaskModule",
+    data="lightning.LightningDataModule",
+    trained="lmtrain.custom.trained.TrainedNetwork",
+    builder="lmtrain.custom.build",
+)
+
+_ENTRIES = (
+    replace(
+        _LANGUAGE_MODEL,
+        # Our own recipe, Muon at a high rate, makes a pretrained model worse, and at its size costs most of a step.
+        fine_tuning={
+            "optim": {"_target_": "lmtrain.core.optim.adamw", "lr": 1e-4, "betas": [0.9, 0.99], "weight_decay": 0.0}
+        },
+        recognises=lambda keys: "model_type" in keys,
+    ),
+    replace(_LANGUAGE_MODEL, kind="transformer_lm_classic", config="lmtrain.text.config.ClassicConfig"),
+    replace(
+        _LANGUAGE_MODEL,
+        kind="mor_lm",
+        config="lmtrain.text.config.RecursiveConfig",
+        module="lmtrain.text.modules.RecursiveModule",
+    ),
+    Task(
+        "transformer_mlm",
+        config="lmtrain.text.config.MaskedConfig",
+        module="lmtrain.text.modules.MaskedModule",
+        data="lmtrain.text.data.MaskedTextData",
+        trained="lmtrain.text.trained_masked.TrainedMaskedModel",
+    ),
+    Task(
+        "kline_predictor",
+        config="lmtrain.kline.predictor_config.PredictorConfig",
+        module="lmtrain.kline.predictor_module.PredictorModule",
+        data="lmtrain.kline.data.DatedKlineData",
+        trained="lmtrain.kline.predictor.trained.TrainedPredictor",
+        stages=(Stage("tokenizer", "kline_tokenizer"),),
+        recognises=lambda keys: "learn_te" in keys,
+    ),
+    Task(
+        "kline_tokenizer",
+        config="lmtrain.kline.tokenizer_config.TokenizerConfig",
+        module="lmtrain.kline.tokenizer_module.TokenizerModule",
+        data="lmtrain.kline.data.KlineData",
+        trained="lmtrain.kline.tokenizer.trained.TrainedTokenizer",
+        # Upstream has a default for every key, so its config may be empty.
+        recognises=lambda keys: not keys or not keys.isdisjoint({"d_in", "d_model", "n_enc_layers", "s1_bits", "beta"}),
+    ),
+    Task(
+        "seq2seq",
+        config="lmtrain.translation.config.TranslatorConfig",
+        module="lmtrain.translation.module.TranslationModule",
+        data="lmtrain.translation.data.TranslationData",
+        trained="lmtrain.translation.trained.TrainedTranslator",
+    ),
+    _OWN_NETWORK,
+    replace(
+        _OWN_NETWORK,
+        kind="lightning_module",
+        module="lightning.pytorch.core.module.LightningModule",
+        # A plain module was written for Lightning's own defaults.
+        defaults={"eval_every": "epoch", "trainer.gradient_clip_val": None, "trainer.precision": "32-true"},
+        options="lmtrain.custom.plain.Options",
+    ),
+)
+TASKS = {task.kind: task for task in _ENTRIES}

@@ -1,0 +1,204 @@
+"""From a person's text to cached tokens: read, filter, split, train a tokenizer, encode."""
+
+import hashlib
+import itertools
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from lmtrain.core.settings import Count, Natural, Positive, ShareBelowOne
+from lmtrain.errors import UserError
+from lmtrain.files.digests import file_digest
+from lmtrain.files.paths import absolute
+from lmtrain.files.splits import SPLITS, CorpusLocation, pick
+from lmtrain.files.text import split_at
+from lmtrain.files.writing import write_text
+from lmtrain.text import tokenizer
+from lmtrain.text.corpus import sample, sources
+from lmtrain.text.corpus.line_filter import LineFilter
+from lmtrain.text.corpus.readers import Document
+from lmtrain.text.corpus.sources import Source
+from lmtrain.text.corpus.spool import Spool
+from lmtrain.text.corpus.token_cache import cached
+from lmtrain.text.corpus.token_files import TokenFile, write_tokens
+from lmtrain.text.tokenizer import TextTokenizer
+
+log = logging.getLogger(__name__)
+
+Mode = Literal["packed", "lines", "documents"]
+_PATHS = ("path", "val_path", "test_path", "cache_dir")
+
+
+@dataclass
+class PreparedCorpus:
+    folder: Path
+    tokenizer: TextTokenizer
+    splits: dict[str, TokenFile]
+    origins: dict[str, str]  # of the splits that were not cut from the training text
+    fingerprint: str
+    token_counts: list[int]  # in the training split
+    dropped: dict[str, int]  # lines, by rule
+
+
+@dataclass(eq=False)
+class Corpus(CorpusLocation):
+    """Every setting that decides the tokens."""
+
+    text_column: str = "text"
+    encoding: str = "utf-8"
+
+    val_ratio: ShareBelowOne = 0.1
+    test_ratio: ShareBelowOne = 0.0
+    held_out_megabytes: Positive = 4.0  # the most that either ratio takes
+
+    tokenizer: str = "bpe"
+    vocab_size: Annotated[Count, Field(ge=257, le=2**20)] = 2048
+    min_frequency: Count = 2
+    tokenizer_min_chars: Natural = 0  # BPE learns from documents longer than this
+    tokenizer_megabytes: Positive = 10.0  # and from this much of them, which bounds its memory
+
+    mode: Mode = "packed"
+    filter: LineFilter = field(default_factory=LineFilter)
+    context: Annotated[Count, Field(ge=2)] = 128
+    cache_dir: str | None = None
+
+    def settings(self) -> dict[str, Any]:
+        """Return the settings as plain data, with absolute paths."""
+        settings = {setting.name: getattr(self, setting.name) for setting in fields(Corpus)}
+        paths = {name: absolute(settings[name]) for name in _PATHS}
+        return settings | paths | {"filter": asdict(self.filter)}
+
+    def prepare(self, given: TextTokenizer | None = None) -> PreparedCorpus:
+        """Return the cached tokens, after building them if need be. `given` replaces the tokenizer of the settings."""
+        if self.val_ratio + self.test_ratio >= 1:
+            raise UserError("data.val_ratio and data.test_ratio leave nothing to train on. Lower one of them.")
+        if self.mode != "lines" and self.filter != LineFilter():
+            log.warning(f"data.filter is for data.mode=lines, and does nothing to data.mode={self.mode}.")
+        if given is None and self.tokenizer != "bpe":
+            given = TextTokenizer.named(self.tokenizer)
+        self.check_hub_settings()
+        found = self._sources()
+        digests = {split: source.digest() for split, source in found.items()}
+        for split in found.keys() - {"train"}:
+            if digests[split] == digests["train"]:
+                raise UserError(
+                    f"{found[split].name} is the training text over again. Hold out other text for {split}."
+                )
+
+        def build(folder: Path) -> dict[str, Any]:
+            log.info(f"Turning {found['train'].name} into tokens")
+            notes = self._build(folder, found, given)
+            if digests != {split: source.digest() for split, source in found.items()}:
+                raise UserError("The text changed while it was being read. Run again once it is complete.")
+            return notes
+
+        unused = (*_PATHS, "tokenizer", "context")
+        settings = {name: value for name, value in self.settings().items() if name not in unused}
+        folder, notes = cached(self.cache_dir, [digests, settings, given and given.definition], build)
+        stored = TextTokenizer((folder / tokenizer.FILE).read_text("utf-8"))
+        splits = {split: TokenFile(folder / f"{split}.bin", stored.size, stored.end) for split in notes.pop("splits")}
+        return PreparedCorpus(folder, stored, splits, {split: source.name for split, source in found.items()}, **notes)
+
+    def _sources(self) -> dict[str, Source]:
+        held_out = {
+            split: pick(sources.from_path(path, self.text_column, self.encoding), split, path)
+            for split, path in self.held_out_paths.items()
+        }
+        if self.path:
+            taken = [file for source in held_out.values() for file in source.files]
+            parts = sources.from_path(self.path, self.text_column, self.encoding, without=taken)
+            return parts | {"train": pick(parts, "train", self.path)} | held_out
+        if self.hub:
+            return sources.from_hub(self.hub, self.subset, self.split, self.text_column) | held_out
+        return {"train": sources.from_texts(sample.CREDIT, sample.python_documentation())} | held_out
+
+    def _build(self, folder: Path, found: dict[str, Source], given: TextTokenizer | None) -> dict[str, Any]:
+        dropped: Counter[str] = Counter()
+        with ExitStack() as scratch:
+            spools, seen = dict[str, Spool](), set[str]()
+            for split in filter(found.__contains__, SPLITS):
+                documents = documents_of(found[split], self.mode, self.filter, seen, dropped)
+                spools[split] = Spool.write(scratch.enter_context(TemporaryFile(dir=folder)), documents)
+                self._refuse_empty(len(spools[split]), found[split].name, dropped)
+            spools = self._hold_out(spools)
+            chosen = given or self._train_tokenizer(spools["train"])
+            files = {}
+            for split, spool in spools.items():
+                files[split] = write_tokens(folder / f"{split}.bin", spool, chosen, self._token_rules(split, dropped))
+                self._refuse_empty(len(files[split]), f"the {split} split", dropped)
+        write_text(folder / tokenizer.FILE, chosen.definition)
+        content = "".join([chosen.definition, *(split + file_digest(file.path) for split, file in files.items())])
+        return {
+            "splits": list(files),
+            "fingerprint": hashlib.sha256(content.encode()).hexdigest()[:12],
+            "token_counts": files["train"].counts().tolist(),
+            "dropped": dropped,
+        }
+
+    def _hold_out(self, spools: dict[str, Spool]) -> dict[str, Spool]:
+        size, whole = spools["train"].size, self.mode != "packed"
+        for split, ratio in (("test", self.test_ratio), ("val", self.val_ratio)):
+            if split not in spools and (ratio or split == "val"):
+                wanted = min(ratio * size, self.held_out_megabytes * 1e6, spools["train"].size)
+                spools["train"], spools[split] = spools["train"].cut_off(wanted, whole)
+                if not (ratio and len(spools[split]) and len(spools["train"])):
+                    what = f"{len(spools['train']) + len(spools[split]):,} {self.mode}" if whole else f"{size:,} bytes"
+                    raise UserError(
+                        f"data.{split}_ratio={ratio:g} of {what} leaves no {'validation' if split == 'val' else split} "
+                        f"tokens, or none to train on. Give more text, another ratio, or data.{split}_path."
+                    )
+        return {split: spools[split] for split in SPLITS if split in spools}
+
+    def _train_tokenizer(self, spool: Spool) -> TextTokenizer:
+        if not (texts := list(spool.sample(self.tokenizer_megabytes * 1e6, self.tokenizer_min_chars))):
+            raise UserError(
+                f"No document has over {self.tokenizer_min_chars} characters, so the tokenizer has nothing to learn "
+                "from. Lower data.tokenizer_min_chars."
+            )
+        return TextTokenizer.train(texts, self.vocab_size, self.min_frequency)
+
+    def _token_rules(self, split: str, dropped: Counter[str]) -> Callable[[int], bool]:
+        kept = 0
+
+        def keep(tokens: int) -> bool:
+            nonlocal kept
+            if self.mode == "lines" and (rule := self.filter.broken_token_rule(tokens, kept)):
+                dropped[rule] += 1
+                return False
+            kept += split == "train"
+            return True
+
+        return keep
+
+    def _refuse_empty(self, amount: int, name: str, dropped: Counter[str]) -> None:
+        if not amount and (rules := dropped.keys() - {"blank"}):
+            raise UserError(
+                f"The filter left no line of {name}. Loosen data.filter.{max(rules, key=dropped.__getitem__)}, which "
+                f"dropped the most, or set it to null.\nLines dropped: {self.filter.report(dropped)}"
+            )
+        if not amount:
+            raise UserError(f"There is no text in {name}. Name a file that holds some.")
+
+
+def documents_of(
+    source: Source, mode: Mode, line_filter: LineFilter, seen: set[str], dropped: Counter[str]
+) -> Iterator[Document]:
+    """Yield the pieces of text that each get an end token: lines, paragraphs or whole documents."""
+    if mode == "lines":
+        lines = (line for document in source.documents() for line in split_at("\n", document))
+        yield from ([line] for line in line_filter.filter_lines(lines, seen, dropped))
+    elif mode == "documents" and source.is_one_text:  # its paragraphs, or its lines if hardly any are blank
+        chunks = iter(next(source.documents()))
+        start = next(chunks, "")
+        in_paragraphs = start.strip().count("\n\n") > start.count("\n") / 50
+        parts = split_at("\n\n" if in_paragraphs else "\n", itertools.chain([start], chunks))
+        yield from ([part.strip("\n")] for part in parts)
+    else:
+        yield from source.documents()

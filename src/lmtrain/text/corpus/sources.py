@@ -1,0 +1,90 @@
+"""Where text comes from: files, a `datasets` folder or the hub, each sorted into the splits that it has."""
+
+import hashlib
+import logging
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from lmtrain.errors import UserError
+from lmtrain.files import datasets
+from lmtrain.files.digests import file_digest
+from lmtrain.files.paths import StrPath, files_below, find_files, suffix_of, user_path
+from lmtrain.files.splits import by_split, not_held_out
+from lmtrain.text.corpus import readers
+from lmtrain.text.corpus.readers import Document
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Source:
+    name: str
+    documents: Callable[[], Iterator[Document]]
+    digest: Callable[[], str]  # of the content, as a file's size and time can stay the same when it changes
+    files: Collection[Path] = ()
+
+    @property
+    def is_one_text(self) -> bool:
+        return [readers.format_of(file) for file in self.files] == [".txt"]
+
+
+def from_texts(name: str, texts: Collection[Any]) -> Source:
+    return Source(name, lambda: readers.cell_documents(texts, name), lambda: _digest(repr(list(texts))))
+
+
+def from_path(path: StrPath, column: str, encoding: str, without: Collection[Path] = ()) -> dict[str, Source]:
+    """Return the text at a path, by split. Text that names no splits is all `train`."""
+    if datasets.is_saved(user_path(path)):
+        return _from_dataset(datasets.from_disk(user_path(path)), column, _digest_saved)
+    files = not_held_out(_text_files(path), without, path)
+    groups = by_split(files, readers.SUFFIXES)
+    return {split: _from_files(group, column, encoding) for split, group in groups.items()}
+
+
+def from_hub(name: str, subset: str | None, split: str | None, column: str) -> dict[str, Source]:
+    return _from_dataset(datasets.from_hub(name, subset, split), column, lambda part: part._fingerprint)
+
+
+def _text_files(path: StrPath) -> list[Path]:
+    folder, suffixes = user_path(path), readers.SUFFIXES
+    if not folder.is_dir():
+        return find_files(path, suffixes)
+    found = files_below(folder)
+    if not (files := [file for file in found if suffix_of(file) in suffixes]):
+        raise UserError(f"The folder {folder} holds no {', '.join(suffixes)} file. Name a file or a glob instead.")
+    if others := Counter(suffix_of(file) or "with no suffix" for file in {*found} - {*files}):
+        counts = ", ".join(f"{count:,} {suffix}" for suffix, count in sorted(others.items()))
+        log.warning(f"Files of {folder} that are left out: {counts}. A glob reads files of any name.")
+    return files
+
+
+def _from_files(files: list[Path], column: str, encoding: str) -> Source:
+    return Source(
+        name=str(files[0]) + (f" and {len(files) - 1:,} more" if len(files) > 1 else ""),
+        documents=lambda: (document for file in files for document in readers.read_documents(file, column, encoding)),
+        digest=lambda: _digest_files(files),
+        files=files,
+    )
+
+
+def _from_dataset(parts: datasets.Parts, column: str, digest: Callable[[Any], str]) -> dict[str, Source]:
+    return {
+        split: Source(name, partial(readers.dataset_documents, part, name, column), partial(digest, part))
+        for split, (name, part) in parts.items()
+    }
+
+
+def _digest_saved(part: Any) -> str:
+    return _digest_files([Path(file["filename"]) for file in part.cache_files])
+
+
+def _digest_files(files: list[Path]) -> str:
+    return _digest(" ".join(readers.format_of(path) + file_digest(path) for path in files))
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()

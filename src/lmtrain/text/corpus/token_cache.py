@@ -1,0 +1,71 @@
+"""The folder that keeps prepared text between runs."""
+
+import logging
+import os
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from lmtrain.core.stored import FORMAT_VERSION
+from lmtrain.errors import UserError
+from lmtrain.files.digests import digest
+from lmtrain.files.paths import user_path
+from lmtrain.files.writing import read_json, write_json
+
+log = logging.getLogger(__name__)
+
+_INDEX = "index.json"
+
+
+def cached(root: str | None, inputs: Any, build: Callable[[Path], dict[str, Any]]) -> tuple[Path, dict[str, Any]]:
+    """Return the folder that `build` fills for these inputs, and the notes that it gave. Only one process builds."""
+    key = digest([FORMAT_VERSION, inputs], 20)
+    folder = user_path(root or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "lmtrain")).absolute() / key
+    if not _is_whole(folder):
+        try:
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            with _lock(folder):
+                if not _is_whole(folder):
+                    _build(folder, build)
+        except OSError as error:
+            raise UserError(
+                f"Cannot write the token cache in {folder.parent}: {error.strerror}. Set another data.cache_dir."
+            ) from error
+    return folder, read_json(folder / _INDEX)["notes"]
+
+
+def _lock(folder: Path) -> FileLock:
+    lock = FileLock(folder.with_suffix(".lock"))
+    try:
+        with lock.acquire(blocking=False):
+            pass
+    except Timeout:
+        log.info(f"Waiting for another process to prepare {folder}")
+    return lock
+
+
+def _build(folder: Path, build: Callable[[Path], dict[str, Any]]) -> None:
+    partial = folder.with_suffix(".partial")
+    for stale in (folder, partial):
+        shutil.rmtree(stale, ignore_errors=True)
+    partial.mkdir()
+    try:
+        notes = build(partial)
+        write_json(partial / _INDEX, {"format_version": FORMAT_VERSION, "sizes": _sizes(partial), "notes": notes})
+        partial.rename(folder)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def _is_whole(folder: Path) -> bool:
+    try:
+        return read_json(folder / _INDEX)["sizes"].items() <= _sizes(folder).items()
+    except (UserError, KeyError):
+        return False
+
+
+def _sizes(folder: Path) -> dict[str, int]:
+    return {file.name: file.stat().st_size for file in folder.iterdir()}

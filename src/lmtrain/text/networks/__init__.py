@@ -1,0 +1,1 @@
+"""The Transformer, Mixture-of-Recursions and its routers, in plain torch."""

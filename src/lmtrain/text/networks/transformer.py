@@ -1,0 +1,170 @@
+"""The Transformer, causal or bidirectional.
+
+Shapes: B batch, T time, N the real tokens of a batch, packed row after row, D width, V vocabulary.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+
+from lmtrain.nn.attention import Rotation, Scope, rotary_frequencies, rotation_at
+from lmtrain.nn.block import Block
+from lmtrain.nn.cache import Cache
+from lmtrain.nn.fast.linear import linear
+from lmtrain.nn.fast.norm import RMSNorm
+from lmtrain.nn.packing import Packed, Packing
+from lmtrain.text.config import ClassicConfig, TextConfig, TransformerConfig
+
+Caches = defaultdict[int, Cache]  # by recursion. The first has every token, and a plain Transformer needs no other.
+
+
+@dataclass
+class Hidden:
+    """The last layer's states, and what a router has to say about them."""
+
+    states_ND: Tensor
+    penalty: Tensor | float = 0.0  # to add to the loss
+    terms: dict[str, Tensor] = field(default_factory=dict)  # single numbers that are worth a chart
+    depth_N: Tensor | None = None
+
+
+class TextNetwork(nn.Module):
+    """The base of the text networks. Rows are padded on the right, past `lengths_B`.
+
+    `hidden` and `logits` are separate, because few states need logits.
+    """
+
+    def __init__(self, config: TextConfig, vocab_size: int) -> None:
+        super().__init__()
+        self.config = config
+        self.vocab_size = vocab_size
+
+    def forward(self, tokens_BT: Tensor) -> Tensor:
+        """Return the logits (B, T, V) of whole rows."""
+        lengths_B = torch.full_like(tokens_BT[:, 0], tokens_BT.size(1))
+        return self.logits(self.hidden(tokens_BT, lengths_B).states_ND).unflatten(0, tokens_BT.shape)
+
+    def hidden(self, tokens_BT: Tensor, lengths_B: Tensor, caches: Caches | None = None) -> Hidden:
+        """Return the last layer's states. With `caches`, each row continues from where its cache ends."""
+        raise NotImplementedError
+
+    def logits(self, states_ND: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def unshared_layers(self) -> list[nn.Module]:
+        """Return the layers that run exactly once a batch, whatever it holds."""
+        raise NotImplementedError
+
+    def new_caches(self, rows: int, capacity: int) -> Caches | None:
+        return defaultdict(lambda: Cache(rows, capacity, self.device))
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+
+def real_part(x_BT: Tensor, lengths_B: Tensor) -> Tensor:
+    return x_BT[torch.arange(x_BT.size(1), device=x_BT.device) < lengths_B[:, None]]
+
+
+class Transformer(TextNetwork):
+    config: TransformerConfig
+    causal = True
+    extra_embeddings = 0
+
+    def __init__(self, config: TransformerConfig, vocab_size: int) -> None:
+        super().__init__(config, vocab_size)
+        self.embed = nn.Embedding(vocab_size + self.extra_embeddings, config.width)
+        self.build_layers()
+        self.norm = RMSNorm(config.width, config.norm_eps)
+        self.head = None if config.tie_embeddings else nn.Linear(config.width, vocab_size, bias=False)
+        nn.init.normal_(self.embed.weight, std=0.05)
+        if config.init_std:
+            for weight in self.parameters():
+                if weight.ndim == 2:
+                    nn.init.normal_(weight, std=config.init_std)
+
+    def build_layers(self) -> None:
+        self.blocks = self.new_blocks(self.config.layers)
+
+    def unshared_layers(self) -> list[nn.Module]:
+        return [*self.blocks]
+
+    def new_blocks(self, count: int) -> nn.ModuleList:
+        config = self.config
+        return nn.ModuleList(
+            Block(
+                config.width,
+                config.heads,
+                config.sizes["ff_width"],
+                residual_dropout=config.dropout,
+                ff_dropout=config.dropout,
+                kv_heads=config.kv_heads,
+                bias=False,
+                qk_norm=config.qk_norm,
+                head_size=config.head_size,
+                norm_eps=config.norm_eps,
+            )
+            for _ in range(count)
+        )
+
+    def hidden(self, tokens_BT: Tensor, lengths_B: Tensor, caches: Caches | None = None) -> Hidden:
+        scope, position_N = self.scope_and_positions(Packing(lengths_B), caches)
+        x_ND, rotation = self.embed(real_part(tokens_BT, lengths_B)), self.rotation(position_N)
+        for block in self.blocks:
+            x_ND = block(x_ND, rotation, scope)
+        return Hidden(x_ND)
+
+    def logits(self, states_ND: Tensor) -> Tensor:
+        weight_VD = self.head.weight if self.head else self.embed.weight[: self.vocab_size]
+        return linear(self.norm(states_ND), weight_VD).float()
+
+    def scope_and_positions(self, packing: Packing, caches: Caches | None) -> tuple[Scope, Tensor]:
+        """Return what the tokens attend to, and their positions."""
+        if caches is None:
+            return Packed(packing, self.causal), packing.rank_N
+        scope = caches[0].extend(packing)
+        return scope, scope.slot_N
+
+    def rotation(self, position_N: Tensor) -> Rotation:
+        return rotation_at(position_N, self.config.sizes["head_size"], self.config.rope_theta)
+
+
+class MaskedTransformer(Transformer):
+    """The bidirectional form. Its mask token is one past the tokenizer's own, so any tokenizer serves."""
+
+    causal = False
+    extra_embeddings = 1
+
+
+class ClassicTransformer(TextNetwork):
+    """torch's own encoder layers under a causal mask, with sinusoidal positions. It has no cache."""
+
+    def __init__(self, config: ClassicConfig, vocab_size: int) -> None:
+        super().__init__(config, vocab_size)
+        self.embed = nn.Embedding(vocab_size, config.width)
+        self.layers = nn.ModuleList(
+            nn.TransformerEncoderLayer(config.width, config.heads, 4 * config.width, config.dropout, batch_first=True)
+            for _ in range(config.layers)
+        )
+        self.head = nn.Linear(config.width, vocab_size)
+
+    def hidden(self, tokens_BT: Tensor, lengths_B: Tensor, caches: Caches | None = None) -> Hidden:
+        length, device = tokens_BT.size(1), tokens_BT.device
+        angles = torch.arange(length, device=device)[:, None] * rotary_frequencies(self.config.width, device)
+        x_BTD = self.embed(tokens_BT) + torch.cat([angles.sin(), angles.cos()], -1)
+        mask_TT = nn.Transformer.generate_square_subsequent_mask(length, device)
+        for layer in self.layers:
+            x_BTD = layer(x_BTD, mask_TT, is_causal=True)
+        return Hidden(real_part(x_BTD, lengths_B))
+
+    def logits(self, states_ND: Tensor) -> Tensor:
+        return self.head(states_ND).float()
+
+    def unshared_layers(self) -> list[nn.Module]:
+        return [*self.layers]
+
+    def new_caches(self, rows: int, capacity: int) -> None:
+        return None

@@ -1,0 +1,1 @@
+"""Everything that trains a run. Start reading at `train.py`."""

@@ -1,0 +1,208 @@
+"""When a run validates, saves and stops."""
+
+import math
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning import Callback, Trainer
+from lightning.pytorch.plugins import TorchCheckpointIO
+
+from lmtrain.config.settings import Section
+from lmtrain.config.trainer import EarlyStopping
+from lmtrain.core.module import TaskModule
+from lmtrain.core.stored import BEST_CHECKPOINT, BEST_MODEL, LAST_CHECKPOINT, TrainedModel, read_checkpoint
+from lmtrain.errors import Interrupted
+from lmtrain.files.writing import atomic_write, write_text
+from lmtrain.training.divergence import divergence_error
+from lmtrain.training.history import History
+from lmtrain.training.memory import is_out_of_memory
+
+
+class AtomicCheckpointIO(TorchCheckpointIO):
+    """An atomic write. Lightning's is not atomic across file systems, and it swallows a PermissionError."""
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        with atomic_write(Path(path)) as file:
+            try:
+                torch.save(checkpoint, file)
+            except RuntimeError as error:  # on a full disk, torch fails again as it closes its archive
+                raise error.__context__ or error from None
+
+    def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        return read_checkpoint(Path(path))
+
+
+class CheckpointCallback(Callback):
+    """Keeps the history of validations and both checkpoints, and decides when to validate and when to stop.
+
+    It saves only once a step is wholly over, validation included, because Lightning would neither finish an
+    accumulation nor make up a validation after a resume. Lightning's sanity check is the validation of step 0.
+    """
+
+    state_key = "Keeper"  # released checkpoints hold its state under this name
+
+    def __init__(self, module: TaskModule, folder: Path, config: Section) -> None:
+        self.module = module
+        self.folder = folder
+        self.eval_every, self.checkpoint_every = config["eval_every"], config["checkpoint_every"]
+        self.early_stopping = EarlyStopping(**config["early_stopping"])
+        self.history = History(f"val/{module.monitor}", rises=module.monitor_rises)
+        self.signals: list[int] = []  # a signal handler adds to it
+        self.seconds = 0.0
+        self.saving_seconds = 0.0
+        self._clock = time.monotonic()
+        self._losses: list[float] = []  # of the steps since the last validation
+        self._step_before = 0  # the global step before the latest batch
+        self._between_steps = False  # whether the weights, the optimiser and the history are those of a whole step
+
+    def state_dict(self) -> dict[str, Any]:
+        times = {"seconds": self.seconds, "saving_seconds": self.saving_seconds}
+        return {"rows": self.history.rows, "losses": self._losses} | times
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.history.rows, self._losses = state["rows"], state["losses"]
+        self.seconds, self.saving_seconds = state["seconds"], state["saving_seconds"]
+
+    def on_load_checkpoint(self, trainer: Trainer, _: Any, checkpoint: dict[str, Any]) -> None:
+        """Recount Lightning's micro-batches from the step, which lets the accumulation and the budget change."""
+        if self.module.data.is_one_epoch:
+            batches = checkpoint["global_step"] * trainer.accumulate_grad_batches
+            counts = dict.fromkeys(("ready", "started", "processed", "completed"), batches)
+            progress = {"total": counts, "current": counts, "is_last_batch": False}
+            checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"] = progress
+
+    def on_train_start(self, trainer: Trainer, _: Any) -> None:
+        self._clock = time.monotonic()
+        trainer.should_stop = self.stop_reason is not None
+
+    def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
+        self._step_before = trainer.global_step
+
+    def on_before_optimizer_step(self, *_: Any) -> None:
+        self._between_steps = False
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        step = self.module.finished_step
+        validates = step is not None and self._is_due(trainer, self.eval_every)
+        # Lightning's interval counts micro-batches, which drift from the steps when an epoch ends in mid-accumulation.
+        trainer.val_check_batch = 1 if validates else sys.maxsize
+        if step is None:
+            return
+        if not step.skipped:
+            self._losses.append(step.losses["loss"])
+        if trainer.global_step >= trainer.max_steps:
+            trainer.should_stop = True  # which makes Lightning validate once more
+        elif not validates:
+            self._end_step(trainer)
+
+    def on_validation_batch_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+        if trainer.state.fn != "fit":
+            self.stop_if_asked(trainer)
+
+    on_test_batch_end = on_validation_batch_end
+
+    def on_validation_end(self, trainer: Trainer, _: Any) -> None:
+        if trainer.state.fn != "fit":
+            return
+        self._add_row(trainer)
+        is_best = self.history.since_best == 0
+        if is_best:
+            self._save(trainer, BEST_CHECKPOINT)
+        self.write_history(trainer)
+        if is_best and trainer.is_global_zero:
+            with self._saving():
+                self._whole_model().export(self.folder / BEST_MODEL, overwrite=True)
+        if not trainer.sanity_checking:
+            trainer.should_stop |= self.stop_reason is not None
+            self._end_step(trainer)
+
+    def on_train_end(self, trainer: Trainer, _: Any) -> None:
+        if trainer.global_step == 0:  # the target was met before the first step
+            self._save(trainer, LAST_CHECKPOINT)
+
+    def on_exception(self, trainer: Trainer, _: Any, exception: BaseException) -> None:
+        # Of several ranks, only the one that ran out of memory would come here.
+        if (
+            is_out_of_memory(exception)
+            and self._between_steps
+            and trainer.state.fn == "fit"
+            and trainer.world_size == 1
+        ):
+            self.module.zero_grad()
+            self._save(trainer, LAST_CHECKPOINT)
+
+    @property
+    def stop_reason(self) -> str | None:
+        return self.history.stop_reason(self.early_stopping)
+
+    def stop_if_asked(self, trainer: Trainer) -> None:
+        """Raise `Interrupted` on all ranks if any got a signal. The final scoring calls it, with nothing to save."""
+        if self._asked_to_stop(trainer):
+            raise Interrupted
+
+    def write_history(self, trainer: Trainer) -> None:
+        if trainer.is_global_zero:
+            with self._saving():
+                write_text(self.folder / "history.csv", self.history.to_csv())
+
+    def add_outcome(self, outcome: dict[str, Any]) -> None:
+        """Add the final scores to the best checkpoint and its export, with all that the module has recorded since."""
+        with self._saving():
+            model, best = self._whole_model(), self.folder / BEST_CHECKPOINT
+            model.outcome = outcome
+            AtomicCheckpointIO().save_checkpoint(read_checkpoint(best) | model.record(), best)
+            model.export(self.folder / BEST_MODEL, overwrite=True)
+
+    def _whole_model(self) -> TrainedModel:
+        """Return the best model. A sharded module holds only a slice of it, so then it is read from the checkpoint."""
+        model, best = self.module.trained_model(), self.folder / BEST_CHECKPOINT
+        return model.from_checkpoint(read_checkpoint(best), best) if self.module.is_sharded else model
+
+    def _is_due(self, trainer: Trainer, every: int) -> bool:
+        """Whether the latest batch reached a multiple of `every`. With several optimisers it takes several steps."""
+        return trainer.global_step // every > self._step_before // every
+
+    def _add_row(self, trainer: Trainer) -> None:
+        if not math.isfinite(self.module.scores[self.history.monitor]):
+            raise divergence_error(trainer, f"{self.history.monitor} is")
+        row: dict[str, float] = {"step": trainer.global_step}
+        if self._losses:
+            row["train/loss"] = sum(self._losses) / len(self._losses)
+        self.history.rows.append(row | self.module.scores)
+        self._losses = []
+
+    def _end_step(self, trainer: Trainer) -> None:
+        self._count_time()
+        self._between_steps, stopping = True, self._asked_to_stop(trainer)
+        if stopping or trainer.should_stop or self._is_due(trainer, self.checkpoint_every):
+            self._save(trainer, LAST_CHECKPOINT)
+        if stopping:
+            raise Interrupted
+
+    def _asked_to_stop(self, trainer: Trainer) -> bool:
+        return trainer.strategy.reduce_boolean_decision(bool(self.signals), all=False)
+
+    def _save(self, trainer: Trainer, name: Path) -> None:
+        if trainer.global_step:
+            self._count_time()
+        with self._saving():
+            if not trainer.strategy.reduce_boolean_decision(self.module.weights_are_finite(), all=True):
+                raise divergence_error(trainer, "the weights are")
+            for logger in trainer.loggers:  # or a kill could leave a gap in the curves
+                logger.save()
+            trainer.save_checkpoint(self.folder / name, weights_only=False)
+
+    @contextmanager
+    def _saving(self) -> Iterator[None]:
+        began = time.monotonic()
+        yield
+        self.saving_seconds += time.monotonic() - began
+
+    def _count_time(self) -> None:
+        before, self._clock = self._clock, time.monotonic()
+        self.seconds += self._clock - before

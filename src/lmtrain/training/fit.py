@@ -1,0 +1,199 @@
+"""One rank's share of a run: Lightning's `fit`, then the final scores of the best checkpoint."""
+
+import logging
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from lightning.pytorch.utilities.model_helpers import is_overridden
+
+from lmtrain.config.settings import Settings
+from lmtrain.core import hardware, signals
+from lmtrain.core.data import TaskData
+from lmtrain.core.module import TaskModule
+from lmtrain.core.stored import BEST_CHECKPOINT, TrainedModel, read_checkpoint
+from lmtrain.errors import Interrupted, LostRank, OutOfMemory, UserError
+from lmtrain.files.writing import atomic_write
+from lmtrain.training.build import build_additions, build_module
+from lmtrain.training.checkpoints import CheckpointCallback
+from lmtrain.training.cluster import is_lost_contact
+from lmtrain.training.divergence import SkippedSteps
+from lmtrain.training.logs import LOG_ONLY
+from lmtrain.training.memory import is_out_of_memory
+from lmtrain.training.plan import Plan
+from lmtrain.training.progress import ProgressCallback, chart
+from lmtrain.training.run_folder import Run
+from lmtrain.training.summary import STILL_IMPROVING
+from lmtrain.training.tensorboard import RunTensorBoardLogger, SamplesCallback, best_tag
+from lmtrain.training.trainer import build_trainer
+
+log = logging.getLogger(__name__)
+
+
+def fit(settings: Settings, plan: Plan, data: TaskData, parts: Mapping[str, TrainedModel], first_step: int) -> None:
+    """Train from `first_step` to the end of the plan, and write the results however the run ends."""
+    data.batches_per_step = plan.batches_per_step  # under a launcher, this rank got the data before the plan was made
+    rank = _Rank(settings, plan, build_module(settings, data, parts), first_step)
+    with signals.deferred() as rank.checkpoints.signals:
+        try:
+            rank.train()
+            rank.write_results(rank.outcome() | {"metrics": rank.score_best()} | rank.module.notes())
+            rank.trainer.strategy.barrier()  # so that every rank finds the results
+        except Interrupted:
+            rank.write_results({"status": "interrupted"})
+            raise Interrupted(f"Interrupted at step {rank.trainer.global_step:,}.") from None
+        except Exception as error:
+            log.exception("The run failed.", extra=LOG_ONLY)
+            explained = _explain(error, rank.trainer.global_step, plan.run)
+            with suppress(UserError):  # the disk may be what failed
+                if not plan.run.is_complete:
+                    rank.write_results({"status": "failed", "error": str(explained)})
+            raise explained from error.__cause__
+        finally:
+            with suppress(OSError):
+                rank.tensorboard.close()
+
+
+def _explain(error: Exception, step: int, run: Run) -> Exception:
+    if is_out_of_memory(error):
+        return OutOfMemory(f"Out of memory after step {step:,}.")
+    if is_lost_contact(error):
+        return LostRank()
+    if isinstance(error, OSError):
+        return UserError(f"Cannot use {error.filename or run}: {error.strerror or error}. Check the disk.")
+    return error
+
+
+class _Rank:
+    """A module with its Trainer and callbacks."""
+
+    def __init__(self, settings: Settings, plan: Plan, module: TaskModule, first_step: int) -> None:
+        self.settings, self.plan, self.run, self.first_step = settings, plan, plan.run, first_step
+        self.module, self.data = module, module.data
+        module.logs_itself = False
+        self.checkpoints = CheckpointCallback(module, self.run.path, plan.config)
+        self.history = self.checkpoints.history
+        self.headline = f"val/{module.headline or module.monitor}"
+        self.tensorboard = RunTensorBoardLogger(self.run.path, first_step)
+        self.skipped = SkippedSteps(module)
+        self.lightning_module, callbacks = module.for_trainer()
+        callbacks += [
+            self.skipped,
+            ProgressCallback(module, self.history, plan.config["trainer.log_every_n_steps"]),
+            SamplesCallback(module, self.tensorboard),
+            *build_additions(settings, "callbacks", self.run.path),
+            self.checkpoints,  # last: it saves the others' state, and adds to the history that progress compares with
+        ]
+        loggers = [self.tensorboard, *build_additions(settings, "loggers", self.run.path)]
+        self.trainer = build_trainer(plan.config["trainer"], self.data, callbacks, loggers)
+
+    def train(self) -> None:
+        self._announce()
+        hardware.keep_freed_memory()
+        if self.plan.config["compile"] and self.module.compile_blocks(self.module.has_steady_shapes(self.data)):
+            log.info("Compiling: the first step can take a minute or two")
+        self.tensorboard.open()
+        self.tensorboard.pair_curves(self.module.monitor)
+        if self.settings.swept:
+            self.tensorboard.list_settings(self.settings.swept, self._compared_scores())
+        last = self.run.last_checkpoint if self.first_step else None
+        try:
+            with hardware.tf32(self.trainer.strategy.root_device.type == "cuda"):
+                self.trainer.fit(self.lightning_module, self.data.for_trainer(), ckpt_path=last, weights_only=True)
+        finally:
+            self.trainer.fit_loop.teardown()  # after an error in validation, Lightning leaves the loader's workers
+
+    def outcome(self) -> dict[str, Any]:
+        """Return how training ended, for the results."""
+        history = self.history
+        outcome: dict[str, Any] = {"status": "finished", "still_improving": history.recent_gain() > STILL_IMPROVING}
+        if self.trainer.global_step < self.trainer.max_steps:
+            outcome |= {"status": "stopped_early", "stop_reason": self.checkpoints.stop_reason or "a callback asked"}
+        if self.settings.source:
+            rows = {"before": history.rows[0], "after": history.best, "last": history.rows[-1]}
+            outcome["fine_tune"] = {name: row[history.monitor] for name, row in rows.items()}
+        return outcome
+
+    def score_best(self) -> dict[str, float]:
+        """Load the best weights, let the module finish them, and score them on the whole of each held-out split."""
+        log.info("Scoring the best checkpoint on the whole of each held-out split")
+        trainer, module, best_step = self.trainer, self.module, int(self.history.best["step"])
+        trainer.strategy.load_model_state_dict(read_checkpoint(self.run.path / BEST_CHECKPOINT))
+        if not module.is_sharded:
+            with module.to(trainer.strategy.root_device).as_loaded():  # Lightning has left it on the CPU
+                module.finish(lambda: self.checkpoints.stop_if_asked(trainer))
+        self.checkpoints.write_history(trainer)  # a kill may have come between the checkpoint and the history
+        trainer.validate(self.lightning_module, self.data.for_trainer(), verbose=False)
+        metrics = module.scores
+        if self.settings.swept:
+            chart(trainer, {best_tag(name): metrics[name] for name in self._compared_scores()}, trainer.global_step)
+        if trainer.is_global_zero and not module.is_sharded:
+            self._save_pictures(best_step)
+        if "test" in self.data.splits and is_overridden("test_step", self.lightning_module):
+            trainer.test(self.lightning_module, self.data.for_trainer(), verbose=False)
+            chart(trainer, module.scores, best_step)
+        for logger in trainer.loggers:
+            logger.save()
+        metrics = metrics | module.scores
+        if trainer.is_global_zero:
+            self.checkpoints.add_outcome({"experiment": self.settings.experiment, "step": best_step} | metrics)
+        return metrics
+
+    def write_results(self, outcome: dict[str, Any]) -> None:
+        if not self.trainer.is_global_zero:
+            return
+        step, examples = self.trainer.global_step, len(self.data.splits["train"])
+        results = {
+            "experiment": self.settings.experiment,
+            "status": outcome["status"],
+            "step": step,
+            "best_step": self.history.best["step"] if self.history.rows else None,
+            "skipped_steps": self.skipped.total,
+            "parameters": self.module.parameter_count,
+            "train_seconds": round(self.checkpoints.seconds, 3),
+            "checkpoint_seconds": round(self.checkpoints.saving_seconds, 3),
+            "passes": step * self.data.examples_per_step() / examples if examples else None,
+            "monitor": self.history.monitor,
+            "headline": self.headline,
+            "headline_rises": self.module.headline_rises,
+            "metrics": {},
+        }
+        self.run.write_results(results | outcome)
+
+    def _compared_scores(self) -> list[str]:
+        """Return the scores by which TensorBoard compares a sweep's jobs."""
+        return [*dict.fromkeys([self.headline, self.history.monitor])]
+
+    def _announce(self) -> None:
+        settings, plan, trainer, device = self.settings, self.plan, self.trainer, self.trainer.strategy.root_device
+        is_plain = self.lightning_module is not self.module
+        if settings.source:
+            rate = "" if is_plain or "lr" not in settings["optim"] else f", at a rate of {settings['optim.lr']:g}"
+            log.info(f"Fine-tuning {settings['init_from']}, with its sizes{rate}")
+        if plan.stored and plan.stored["steps"] < trainer.max_steps:
+            log.info(f"Extending the budget from {plan.stored['steps']:,} steps")
+        if (
+            plan.batching.on_device["data.batch_size"] * trainer.world_size
+            != plan.batching.effective["data.batch_size"]
+        ):
+            log.info("The batch is divided in another way than before, and the run keeps its effective batch")
+        log.info(f"{settings.experiment}: {self.module.parameter_count:,} parameters")
+        log.info(f"Device: {trainer.world_size} x {hardware.device_name(device)}; precision {trainer.precision}")
+        for line in self.data.describe():
+            log.info(line)
+        log.info(f"Budget: {trainer.max_steps:,} steps of {self.data.examples_per_step():,.0f} {self.data.unit}")
+        log.info(f"{f'Continuing from step {self.first_step:,} in' if self.first_step else 'Run folder:'} {self.run}")
+        if is_plain or not self.data.is_one_epoch:
+            log.warning("With a plain LightningModule or LightningDataModule, a resume is close but not bit-exact.")
+        if is_plain:
+            log.info("The module's own configure_optimizers applies, and optim= and schedule= have no effect.")
+        if trainer.precision == "bf16-mixed" and not hardware.has_fast_bf16(device.type):
+            log.warning("This device only emulates bf16, which can be 100 times slower. Prefer trainer.precision=auto.")
+
+    def _save_pictures(self, step: int) -> None:
+        with self.module.as_loaded():
+            pictures = self.module.pictures()
+        for name, figure in pictures.items():
+            with atomic_write(self.run.path / "pictures" / f"{name}.png") as file:
+                figure.savefig(file, format="png")
+            self.tensorboard.experiment.add_figure(f"pictures/{name}", figure, step, close=False)

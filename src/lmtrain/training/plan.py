@@ -1,0 +1,113 @@
+"""A run's plan: what its settings come to on this machine and with this data."""
+
+import logging
+import math
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from lmtrain.config.identity import describe_changes, find_changes, run_identity
+from lmtrain.config.settings import BUDGETS, Section, Settings, Values
+from lmtrain.config.trainer import resolve_hardware
+from lmtrain.core import hardware
+from lmtrain.core.data import TaskData
+from lmtrain.core.module import TaskModule
+from lmtrain.errors import UserError
+from lmtrain.files.digests import digest
+from lmtrain.files.paths import user_path
+from lmtrain.training import memory
+from lmtrain.training.budget import Batching, count_steps, steps_in
+from lmtrain.training.build import build_additions, build_module
+from lmtrain.training.cluster import count_ranks
+from lmtrain.training.run_folder import Run
+from lmtrain.training.trainer import build_trainer
+
+log = logging.getLogger(__name__)
+
+# Compiling takes a minute or two, and saves a tenth to a quarter. Either of these is several minutes of training.
+COMPILE_FROM_STEPS, COMPILE_FROM_WEIGHT_STEPS = 10_000, 8e9
+# These are part of a run's default folder name, but may change as it resumes, within rules of their own.
+_DIVISION = ("trainer.devices", "trainer.num_nodes", "trainer.strategy", "trainer.accumulate_grad_batches")
+_STOPPING = ("early_stopping.patience", "early_stopping.target")
+
+
+@dataclass(frozen=True)
+class Plan:
+    run: Run
+    config: Section  # the settings with each `auto`, the budget and the accumulation resolved, as in `config.yaml`
+    batching: Batching
+    batches_per_step: float | None  # the effective batch over the size of a micro-batch
+    record: Values  # for `run.json`
+    stored: Values  # the `run.json` of the run that this one resumes; empty for a new run
+    batch_sizes: dict[str, int]  # of a micro-batch
+    baseline: str  # these two are for the summary
+    next_verb: list[str]
+
+    def memory_advice(self, below: int | None = None) -> str:
+        accumulation = self.batching.on_device["data.batch_size"] // self.batch_sizes["data.batch_size"]
+        return memory.advice(self.batch_sizes, accumulation, str(self.run), below)
+
+
+def make_plan(settings: Settings, data: TaskData) -> Plan:
+    """Resolve each `auto`, and refuse settings that cannot train or cannot resume. It writes nothing."""
+    identity = run_identity(settings, data)
+    run = Run(user_path(settings["run_dir"] or Path("runs", settings.experiment, digest(identity))))
+    stored, stopping = run.stored_plan(), {name: identity[name] for name in _STOPPING}
+    may_change = {*BUDGETS, *_DIVISION, *_STOPPING, *data.batch_sizes()}
+    identity = {name: value for name, value in identity.items() if name not in may_change}
+    if stored:
+        run.refuse_changes(find_changes(settings, stored["identity"], identity))
+
+    # Untrained parts stand in for those that a stage has yet to train, so that mistakes are found before it starts.
+    stand_ins = {
+        name: build_module(stage, data, stage.parts).trained_model() for name, stage in settings.stages.items()
+    }
+    module = build_module(settings, data, {**settings.parts, **stand_ins})
+    trainer = Section({**settings["trainer"], **resolve_hardware(**settings["trainer"])})
+    batching, accumulation = _divide_batch(settings, trainer, data, stored)
+    steps = count_steps(settings, module, data)
+    if stored and steps <= stored["steps"]:
+        before = stored["stopping"] | {"trainer.max_steps": stored["steps"]}
+        run.refuse_changes(describe_changes(before, stopping | {"trainer.max_steps": steps}))
+
+    trainer = trainer.updated({"max_steps": steps, "accumulate_grad_batches": accumulation})
+    resolved = {name: steps_in(1, data) for name in ("eval_every", "checkpoint_every") if settings[name] == "epoch"}
+    compiles = _should_compile(settings["compile"], trainer, module, data)
+    config = settings.values.updated({**resolved, "run_dir": str(run), "trainer": trainer, "compile": compiles})
+    if trainer["strategy"] == "fsdp":
+        module.shardable_layers()  # which refuses a network that has none
+    additions = [build_additions(settings, section, run.path) for section in ("callbacks", "loggers")]
+    build_trainer(trainer, data, *additions)  # Lightning has checks of its own
+
+    record = {"identity": identity, "steps": steps, "stopping": stopping, "batching": asdict(batching)}
+    record["revision"] = settings.revision
+    next_verb = module.next_verb(str(run), data)
+    return Plan(
+        run, config, batching, data.batches_per_step, record, stored, data.batch_sizes(), module.baseline, next_verb
+    )
+
+
+def _divide_batch(settings: Settings, trainer: Section, data: TaskData, stored: Values) -> tuple[Batching, int]:
+    """Return the batch sizes and the accumulation that makes them up, and tell the data how large a step is."""
+    devices = count_ranks(trainer)
+    batching = Batching.of(data.batch_sizes(), trainer["accumulate_grad_batches"], devices)
+    if stored and settings.is_stage:  # it has no accumulation setting, so any micro-batch keeps its effective batch
+        batching = replace(batching, effective=stored["batching"]["effective"])
+    elif stored:
+        batching = batching.resumed_from(Batching(**stored["batching"]), can_redivide=data.is_one_epoch)
+    examples = batching.effective["data.batch_size"]
+    data.batches_per_step = examples / data.batch_size
+    accumulation = math.ceil(data.batches_per_step / devices)
+    if examples < devices * accumulation:
+        raise UserError(f"A step of this run has {examples} {data.unit}, too few for {devices} devices. Use fewer.")
+    return batching, accumulation
+
+
+def _should_compile(asked: str | bool, trainer: Section, module: TaskModule, data: TaskData) -> bool:
+    on_cpu = trainer["accelerator"] == "cpu"
+    if asked is True and on_cpu and not hardware.has_compiler():
+        raise UserError("compile=true needs a C++ compiler. Install g++, or set compile=false.")
+    if asked != "auto":
+        return bool(asked)
+    repays = trainer["max_steps"] >= min(COMPILE_FROM_STEPS, COMPILE_FROM_WEIGHT_STEPS / module.parameter_count)
+    spoils_resume = on_cpu and not module.has_steady_shapes(data)
+    return repays and not spoils_resume and hardware.has_compiler()

@@ -1,0 +1,102 @@
+"""What a run shows while it trains: the terminal's bar or lines, and TensorBoard's charts."""
+
+import logging
+import sys
+import time
+from datetime import timedelta
+from statistics import fmean
+from typing import Any
+
+from lightning import Callback, Trainer
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn
+
+from lmtrain.core.module import Step, TaskModule
+from lmtrain.training.history import History
+from lmtrain.training.logs import LOG_ONLY
+
+log = logging.getLogger(__name__)
+
+SECONDS_BETWEEN_LINES = 10
+
+
+def chart(trainer: Trainer, values: dict[str, float], step: int) -> None:
+    for logger in trainer.loggers:
+        logger.log_metrics(values, step)
+
+
+class ProgressCallback(Callback):
+    """Shows the progress, and charts the loss terms as means over `every` steps."""
+
+    state_key = "Reporter"  # released checkpoints hold its state under this name
+
+    def __init__(self, module: TaskModule, history: History, every: int) -> None:
+        self.module = module
+        self.history = history
+        self.examples_per_step, self.unit = module.data.examples_per_step(), module.data.unit
+        self.every = every
+        self._bar: Progress | None = None
+        self._first_report: tuple[int, float] | None = None  # the step and the time of the first report
+        self._losses: list[dict[str, float]] = []  # of the steps since the last report
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"losses": self._losses}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._losses = state["losses"]
+
+    def on_train_start(self, trainer: Trainer, _: Any) -> None:
+        self._last_report = self._last_line = (trainer.global_step, time.monotonic())
+        if trainer.is_global_zero and sys.stderr.isatty():
+            columns = (BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"))
+            self._bar = Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=4)
+            self._bar.add_task("", total=trainer.max_steps, completed=trainer.global_step)
+            self._bar.start()
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        finished = self.module.finished_step
+        if finished and not finished.skipped:
+            self._losses.append(finished.losses)
+            if trainer.global_step % self.every == 0 or trainer.global_step in (1, trainer.max_steps):
+                self._report(trainer, finished)
+
+    def on_validation_start(self, trainer: Trainer, _: Any) -> None:
+        self._validation_began = time.monotonic()
+
+    def on_validation_end(self, trainer: Trainer, _: Any) -> None:
+        if trainer.state.fn != "fit":
+            return
+        if not trainer.sanity_checking:  # throughput is that of training alone
+            self._last_report = (self._last_report[0], self._last_report[1] + time.monotonic() - self._validation_began)
+        chart(trainer, self.module.scores, trainer.global_step)
+        score = self.module.scores[self.history.monitor]
+        best = all(self.history.cost(self.module.scores) < self.history.cost(row) for row in self.history.rows)
+        log.info(f"step {trainer.global_step:,}  {self.history.monitor} {score:.4g}{'  (best so far)' if best else ''}")
+
+    def on_train_end(self, trainer: Trainer, _: Any) -> None:
+        if self._bar:
+            self._bar.stop()
+
+    def on_exception(self, trainer: Trainer, _: Any, exception: BaseException) -> None:
+        self.on_train_end(trainer, None)
+
+    def _report(self, trainer: Trainer, finished: Step) -> None:
+        step, steps = trainer.global_step, trainer.global_step - self._last_report[0]
+        values = {f"train/{name}": fmean(losses[name] for losses in self._losses) for name in finished.losses}
+        now = time.monotonic()
+        speed = steps * self.examples_per_step / (now - self._last_report[1])
+        values |= {"optim/lr": finished.rate, "optim/grad_norm": finished.gradient_norm}
+        chart(trainer, values | {f"throughput/{self.unit}_per_second": speed}, step)
+        self._losses, self._last_report = [], (step, now)
+
+        status = f"loss {values['train/loss']:.4f}"
+        if self._first_report is None:
+            self._first_report = (step, now)  # the first steps pay for compilation, and say nothing of the pace
+        else:
+            left = (trainer.max_steps - step) * (now - self._first_report[1]) / (step - self._first_report[0])
+            status += f"  {speed:,.{0 if speed >= 10 else 2}f} {self.unit}/s  {timedelta(seconds=round(left))} left"
+        if self._bar:
+            self._bar.update(TaskID(0), completed=step, description=status)
+        if now - self._last_line[1] > SECONDS_BETWEEN_LINES or step == trainer.max_steps:
+            log.info(f"step {step:,}/{trainer.max_steps:,}  {status}", extra=LOG_ONLY if self._bar else None)
+            self._last_line = (step, now)

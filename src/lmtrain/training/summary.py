@@ -1,0 +1,69 @@
+"""The last thing that a run prints."""
+
+import shlex
+import shutil
+import sys
+from typing import Any
+
+from lmtrain.training.run_folder import Run
+
+STILL_IMPROVING = 0.01  # a gain over the last quarter of the run that is worth more steps
+
+
+def summarise(run: Run, baseline: str, next_verb: list[str]) -> str:
+    """Describe a complete run. `baseline` names the trivial method, and `next_verb` is a command to suggest."""
+    results = run.results
+    metrics, headline = results["metrics"], results["headline"]
+    trivial = metrics.get(headline.replace("/", "/baseline_"))
+    skipped = results["skipped_steps"]
+    ending = f"Stopped early, as {results['stop_reason']}," if results["status"] == "stopped_early" else "Finished"
+    program = ["lmtrain"] if shutil.which("lmtrain") else [sys.executable, "-m", "lmtrain"]  # as after `make run`
+    lines = [
+        f"{ending} after {results['step']:,} steps and {results['train_seconds']:.0f} s of training"
+        + (f": {results['passes']:.3g} passes over the training data." if results["passes"] is not None else "."),
+        _trend(results),
+        *_fine_tune(results),
+        *([f"Steps skipped for numbers that were not finite: {skipped:,}."] if skipped else []),
+        "",
+        f"The best checkpoint (step {results['best_step']:,}), on the whole of each split:",
+        *_table(metrics),
+        "",
+        f"{headline} is {metrics[headline]:.4g}"
+        + ("." if trivial is None else f", beside {trivial:.4g} for {baseline}."),
+        *([results["remark"]] if "remark" in results else []),
+        f"Files: {run}",
+        *([f"Next:  {shlex.join([*program, *next_verb])}"] if next_verb else []),
+    ]
+    return "\n".join(lines)
+
+
+def _trend(results: dict[str, Any]) -> str:
+    if results["step"] == 0:
+        return "No step was taken."
+    if results["best_step"] == 0:
+        return "Validation never improved on step 0, so the best checkpoint holds the starting weights."
+    if results["still_improving"]:
+        return "Validation was still improving: a larger trainer.max_steps with this run_dir extends the run."
+    return "Validation had stopped improving."
+
+
+def _fine_tune(results: dict[str, Any]) -> list[str]:
+    if not (scores := results.get("fine_tune")) or results["step"] == 0:
+        return []
+    before, after = scores["before"], scores["after"]
+    change = f"{results['monitor']} on the validation subset was {before:.4g} before"
+    if results["best_step"]:
+        return [f"Fine-tuning helped: {change} and {after:.4g} after."]
+    verdict = "made things worse" if scores["last"] != before else "changed nothing"
+    return [
+        f"Fine-tuning {verdict}: {change} and {scores['last']:.4g} after. Try a lower optim.lr, in a new run folder."
+    ]
+
+
+def _table(metrics: dict[str, float]) -> list[str]:
+    splits = dict.fromkeys(name.partition("/")[0] for name in metrics)
+    names = dict.fromkeys(name.partition("/")[2] for name in metrics)
+    width = max(map(len, names)) + 2
+    cells = {name: f"{score:10.4g}" for name, score in metrics.items()}
+    rows = [f"  {name:{width}}" + "".join(cells.get(f"{split}/{name}", " " * 10) for split in splits) for name in names]
+    return ["  " + " " * width + "".join(f"{split:>10}" for split in splits), *rows]

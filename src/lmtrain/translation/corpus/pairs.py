@@ -1,0 +1,67 @@
+"""Sentence pairs as text, and how they are divided into splits."""
+
+import hashlib
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+
+def collapse_spaces(sentence: str) -> str:
+    """Turn every run of white space into one space, so that no reader finds a line end inside a sentence."""
+    return " ".join(sentence.replace("\ufeff", "").split())  # joined files leave BOMs inside
+
+
+def sentence_hash(sentence: str) -> bytes:
+    """Return a hash that is the same for sentences that differ only in case or in how their accents are stored."""
+    return hashlib.blake2b(unicodedata.normalize("NFC", sentence).casefold().encode(), digest_size=8).digest()
+
+
+@dataclass
+class Pairs:
+    origin: str
+    direction: str = ""  # as the corpus names its sides
+    sources: list[str] = field(default_factory=list)
+    targets: list[str] = field(default_factory=list)
+    blank: int = 0  # pairs that were dropped for a blank side
+
+    def __len__(self) -> int:
+        return len(self.sources)
+
+    def __getitem__(self, indices: Iterable[int]) -> tuple[list[str], list[str]]:
+        return [self.sources[i] for i in indices], [self.targets[i] for i in indices]
+
+    def extend(self, rows: Iterable[tuple[str, str]]) -> None:
+        for row in rows:
+            source, target = map(collapse_spaces, row)
+            if source and target:
+                self.sources.append(source)
+                self.targets.append(target)
+            else:
+                self.blank += 1
+
+
+def fingerprint(splits: dict[str, Pairs]) -> str:
+    digest = hashlib.sha256()
+    for split, pairs in splits.items():
+        for source, target in zip(pairs.sources, pairs.targets, strict=True):
+            digest.update(f"{split}\t{source}\t{target}\n".encode())
+    return digest.hexdigest()[:12]
+
+
+def hold_out(pairs: Pairs, sizes: dict[str, int], excluded: set[bytes]) -> dict[str, Pairs]:
+    """Take up to so many pairs for each split, by a hash of the source, so all its translations go the same way."""
+    identities = list(map(sentence_hash, pairs.sources))
+    counts, room, owners = Counter(identities), dict(sizes), {}
+    for source in sorted(counts.keys() - excluded):
+        if not any(room.values()):
+            break
+        if split := next((split for split, left in room.items() if left >= counts[source]), None):
+            owners[source] = split
+            room[split] -= counts[source]
+    splits = np.array([owners.get(source, "train") for source in identities])
+    parts = {split: Pairs("", pairs.direction, *pairs[np.flatnonzero(splits == split)]) for split in ("train", *sizes)}
+    parts["train"].origin, parts["train"].blank = pairs.origin, pairs.blank
+    return parts

@@ -1,0 +1,77 @@
+"""From a person's parallel corpus to its three splits, as text."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+from lmtrain.core.settings import Count, ShareBelowOne
+from lmtrain.errors import UserError
+from lmtrain.files import datasets
+from lmtrain.files.paths import absolute, user_path
+from lmtrain.files.records import numbered
+from lmtrain.files.splits import SPLITS, CorpusLocation, pick
+from lmtrain.translation.corpus import sample, sources
+from lmtrain.translation.corpus.file_names import files_of
+from lmtrain.translation.corpus.pairs import Pairs, hold_out, sentence_hash
+from lmtrain.translation.corpus.sides import Sides
+
+
+@dataclass(eq=False)
+class Corpus(CorpusLocation):
+    """Every setting that decides the pairs in each split."""
+
+    source_lang: str | None = None
+    target_lang: str | None = None
+    encoding: str = "utf-8"
+    val_ratio: ShareBelowOne = 0.05
+    test_ratio: ShareBelowOne = 0.05
+    held_out_pairs: Count = 1000  # the most that either ratio takes
+
+    def settings(self) -> dict[str, Any]:
+        """Return the settings as plain data, with absolute paths."""
+        settings = {setting.name: getattr(self, setting.name) for setting in fields(Corpus)}
+        return settings | {name: absolute(settings[name]) for name in ("path", "val_path", "test_path")}
+
+    def read(self, languages: Sequence[str] = ()) -> tuple[dict[str, Pairs], list[str]]:
+        """Return the splits, and the names of their sides.
+
+        `languages` are those to prefer, such as a trained model's.
+        """
+        sides = Sides(self.source_lang, self.target_lang, languages)
+        splits = self._main(sides)
+        for split, path in self.held_out_paths.items():
+            splits[split] = pick(sources.from_path(path, sides, self.encoding), split, path)
+        splits |= self._missing_splits(splits)
+        return {split: splits[split] for split in SPLITS if split in splits}, list(sides.known_names)
+
+    def _main(self, sides: Sides) -> dict[str, Pairs]:
+        self.check_hub_settings()
+        if self.path:
+            paths = map(user_path, self.held_out_paths.values())
+            taken = [file for path in paths if not datasets.is_saved(path) for file in files_of(path, sides)]
+            parts = sources.from_path(self.path, sides, self.encoding, without=taken)
+            return parts | {"train": pick(parts, "train", self.path)}
+        if self.hub:
+            return sources.from_dataset(datasets.from_hub(self.hub, self.subset, self.split), sides)
+        return {"train": sources.from_rows(numbered(sample.dates_in_words(), "the sample"), sample.NAME, sides)}
+
+    def _missing_splits(self, splits: dict[str, Pairs]) -> dict[str, Pairs]:
+        train, ratios = splits["train"], {"val": self.val_ratio, "test": self.test_ratio}
+        if "val" not in splits and not self.val_ratio:
+            raise UserError("data.val_ratio=0 leaves no validation pairs. Raise it, or set data.val_path.")
+        sizes = {
+            split: min(max(1, round(ratio * len(train))), self.held_out_pairs)
+            for split, ratio in ratios.items()
+            if ratio and split not in splits
+        }
+        if not sizes:
+            return {}
+        excluded = {sentence_hash(source) for split in splits.keys() - {"train"} for source in splits[split].sources}
+        parts = hold_out(train, sizes, excluded)
+        if empty := [split for split, part in parts.items() if not len(part)]:
+            raise UserError(
+                f"{train.origin}, read as {train.direction}, has {len(train):,} pairs with "
+                f"{len({*map(sentence_hash, train.sources)}):,} different sources, which leaves none for the "
+                f"{empty[0]} split. Give more pairs, another data.val_ratio and data.test_ratio, or data.val_path."
+            )
+        return parts

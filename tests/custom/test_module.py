@@ -1,0 +1,137 @@
+"""A user's own module, callbacks and loggers, and ours under a Trainer of the user's own."""
+
+import os
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+from breaks import assert_same, crash
+from lightning import Trainer
+from parallel import reversed_numbers, write_aligned
+from safetensors.torch import load_file
+from samples import command, train, weights
+
+import lmtrain
+from lmtrain import UserError, custom
+from lmtrain.core.optim import muon
+from lmtrain.core.schedules import constant
+from lmtrain.kline import PredictorConfig, TokenizerConfig
+from lmtrain.kline.data import DatedKlineData, KlineData
+from lmtrain.kline.predictor_module import PredictorModule
+from lmtrain.kline.tokenizer_module import TokenizerModule
+from lmtrain.text.config import MaskedConfig, RecursiveConfig, TransformerConfig
+from lmtrain.text.data import MaskedTextData, TextData
+from lmtrain.text.modules import LanguageModule, MaskedModule, RecursiveModule
+from lmtrain.translation.config import TranslatorConfig
+from lmtrain.translation.data import TranslationData
+from lmtrain.translation.module import TranslationModule
+
+EXAMPLE = Path(__file__).parents[2] / "examples/spirals"
+SHORT = ("trainer.max_steps=12", "eval_every=4", "checkpoint_every=3")
+
+
+@pytest.fixture(autouse=True)
+def _search_paths(monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    monkeypatch.setenv("PYTHONPATH", os.environ.get("PYTHONPATH", ""))
+
+
+def spirals(*overrides):
+    return lmtrain.train("spirals", *overrides, config_dir=EXAMPLE)
+
+
+def test_the_example_learns_and_leaves_its_weights():
+    run = spirals()
+    assert run.metrics["val/accuracy"] > 0.95
+    stored = load_file(run.path / "best_model/model.safetensors")
+    torch.testing.assert_close({f"network.{name}": weight for name, weight in stored.items()}, weights(run, "best"))
+    with pytest.raises(UserError, match="a network of your own"):
+        lmtrain.load(run)
+    with pytest.raises(UserError, match=r"Did you mean model\.width"):
+        spirals("model.widht=8")
+
+
+def test_the_example_resumes_exactly(monkeypatch):
+    step = custom.Module.training_step
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="power cut"):
+        patch.setattr(custom.Module, "training_step", lambda *given: crash() if given[2] == 7 else step(*given))
+        spirals(*SHORT, "run_dir=broken")
+    assert_same(spirals(*SHORT, "run_dir=broken"), spirals(*SHORT, "run_dir=whole"))
+    with pytest.raises(UserError, match=r"data\.points"):
+        spirals(*SHORT, "run_dir=whole", "data.points=500")
+
+
+def test_the_example_is_swept():
+    swept = ("-m", "experiment=spirals", *SHORT, "optim.lr=1e-6,1e-2", "run_dir=sweep")
+    done = command("lmtrain.run", "--config-dir", EXAMPLE, *swept)
+    assert done.returncode == 0, done.stderr
+    assert pd.read_csv("sweep/sweep.csv")["optim.lr"].tolist() == [1e-2, 1e-6]
+
+
+def test_a_config_that_a_built_in_one_would_hide_is_refused():
+    Path("mine/experiment").mkdir(parents=True)
+    Path("mine/experiment/seq2seq.yaml").touch()
+    with pytest.raises(UserError, match="Rename it"):
+        lmtrain.train("seq2seq", config_dir="mine")
+
+
+def test_lightnings_loggers_and_callbacks_come_from_the_config(candle_file):
+    added = ["loggers.csv._target_=lightning.pytorch.loggers.CSVLogger"]
+    added += ["callbacks.rate._target_=lightning.pytorch.callbacks.LearningRateMonitor"]
+    added += ["callbacks.bar._target_=lightning.pytorch.callbacks.TQDMProgressBar"]
+    added += ["callbacks.keep._target_=lightning.pytorch.callbacks.ModelCheckpoint", "callbacks.keep.dirpath=kept"]
+    run = train(candle_file, "run", *added)
+    (file,) = run.path.glob("lightning_logs/*/metrics.csv")
+    assert {"train/loss", "val/mse", "test/mse", "lr-Muon/pg1"} <= {*pd.read_csv(file)}
+    assert lmtrain.load(next(Path("kept").glob("*.ckpt"))).kind == "kline_tokenizer"
+    assert_same(run, train(candle_file, "plain"))
+
+
+def test_a_callback_may_stop_the_run(candle_file):
+    stop = ["_target_=lightning.pytorch.callbacks.EarlyStopping", "monitor=val/mse", "stopping_threshold=100"]
+    results = train(candle_file, "run", *(f"callbacks.stop.{setting}" for setting in stop)).results
+    assert (results["status"], results["step"]) == ("stopped_early", 5)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("callbacks.x._target_=pathlib.Path", "class of a Lightning callback"),
+        ("loggers.x._target_=nowhere.Logger", "Cannot import nowhere.Logger"),
+        ("callbacks.x._target_=lightning.pytorch.callbacks.EarlyStopping", "Cannot build callbacks.x.*monitor"),
+    ],
+)
+def test_a_wrong_addition_is_refused_before_anything_is_written(candle_file, override, message):
+    with pytest.raises(UserError, match=message):
+        train(candle_file, "run", override)
+    assert not Path("run").exists()
+
+
+@pytest.mark.parametrize(
+    ("module_type", "config_type", "data_type"),
+    [
+        (TokenizerModule, TokenizerConfig, KlineData),
+        (PredictorModule, PredictorConfig, DatedKlineData),
+        (LanguageModule, TransformerConfig, TextData),
+        (MaskedModule, MaskedConfig, MaskedTextData),
+        (RecursiveModule, RecursiveConfig, TextData),
+        (TranslationModule, TranslatorConfig, TranslationData),
+    ],
+)
+def test_our_modules_learn_under_a_plain_trainer(module_type, config_type, data_type, candle_file, text_file, trained):
+    if issubclass(data_type, KlineData):
+        data = data_type(str(candle_file), lookback=12, horizon=3)
+    elif issubclass(data_type, TextData):
+        data = data_type(text_file, context=16, vocab_size=300)
+    else:
+        data = data_type(write_aligned("corpus", reversed_numbers(300)), held_out_pairs=20)
+    given = data.for_module() | ({"tokenizer": lmtrain.load(trained)} if module_type is PredictorModule else {})
+    torch.manual_seed(0)
+    module = module_type(config_type(width=16, heads=2), muon(), constant(), **given)
+    trainer, monitor = Trainer(max_steps=15, accelerator="cpu"), f"val/{module.monitor}"
+    (before,) = trainer.validate(module, data)
+    trainer.fit(module, data)
+    assert trainer.validate(module, data)[0][monitor] < before[monitor]
+    assert lmtrain.load(trainer.checkpoint_callback.best_model_path).kind == config_type.kind

@@ -1,0 +1,39 @@
+import errno
+import os
+from pathlib import Path
+
+import pytest
+
+from lmtrain import UserError
+from lmtrain.files.writing import atomic_folder, atomic_write, write_text
+
+
+def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
+    path = tmp_path / "results.json"
+    write_text(path, "old")
+    with pytest.raises(UserError, match="No space"), atomic_write(path) as file:
+        file.write(b"half")
+        raise OSError(errno.ENOSPC, "No space left on device")
+    assert path.read_text() == "old"
+    assert list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("renames", range(3))
+def test_a_folder_that_is_cut_short_never_opens_as_a_mix(monkeypatch, renames):
+    def fill(text):
+        with atomic_folder(Path("model"), "config.json") as temporary:
+            for name in ("a", "config.json", "z"):
+                (temporary / name).write_text(text)
+
+    def replace(self, target, left=iter(range(renames))):  # noqa: B008
+        if next(left, None) is None:
+            raise KeyboardInterrupt
+        return os.replace(self, target)  # noqa: PTH105
+
+    fill("old")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Path, "replace", replace)
+        fill("new")
+    assert sorted(path.name for path in Path("model").iterdir()) == ["a", "z"]
+    fill("new")
+    assert [path.read_text() for path in Path("model").iterdir()] == ["new"] * 3

@@ -1,0 +1,101 @@
+import resource
+import shlex
+from pathlib import Path
+
+import pytest
+import torch
+from breaks import SETTINGS, assert_same, broken_at
+from samples import DIVISIBLE, train, weights
+
+from lmtrain import UserError
+from lmtrain.kline.tokenizer_module import TokenizerModule
+from lmtrain.training import memory
+from lmtrain.training.run_folder import Run
+
+RUN = Run(Path("run"))
+
+
+def spoil(monkeypatch, steps, how):
+    losses = TokenizerModule.losses
+
+    def spoilt(self, batch):
+        terms = losses(self, batch)
+        return terms | {"loss": how(terms["loss"])} if self.global_step + 1 in steps else terms
+
+    monkeypatch.setattr(TokenizerModule, "losses", spoilt)
+
+
+def nan_loss(loss):
+    return loss * torch.nan
+
+
+def infinite_loss_with_a_sound_gradient(loss):
+    return loss + torch.inf
+
+
+def sound_loss_with_an_infinite_gradient(loss):
+    return loss + (loss - loss.detach()).sqrt()
+
+
+@pytest.mark.parametrize("precision", ["32-true", "16-mixed"])
+@pytest.mark.parametrize("how", [nan_loss, infinite_loss_with_a_sound_gradient, sound_loss_with_an_infinite_gradient])
+def test_a_step_that_is_not_finite_leaves_weights_and_optimiser_alone(candle_file, monkeypatch, capsys, how, precision):
+    settings = ("schedule=constant", f"trainer.precision={precision}", "trainer.accumulate_grad_batches=2")
+    before = train(candle_file, "before", *settings, "trainer.max_steps=6")
+    spoil(monkeypatch, {7, 8}, how)
+    after = train(candle_file, "after", *settings, "trainer.max_steps=8")
+    states = [torch.load(run.last_checkpoint)["optimizer_states"][0]["state"] for run in (before, after)]
+    torch.testing.assert_close(weights(after), weights(before), rtol=0, atol=0)
+    torch.testing.assert_close(*states, rtol=0, atol=0)
+    assert after.results["skipped_steps"] == before.results["skipped_steps"] + 2
+    assert "Steps skipped" in capsys.readouterr().out
+
+
+def test_only_skipped_steps_in_a_row_stop_a_run(candle_file, monkeypatch):
+    spoil(monkeypatch, {1, 2, 3, 4, *range(6, 20)}, sound_loss_with_an_infinite_gradient)
+    with pytest.raises(UserError, match="at step 10, for 5 steps in a row, the gradient was not finite"):
+        train(candle_file, "run", "trainer.max_steps=20")
+    assert RUN.results["status"] == "failed"
+    assert all(weight.isfinite().all() for weight in weights(RUN).values())
+
+
+def test_out_of_memory_keeps_the_last_step_and_its_advice_works(candle_file):
+    settings = (*DIVISIBLE, "trainer.max_steps=9", "trainer.accumulate_grad_batches=2")
+    with broken_at(15, lambda: torch.empty(1 << 55)), pytest.raises(UserError, match="after step 7") as failure:
+        train(candle_file, "run", *settings)
+    advice = shlex.split(str(failure.value).partition("resume with ")[2])
+    assert advice == ["data.batch_size=2", "trainer.accumulate_grad_batches=4", "run_dir=run"]
+    assert (RUN.results["status"], torch.load(RUN.last_checkpoint)["global_step"]) == ("failed", 7)
+    resumed, whole = train(candle_file, None, *settings, *advice), train(candle_file, "whole", *settings)
+    torch.testing.assert_close(weights(resumed), weights(whole))
+
+
+@pytest.mark.parametrize(
+    ("sizes", "advice"),
+    [
+        ({"data.batch_size": 9}, "data.batch_size=3 trainer.accumulate_grad_batches=6 run_dir='my run'"),
+        ({"data.batch_size": 512, "data.batch_tokens": 1000}, "=256 data.batch_tokens=500 trainer.accumulate"),
+        ({"data.batch_size": 1}, "cannot be divided further"),
+    ],
+)
+def test_the_advice_keeps_the_effective_batch(sizes, advice):
+    assert advice in memory.advice(sizes, 2, "my run")
+
+
+def test_a_full_disk_spares_the_earlier_checkpoint(candle_file):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    try:
+        fill = broken_at(11, lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1])))
+        with fill, pytest.raises(UserError, match=r"Cannot write run/checkpoints/last.ckpt: File too large"):
+            train(candle_file, "run", *SETTINGS)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (RUN.results["status"], torch.load(RUN.last_checkpoint)["global_step"]) == ("failed", 3)
+    assert not list(RUN.path.rglob("*.tmp"))
+    assert_same(train(candle_file, "run", *SETTINGS), train(candle_file, "whole", *SETTINGS))
+
+
+def test_a_folder_that_cannot_be_made_is_refused(candle_file):
+    Path("file").touch()
+    with pytest.raises(UserError, match="Cannot use file/run as a run folder"):
+        train(candle_file, "file/run")
