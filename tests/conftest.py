@@ -38,6 +38,14 @@ def _in_a_scratch_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def _own_code_is_forgotten(monkeypatch):
+    """Several tests write a module of the same name, each into a folder that lmtrain makes importable."""
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    monkeypatch.setenv("PYTHONPATH", os.environ.get("PYTHONPATH", ""))
+    sys.modules.pop("own", None)
+
+
+@pytest.fixture(autouse=True)
 def _no_pictures(monkeypatch):
     """They take longer than a smoke run. The shared runs are made before this applies, and have them."""
     for module in (TokenizerModule, PredictorModule, RecursiveModule, TranslationModule):

@@ -12,6 +12,8 @@ import lmtrain
 from lmtrain import UserError
 from lmtrain.kline import KlineTokenizer
 
+STORED = Path(__file__).parent / "stored/format1"
+
 
 def test_every_stored_form_is_the_same_model(trained):
     model, candles = lmtrain.load(trained), random_candles(40)
@@ -83,3 +85,23 @@ def test_a_foreign_checkpoint_is_refused_and_runs_nothing(trained, change, messa
     with pytest.raises(UserError, match=message):
         lmtrain.load("foreign.ckpt")
     assert not Path("sprung").exists()
+
+
+@pytest.mark.parametrize("kind", ["mor_lm", "seq2seq", "transformer_lm_classic", "transformer_mlm"])
+def test_an_export_that_lost_its_record_is_refused_by_that_name(kind):
+    folder = shutil.copytree(STORED / kind / "best_model", Path("export"))
+    (folder / "lmtrain.json").unlink()
+    with pytest.raises(UserError, match=r"has no lmtrain\.json"):
+        lmtrain.load(folder)
+    with pytest.raises(UserError, match="holds a model of another kind"):
+        KlineTokenizer.from_pretrained(folder)
+
+
+@pytest.mark.parametrize("kind", ["kline_tokenizer", "kline_predictor", "transformer_lm"])
+def test_an_export_in_another_tools_format_opens_without_its_record_and_says_so(kind, caplog):
+    folder = lmtrain.load(STORED / kind).export("export")
+    for record in folder.rglob("lmtrain.json"):
+        record.unlink()
+    model = lmtrain.load(folder)
+    assert (model.kind, len(model.parts)) == (kind, kind == "kline_predictor")
+    assert "has lost its lmtrain.json" in caplog.text

@@ -1,7 +1,5 @@
 """A user's own module, callbacks and loggers, and ours under a Trainer of the user's own."""
 
-import os
-import sys
 from pathlib import Path
 
 import pandas as pd
@@ -9,9 +7,11 @@ import pytest
 import torch
 from breaks import assert_same, crash
 from lightning import Trainer
+from own_code import train_mine, write_experiment
 from parallel import reversed_numbers, write_aligned
 from safetensors.torch import load_file
 from samples import command, train, weights
+from texts import text_overrides
 
 import lmtrain
 from lmtrain import UserError, custom
@@ -32,12 +32,6 @@ EXAMPLE = Path(__file__).parents[2] / "examples/spirals"
 SHORT = ("trainer.max_steps=12", "eval_every=4", "checkpoint_every=3")
 
 
-@pytest.fixture(autouse=True)
-def _search_paths(monkeypatch):
-    monkeypatch.setattr(sys, "path", [*sys.path])
-    monkeypatch.setenv("PYTHONPATH", os.environ.get("PYTHONPATH", ""))
-
-
 def spirals(*overrides):
     return lmtrain.train("spirals", *overrides, config_dir=EXAMPLE)
 
@@ -47,8 +41,6 @@ def test_the_example_learns_and_leaves_its_weights():
     assert run.metrics["val/accuracy"] > 0.95
     stored = load_file(run.path / "best_model/model.safetensors")
     torch.testing.assert_close({f"network.{name}": weight for name, weight in stored.items()}, weights(run, "best"))
-    with pytest.raises(UserError, match="a network of your own"):
-        lmtrain.load(run)
     with pytest.raises(UserError, match=r"Did you mean model\.width"):
         spirals("model.widht=8")
 
@@ -135,3 +127,25 @@ def test_our_modules_learn_under_a_plain_trainer(module_type, config_type, data_
     trainer.fit(module, data)
     assert trainer.validate(module, data)[0][monitor] < before[monitor]
     assert lmtrain.load(trainer.checkpoint_callback.best_model_path).kind == config_type.kind
+
+
+def test_muon_says_when_it_has_no_matrix_to_update(capsys, candle_file):
+    spirals(*SHORT, "optim=muon")
+    assert "optim=muon finds no matrices to update, so every weight gets AdamW at 0.004" in capsys.readouterr().err
+    train(candle_file, "run", "optim=muon")
+    assert "no matrices" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("hook", ["follow", "reuse_preprocessing"])
+def test_a_data_module_learns_of_init_from_under_either_name(language_model, text_file, hook):
+    code = f"""
+        from lmtrain.text.data import TextData
+
+        class Mine(TextData):
+            def {hook}(self, source):
+                super().{hook}(source)
+                open("heard", "w").write(source.kind)
+    """
+    write_experiment("defaults: [transformer_lm]\ndata: {_target_: own.Mine}", code)
+    run = train_mine(*text_overrides(text_file, "run", f"init_from={language_model}", "model.width=32"))
+    assert (Path("heard").read_text(), lmtrain.load(run).data["tokenizer"]) == ("transformer_lm", "init_from")

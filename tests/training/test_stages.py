@@ -1,4 +1,5 @@
 import re
+import shlex
 import signal
 from pathlib import Path
 
@@ -6,7 +7,7 @@ import pytest
 import torch
 import yaml
 from markets import random_predictor, train_predictor
-from samples import random_tokenizer, weights
+from samples import SHORT_WINDOWS, random_tokenizer, weights
 
 import lmtrain
 from lmtrain import UserError
@@ -48,7 +49,7 @@ def test_each_stage_has_its_own_budget(candle_file):
 )
 def test_a_stop_in_any_stage_changes_nothing(both, candle_file, monkeypatch, module, method):
     original = getattr(module, method)
-    with monkeypatch.context() as patch, pytest.raises(Interrupted):
+    with monkeypatch.context() as patch, pytest.raises(Interrupted, match=r"continues the run in run$"):
         patch.setattr(module, method, lambda *given: signal.raise_signal(signal.SIGTERM) or original(*given))
         train_predictor(candle_file, "run", *SETTINGS)
     assert Run(Path("run")).results["status"] == "interrupted"
@@ -112,3 +113,28 @@ def test_a_mistake_is_refused_before_either_stage(candle_file, overrides, messag
 def test_other_experiments_take_no_tokenizer():
     with pytest.raises(UserError, match=r"Did you mean data\.tokenizer|no setting tokenizer"):
         lmtrain.train("transformer_lm", "tokenizer=x")
+
+
+def test_out_of_memory_in_the_first_stage_gives_advice_that_resumes_the_whole_run(candle_file, monkeypatch):
+    def hungry(module, batch, losses=TokenizerModule.losses):
+        return torch.empty(1 << 55) if module.global_step == 2 and len(batch) > 4 else losses(module, batch)
+
+    monkeypatch.setattr(TokenizerModule, "losses", hungry)
+    settings = (
+        f"data.path={candle_file}",
+        *SHORT_WINDOWS,
+        "data.val_limit=8",
+        "tokenizer_steps=4",
+        "trainer.max_steps=2",
+    )
+    with pytest.raises(UserError, match="Out of memory after step 2") as failure:
+        lmtrain.train("kline_predictor", *settings)
+    (folder,) = Path("runs/kline_predictor").iterdir()
+    advice = shlex.split(str(failure.value).partition("resume with ")[2])
+    assert advice == ["data.batch_size=4", "trainer.accumulate_grad_batches=4", f"run_dir={folder}"]
+
+    run = lmtrain.train("kline_predictor", *settings, *advice)
+    first_stage = (run.path / "tokenizer/train.log").read_text()
+    assert "Continuing from step 2" in first_stage
+    assert first_stage.count("4 steps of 8 windows") == 2
+    assert "2 steps of 16 windows" in (run.path / "train.log").read_text()

@@ -21,7 +21,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from lmtrain.core.build import Values, build_section
-from lmtrain.core.data import TaskData
+from lmtrain.core.data import Examples, TaskData
 from lmtrain.core.module import MeanLosses, Step, TaskModule
 from lmtrain.core.optim import adamw
 from lmtrain.core.schedules import constant
@@ -30,6 +30,7 @@ from lmtrain.custom.trained import TrainedNetwork
 from lmtrain.errors import UserError
 from lmtrain.files.digests import digest
 
+_NO_FLOPS = "flops= needs subclasses of lmtrain.custom.Module and Data. Set trainer.max_steps or epochs instead."
 _SPLIT = "(?:val|valid|validation|test)"
 
 
@@ -39,6 +40,19 @@ class Options:
 
     monitor: str = "val_loss"  # the logged metric that picks the best checkpoint
     monitor_mode: Literal["min", "max"] = "min"
+
+
+@dataclass(frozen=True)
+class _UnreadSplit:
+    """A stand-in that knows only its length, as the user's own loaders read the examples."""
+
+    size: int
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __getitem__(self, indices: np.ndarray) -> Any:
+        raise UserError(_NO_FLOPS)
 
 
 class PlainData(TaskData):
@@ -66,9 +80,8 @@ class PlainData(TaskData):
         self._datamodule: LightningDataModule | None = None
 
     @property
-    def splits(self) -> Mapping[str, Any]:
-        """Stand-ins, which say only which splits there are and how long training's is."""
-        return {name: range(size) for name, size in self._sizes.items()}
+    def splits(self) -> Mapping[str, Examples]:
+        return {name: _UnreadSplit(size) for name, size in self._sizes.items()}
 
     def record(self) -> dict[str, Any]:
         return {"fingerprint": digest(self._sizes["train"], 12), "examples": self._sizes["train"]}
@@ -106,11 +119,12 @@ class PlainModule(TaskModule):
         super().__init__(module, MeanLosses(), adamw(), constant(), seed)  # Lightning never asks for those three
         if not is_overridden("validation_step", module):
             raise UserError(f"{type(module).__name__} has no validation_step. Add one that logs {options.monitor}.")
+        self.automatic_optimization = bool(module.automatic_optimization)
         self.monitor = _without_split(options.monitor)
         self.monitor_rises = self.headline_rises = options.monitor_mode == "max"
 
     def losses(self, batch: Any) -> dict[str, Tensor]:
-        raise UserError("flops= needs a subclass of lmtrain.custom.Module. Set trainer.max_steps or epochs instead.")
+        raise UserError(_NO_FLOPS)
 
     def has_steady_shapes(self, data: TaskData) -> bool:
         return False

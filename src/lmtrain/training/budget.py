@@ -67,11 +67,21 @@ def count_steps(settings: Settings, module: TaskModule, data: TaskData) -> int:
         steps = rounded_up(settings["flops"] / data.examples_per_step() / flops)
     if steps is None and settings["epochs"] is None:
         raise UserError("The run has no budget. Set trainer.max_steps or epochs.")
-    steps = steps or steps_in(settings["epochs"], data)
-    return min(steps, steps_in(settings["epoch_limit"], data)) if settings["epoch_limit"] else steps
+    steps = steps or steps_in(settings["epochs"], module, data)
+    return min(steps, steps_in(settings["epoch_limit"], module, data)) if settings["epoch_limit"] else steps
 
 
-def steps_in(epochs: float, data: TaskData) -> int:
-    if not len(data.splits["train"]):
-        raise UserError("The training data has no length, so it has no epochs. Set trainer.max_steps and eval_every.")
-    return rounded_up(epochs * (len(data.splits["train"]) / data.examples_per_step()))
+def steps_per_epoch(module: TaskModule, data: TaskData) -> float | None:
+    """Return None where it is unknown: a stream has no length, and manual optimisation may step any number of times."""
+    examples = len(data.splits["train"])
+    return examples / data.examples_per_step() if examples and module.automatic_optimization else None
+
+
+def steps_in(epochs: float, module: TaskModule, data: TaskData) -> int:
+    epoch = steps_per_epoch(module, data)
+    if epoch is None:
+        raise UserError(
+            "The steps in an epoch are unknown, as the data has no length or the module optimises manually. "
+            "Give trainer.max_steps and eval_every in optimiser steps."
+        )
+    return rounded_up(epochs * epoch)

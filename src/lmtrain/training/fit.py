@@ -14,6 +14,7 @@ from lmtrain.core.module import TaskModule
 from lmtrain.core.stored import BEST_CHECKPOINT, TrainedModel, read_checkpoint
 from lmtrain.errors import Interrupted, LostRank, OutOfMemory, UserError
 from lmtrain.files.writing import atomic_write
+from lmtrain.training.budget import steps_per_epoch
 from lmtrain.training.build import build_additions, build_module
 from lmtrain.training.checkpoints import CheckpointCallback
 from lmtrain.training.cluster import is_lost_contact
@@ -142,7 +143,7 @@ class _Rank:
     def write_results(self, outcome: dict[str, Any]) -> None:
         if not self.trainer.is_global_zero:
             return
-        step, examples = self.trainer.global_step, len(self.data.splits["train"])
+        step, epoch = self.trainer.global_step, steps_per_epoch(self.module, self.data)
         results = {
             "experiment": self.settings.experiment,
             "status": outcome["status"],
@@ -152,7 +153,7 @@ class _Rank:
             "parameters": self.module.parameter_count,
             "train_seconds": round(self.checkpoints.seconds, 3),
             "checkpoint_seconds": round(self.checkpoints.saving_seconds, 3),
-            "passes": step * self.data.examples_per_step() / examples if examples else None,
+            "passes": epoch and step / epoch,
             "monitor": self.history.monitor,
             "headline": self.headline,
             "headline_rises": self.module.headline_rises,

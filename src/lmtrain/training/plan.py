@@ -70,7 +70,9 @@ def make_plan(settings: Settings, data: TaskData) -> Plan:
         run.refuse_changes(describe_changes(before, stopping | {"trainer.max_steps": steps}))
 
     trainer = trainer.updated({"max_steps": steps, "accumulate_grad_batches": accumulation})
-    resolved = {name: steps_in(1, data) for name in ("eval_every", "checkpoint_every") if settings[name] == "epoch"}
+    resolved = {
+        name: steps_in(1, module, data) for name in ("eval_every", "checkpoint_every") if settings[name] == "epoch"
+    }
     compiles = _should_compile(settings["compile"], trainer, module, data)
     config = settings.values.updated({**resolved, "run_dir": str(run), "trainer": trainer, "compile": compiles})
     if trainer["strategy"] == "fsdp":

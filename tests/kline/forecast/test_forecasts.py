@@ -181,3 +181,12 @@ def test_bad_input_gets_a_remedy(on_walk, verb, arguments, message):
 
 def test_a_tokenizer_cannot_forecast(trained, candle_file, verb):
     assert "experiment=kline_predictor" in verb("forecast", trained, candle_file)[0]
+
+
+def test_the_command_evaluates_with_the_sampling_options_of_the_method(on_walk, verb):
+    flags = ("--temperature", 0.5, "--top-k", 9, "--top-p", 0.9, "--context", 12, "--unrotated", "--stride", 20)
+    status, out, _ = verb("evaluate", on_walk, *flags)
+    model = lmtrain.load(on_walk)
+    expected = model.evaluate(stride=20, temperature=0.5, top_k=9, top_p=0.9, context=12, unrotated=True)
+    assert (status, json.loads(out)) == (0, expected)
+    assert expected["crps"] != model.evaluate(stride=20)["crps"]
