@@ -31,7 +31,7 @@ def test_every_kind_is_stored_in_todays_format():
 @pytest.mark.parametrize("form", ["checkpoints/best.ckpt", "best_model"])
 def test_a_stored_model_scores_as_it_did(folder, form):
     expected = read(folder / "expected.json")
-    scores = lmtrain.load(folder / form).evaluate(STORED / expected["path"])
+    scores = lmtrain.load(folder / form).evaluate(expected["path"] and STORED / expected["path"])
     numbers = {name: value for name, value in expected["scores"].items() if isinstance(value, int | float)}
     assert {name: scores[name] for name in numbers} == pytest.approx(numbers, rel=1e-3)
 
@@ -43,8 +43,9 @@ def test_a_stored_run_can_be_extended(folder):
     overrides = [f"{name}={json.dumps(value)}" for name, value in settings.items() if "fingerprint" not in name]
     overrides.remove(f'experiment="{folder.name}"')
     overrides += [setting for setting in ADDED_SINCE.get(folder.name, ()) if setting.partition("=")[0] not in settings]
-    data = STORED / read(folder / "expected.json")["path"]
+    path = read(folder / "expected.json")["path"]
+    overrides += [f"data.path={STORED / path}"] if path else []
     overrides += [f"tokenizer={folder}"] * (folder.name == "kline_predictor")
-    run = lmtrain.train(folder.name, *overrides, f"data.path={data}", "run_dir=run", "trainer.max_steps=22")
+    run = lmtrain.train(folder.name, *overrides, "run_dir=run", "trainer.max_steps=22")
     assert run.results["step"] == 22
     assert "Continuing from step 20" in (run.path / "train.log").read_text()

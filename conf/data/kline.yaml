@@ -2,7 +2,7 @@ _target_: lmtrain.kline.data.KlineData
 path: null # null: the sample of five US stocks
 val_path: null
 test_path: null
-columns: null # this and the next four settle what a file cannot; a refusal names the one that it needs
+columns: null # this and the next four say how to read an ambiguous file; a refusal names the one that it needs
 date_order: null # dmy, mdy or ymd
 decimal: null # point or comma
 encoding: null

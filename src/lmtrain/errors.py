@@ -38,7 +38,8 @@ def as_user_error(problem: str, remedy: str, *kinds: type[Exception]) -> Iterato
     try:
         yield
     except caught as error:
-        raise UserError(f"{problem}: {first_line(error).rstrip('.')}. {remedy}") from error
+        cause = getattr(error, "strerror", None) or first_line(error)  # an OSError's own text repeats the path
+        raise UserError(f"{problem}: {cause.rstrip('.')}. {remedy}") from error
 
 
 @contextmanager

@@ -1,7 +1,8 @@
 """What the verbs share: the application, their common options, and the way that they call a model and write output."""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
+from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -20,9 +21,15 @@ app = typer.Typer(
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A run folder, checkpoint, exported folder or hub name.")]
 Output = Annotated[Path | None, typer.Option("--output", "-o", help="Write to this file, not to standard output.")]
-Encoding = Annotated[str | None, typer.Option(help="The file's text encoding, such as cp1252.")]
-TopK = Annotated[int | None, typer.Option(help="Sample from this many of the likeliest tokens.")]
-TopP = Annotated[float | None, typer.Option(help="Sample from the likeliest tokens that hold this much probability.")]
+
+
+# Flags that several verbs share, each with its type and its help. A flag has the name of a method's keyword.
+Flags = dict[str, tuple[type, str]]
+ENCODING: Flags = {"encoding": (str, "The file's text encoding, such as cp1252.")}
+TRUNCATION: Flags = {
+    "top_k": (int, "Sample from this many of the likeliest tokens."),
+    "top_p": (float, "Sample from the likeliest tokens that hold this much probability."),
+}
 
 _ADVICE_FOR_WRONG_KIND = {
     ("kline_tokenizer", "forecast"): " Name a predictor, or train one with experiment=kline_predictor tokenizer=MODEL.",
@@ -40,13 +47,22 @@ def find_verb(model: Any, verb: str, method: str | None = None) -> Callable[...,
     return getattr(model, method or verb)
 
 
-def options_for(method: Callable[..., Any], flags: Mapping[str, Any]) -> dict[str, Any]:
-    """Pick from a command's `locals()` the flags that are given, and that the method has as options.
+def with_flags(flags: Flags) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Add flags to a verb. Its `**options` gets only those that are given, so that the method's defaults apply."""
 
-    A flag and its option thus share a name, and the option's default is written only in the method.
-    """
-    options = [name for name, one in inspect.signature(method).parameters.items() if one.default is not one.empty]
-    return {name: flags[name] for name in options if flags.get(name) is not None}
+    def add(verb: Callable[..., None]) -> Callable[..., None]:
+        @wraps(verb)
+        def command(**arguments: Any) -> None:
+            verb(**{name: value for name, value in arguments.items() if name not in flags or value is not None})
+
+        *own, _ = inspect.signature(verb).parameters.values()
+        for name, (kind, text) in flags.items():
+            annotation = Annotated[kind | None, typer.Option(f"--{name.replace('_', '-')}", help=text)]  # type: ignore[valid-type]
+            own.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation))
+        command.__signature__ = inspect.Signature(own)  # type: ignore[attr-defined]  # Typer reads the flags from it
+        return command
+
+    return add
 
 
 def refuse_overwrite(output: Path | None, inputs: Callable[[], Iterable[Path]]) -> None:

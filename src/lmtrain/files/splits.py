@@ -5,12 +5,12 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, fields, is_dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from lmtrain.errors import UserError
-from lmtrain.files.paths import listing
+from lmtrain.files.paths import absolute, listing
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +39,12 @@ class CorpusLocation:
     def held_out_paths(self) -> dict[str, str]:
         """The validation and test paths that are given, by split."""
         return {split: path for split, path in (("val", self.val_path), ("test", self.test_path)) if path}
+
+    def settings_of(self, corpus_type: Any) -> dict[str, Any]:
+        """Return the fields of a subclass as plain data, with absolute paths, to store with a model."""
+        settings = {setting.name: getattr(self, setting.name) for setting in fields(corpus_type)}
+        settings |= {name: asdict(value) for name, value in settings.items() if is_dataclass(value)}  # type: ignore[arg-type]
+        return settings | {name: absolute(path) for name, path in settings.items() if name.endswith(("path", "_dir"))}
 
     def check_hub_settings(self) -> None:
         if (self.split or self.subset) and not self.hub:

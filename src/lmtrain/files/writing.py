@@ -51,16 +51,12 @@ def atomic_folder(folder: Path, key_file: str) -> Iterator[Path]:
 @contextmanager
 def _temporary(target: Path, parent: Path) -> Iterator[Path]:
     temporary = parent / f".{target.name}.{os.getpid()}.tmp"
-    try:
+    with as_user_error(f"Cannot write {target}", "Check the path, its permissions and the disk.", OSError):
         parent.mkdir(parents=True, exist_ok=True)
         try:
             yield temporary
         finally:
             _remove(temporary)
-    except OSError as error:
-        raise UserError(
-            f"Cannot write {target}: {error.strerror}. Check the path, its permissions and the disk."
-        ) from error
 
 
 def clear_temporaries(folder: Path) -> None:

@@ -3,16 +3,16 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from lmtrain.core.config import ModelConfig, check_heads
+from lmtrain.core.config import check_heads
 from lmtrain.core.settings import Count, ShareBelowOne
 from lmtrain.errors import UserError
-from lmtrain.kline.tokenizer_config import block_dropouts
+from lmtrain.kline.tokenizer_config import KronosConfig
 
 FINE_HEADS = 4  # in Kronos, whatever the blocks have
 
 
 @dataclass(frozen=True)
-class PredictorConfig(ModelConfig):
+class PredictorConfig(KronosConfig):
     """The default sizes are those of the published Kronos-small."""
 
     kind = "kline_predictor"
@@ -49,7 +49,3 @@ class PredictorConfig(ModelConfig):
             "layers": self.layers,
             "learn_calendar": self.learn_calendar,
         }
-
-    @property
-    def dropouts(self) -> dict[str, Any]:
-        return block_dropouts(self.dropout, self.attention_dropout, self.ff_dropout)

@@ -11,8 +11,21 @@ from lmtrain.core.settings import Count, Natural, NonNegative, ShareBelowOne
 Bits = Annotated[Count, Field(le=20)]
 
 
+class KronosConfig(ModelConfig):
+    """What the configs of both Kronos networks share."""
+
+    @property
+    def dropouts(self) -> dict[str, Any]:
+        """The arguments of each `Block`. A dropout that is None follows `dropout`."""
+        own = vars(self)
+        following = {
+            name: own["dropout"] if own[name] is None else own[name] for name in ("attention_dropout", "ff_dropout")
+        }
+        return following | {"residual_dropout": own["dropout"]}
+
+
 @dataclass(frozen=True)
-class TokenizerConfig(ModelConfig):
+class TokenizerConfig(KronosConfig):
     """The defaults are those of the published Kronos tokenizers. Layer counts are true counts."""
 
     kind = "kline_tokenizer"
@@ -58,15 +71,3 @@ class TokenizerConfig(ModelConfig):
             "s1_bits": self.s1_bits,
             "s2_bits": self.s2_bits,
         }
-
-    @property
-    def dropouts(self) -> dict[str, Any]:
-        return block_dropouts(self.dropout, self.attention_dropout, self.ff_dropout)
-
-
-def block_dropouts(dropout: float, attention: float | None, ff: float | None) -> dict[str, float]:
-    return {
-        "attention_dropout": dropout if attention is None else attention,
-        "residual_dropout": dropout,
-        "ff_dropout": dropout if ff is None else ff,
-    }

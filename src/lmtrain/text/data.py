@@ -81,7 +81,7 @@ class TextData(Corpus, TaskData):
 
     def record(self) -> dict[str, Any]:
         found = {"fingerprint": self.prepared.fingerprint, "token_counts": self.prepared.token_counts}
-        return self.settings() | found | self._lineage
+        return self.settings_of(Corpus) | found | self._lineage
 
     def describe(self) -> list[str]:
         prepared = self.prepared

@@ -128,7 +128,7 @@ class TranslationData(Corpus, TaskData):
             bounds = {name: max(bound, self._source.data[name]) for name, bound in bounds.items()}
         auto = scoring.tokenizer_for(self.pairs["train"].targets)
         return {
-            **self.settings(),
+            **self.settings_of(Corpus),
             **bounds,
             "languages": self._corpus[1],
             "bleu_tokenizer": auto if self.bleu_tokenizer == "auto" else self.bleu_tokenizer,

@@ -6,7 +6,7 @@ from typing import Literal
 
 from sacrebleu.metrics import BLEU, CHRF
 
-from lmtrain.errors import UserError, first_line
+from lmtrain.errors import as_user_error
 
 # sacrebleu's tokenisers that download nothing.
 BleuTokenizer = Literal["13a", "intl", "zh", "char", "ja-mecab", "ko-mecab", "none"]
@@ -26,13 +26,9 @@ def tokenizer_for(sentences: Sequence[str]) -> BleuTokenizer:
 
 class Scorer:
     def __init__(self, tokenizer: BleuTokenizer) -> None:
-        try:
+        remedy = f"Install sacrebleu[{tokenizer[:2]}], or use data.bleu_tokenizer=char."
+        with as_user_error(f"data.bleu_tokenizer={tokenizer} cannot start", remedy, RuntimeError):
             self._metrics = {"bleu": BLEU(tokenize=tokenizer, force=True), "chrf": CHRF()}
-        except RuntimeError as error:
-            raise UserError(
-                f"data.bleu_tokenizer={tokenizer} cannot start: {first_line(error)} "
-                f"Install sacrebleu[{tokenizer[:2]}], or use data.bleu_tokenizer=char."
-            ) from None
 
     def __call__(self, sources: Sequence[str], outputs: Sequence[str], references: Sequence[str]) -> dict[str, float]:
         return {

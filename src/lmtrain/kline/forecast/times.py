@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from lmtrain.errors import UserError, first_line
+from lmtrain.errors import UserError, as_user_error
 from lmtrain.files.paths import StrPath, user_path
 from lmtrain.files.text import read_lines
 from lmtrain.kline.calendar import on_the_clock
@@ -105,10 +105,8 @@ def _cells(given: Times) -> Iterable[Any]:
     lines = [line for line in read_lines(user_path(given), "utf-8") if line.strip()]
     if not lines or lines[0].strip(" \"'")[:1].isdigit():
         return [line.strip(" \"'\r") for line in lines]
-    try:
+    with as_user_error(f"Cannot read {given}", "Give a time on each line.", ValueError):
         table = pd.read_csv(io.StringIO("\n".join(lines)), dtype=str, keep_default_na=False)
-    except ValueError as error:
-        raise UserError(f"Cannot read {given}: {first_line(error)}. Give a time on each line.") from error
     columns = [name for name in table if role_of(str(name)) == "timestamps"]
     if len(columns) != 1:
         raise UserError(f"{given} needs one column of times. Name it timestamps, or give a time on each line.")

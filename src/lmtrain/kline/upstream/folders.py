@@ -23,7 +23,7 @@ from lmtrain.files.writing import atomic_folder, read_json, write_json
 from lmtrain.kline.calendar import FIELDS
 from lmtrain.kline.candles import CHANNELS
 from lmtrain.kline.predictor_config import FINE_HEADS, PredictorConfig
-from lmtrain.kline.tokenizer_config import TokenizerConfig
+from lmtrain.kline.tokenizer_config import KronosConfig, TokenizerConfig
 from lmtrain.nn.attention import rotary_frequencies
 
 _BITS = ("s1_bits", "s2_bits")
@@ -163,7 +163,7 @@ def _our_settings(config_type: type, stored: dict[str, Any], names: dict[str, st
     return settings | dict.fromkeys(following)  # so that `model.dropout` reaches them in a fine-tune
 
 
-def _their_settings(config: TokenizerConfig | PredictorConfig, names: dict[str, str]) -> dict[str, Any]:
+def _their_settings(config: KronosConfig, names: dict[str, str]) -> dict[str, Any]:
     resolved = vars(config) | config.sizes | config.dropouts
     return {theirs: resolved[ours] for theirs, ours in names.items()}
 

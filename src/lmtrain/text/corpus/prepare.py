@@ -6,7 +6,7 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Annotated, Any, Literal
@@ -16,7 +16,6 @@ from pydantic import Field
 from lmtrain.core.settings import Count, Natural, Positive, ShareBelowOne
 from lmtrain.errors import UserError
 from lmtrain.files.digests import file_digest
-from lmtrain.files.paths import absolute
 from lmtrain.files.splits import SPLITS, CorpusLocation, pick
 from lmtrain.files.text import split_at
 from lmtrain.files.writing import write_text
@@ -33,7 +32,6 @@ from lmtrain.text.tokenizer import TextTokenizer
 log = logging.getLogger(__name__)
 
 Mode = Literal["packed", "lines", "documents"]
-_PATHS = ("path", "val_path", "test_path", "cache_dir")
 
 
 @dataclass
@@ -69,12 +67,6 @@ class Corpus(CorpusLocation):
     context: Annotated[Count, Field(ge=2)] = 128
     cache_dir: str | None = None
 
-    def settings(self) -> dict[str, Any]:
-        """Return the settings as plain data, with absolute paths."""
-        settings = {setting.name: getattr(self, setting.name) for setting in fields(Corpus)}
-        paths = {name: absolute(settings[name]) for name in _PATHS}
-        return settings | paths | {"filter": asdict(self.filter)}
-
     def prepare(self, given: TextTokenizer | None = None) -> PreparedCorpus:
         """Return the cached tokens, after building them if need be. `given` replaces the tokenizer of the settings."""
         if self.val_ratio + self.test_ratio >= 1:
@@ -99,8 +91,8 @@ class Corpus(CorpusLocation):
                 raise UserError("The text changed while it was being read. Run again once it is complete.")
             return notes
 
-        unused = (*_PATHS, "tokenizer", "context")
-        settings = {name: value for name, value in self.settings().items() if name not in unused}
+        unused = ("path", "val_path", "test_path", "cache_dir", "tokenizer", "context")
+        settings = {name: value for name, value in self.settings_of(Corpus).items() if name not in unused}
         folder, notes = cached(self.cache_dir, [digests, settings, given and given.definition], build)
         stored = TextTokenizer((folder / tokenizer.FILE).read_text("utf-8"))
         splits = {split: TokenFile(folder / f"{split}.bin", stored.size, stored.end) for split in notes.pop("splits")}

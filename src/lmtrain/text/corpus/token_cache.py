@@ -10,7 +10,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from lmtrain.core.stored import FORMAT_VERSION
-from lmtrain.errors import UserError
+from lmtrain.errors import UserError, as_user_error
 from lmtrain.files.digests import digest
 from lmtrain.files.paths import user_path
 from lmtrain.files.writing import read_json, write_json
@@ -25,15 +25,11 @@ def cached(root: str | None, inputs: Any, build: Callable[[Path], dict[str, Any]
     key = digest([FORMAT_VERSION, inputs], 20)
     folder = user_path(root or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "lmtrain")).absolute() / key
     if not _is_whole(folder):
-        try:
+        with as_user_error(f"Cannot write the token cache in {folder.parent}", "Set another data.cache_dir.", OSError):
             folder.parent.mkdir(parents=True, exist_ok=True)
             with _lock(folder):
                 if not _is_whole(folder):
                     _build(folder, build)
-        except OSError as error:
-            raise UserError(
-                f"Cannot write the token cache in {folder.parent}: {error.strerror}. Set another data.cache_dir."
-            ) from error
     return folder, read_json(folder / _INDEX)["notes"]
 
 

@@ -1,13 +1,12 @@
 """From a person's parallel corpus to its three splits, as text."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
-from typing import Any
+from dataclasses import dataclass
 
 from lmtrain.core.settings import Count, ShareBelowOne
 from lmtrain.errors import UserError
 from lmtrain.files import datasets
-from lmtrain.files.paths import absolute, user_path
+from lmtrain.files.paths import user_path
 from lmtrain.files.records import numbered
 from lmtrain.files.splits import SPLITS, CorpusLocation, pick
 from lmtrain.translation.corpus import sample, sources
@@ -26,11 +25,6 @@ class Corpus(CorpusLocation):
     val_ratio: ShareBelowOne = 0.05
     test_ratio: ShareBelowOne = 0.05
     held_out_pairs: Count = 1000  # the most that either ratio takes
-
-    def settings(self) -> dict[str, Any]:
-        """Return the settings as plain data, with absolute paths."""
-        settings = {setting.name: getattr(self, setting.name) for setting in fields(Corpus)}
-        return settings | {name: absolute(settings[name]) for name in ("path", "val_path", "test_path")}
 
     def read(self, languages: Sequence[str] = ()) -> tuple[dict[str, Pairs], list[str]]:
         """Return the splits, and the names of their sides.
