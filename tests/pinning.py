@@ -2,13 +2,14 @@
 
 A pin moves only with a deliberate change of recipe. To write the pin of a new or changed experiment:
 
-    python tests/pinning.py NAME [overrides that name its data]
+    python tests/pinning.py NAME [overrides that name its data] [-- overrides that make its curve quicker]
 """
 
 import json
 import random
 import sys
 from contextlib import chdir, suppress
+from itertools import takewhile
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from unittest import mock
@@ -20,7 +21,7 @@ from lightning import Trainer
 import lmtrain
 
 PINS = Path(__file__).parent / "pins"
-SHORT = ("debug=smoke", "trainer.max_steps=6", "eval_every=2", "data.val_limit=4", "data.batch_size=2")
+SHORT = ("debug=smoke", "trainer.max_steps=6", "eval_every=2")
 FLOAT32 = ("trainer.accelerator=cpu", "trainer.precision=32-true")
 
 
@@ -65,7 +66,9 @@ def loss_curve(experiment, data):
 
 
 if __name__ == "__main__":
-    experiment, *data = sys.argv[1:]
+    experiment, *data = takewhile("--".__ne__, sys.argv[1:])
+    quicker = sys.argv[len(data) + 3 :]
     with TemporaryDirectory() as scratch, chdir(scratch):
-        pin = {"data": data, "run_id": default_run_id(experiment, data), "curve": loss_curve(experiment, data)}
+        pin = {"data": data, "quicker": quicker, "run_id": default_run_id(experiment, data)}
+        pin["curve"] = loss_curve(experiment, data + quicker)
     (PINS / f"{experiment}.json").write_text(json.dumps(pin) + "\n")

@@ -24,5 +24,5 @@ def test_the_default_run_id_holds(experiment):
 @pytest.mark.parametrize("experiment", EXPERIMENTS)
 def test_the_loss_curve_holds(experiment):
     pin = pin_of(experiment)
-    for name, curve in loss_curve(experiment, pin["data"]).items():
+    for name, curve in loss_curve(experiment, pin["data"] + pin["quicker"]).items():
         assert curve == pytest.approx(pin["curve"][name], rel=2e-4)  # CPUs differ in their rounding

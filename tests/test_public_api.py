@@ -40,8 +40,9 @@ def test_a_public_function_names_and_explains_each_argument(function):
 
 @pytest.mark.parametrize("model", TRAINED, ids=lambda model: model.__name__)
 def test_each_option_of_a_method_is_a_flag_of_its_command(model):
+    """But for `decode`, whose command reads only the files that `encode` wrote."""
     for name, command in typer.main.get_command(app).commands.items():
-        if name in ("evaluate", "forecast", "generate", "encode") and hasattr(model, name):
+        if name != "decode" and hasattr(model, name):
             options = list(inspect.signature(getattr(model, name)).parameters)[2:]  # after self and the input
             assert set(options) <= {parameter.name for parameter in command.params}
 

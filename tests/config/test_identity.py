@@ -7,7 +7,7 @@ from own_code import train_mine, write_experiment
 from lmtrain import UserError
 
 CODE = """
-    def with_paths(weights_path: str = "", table_dir: str = "") -> nn.Module:
+    def with_paths(weights_path: str = "", table_dir: str | None = None) -> nn.Module:
         return network(4)
 
     class WithPaths(Spirals):
@@ -37,6 +37,10 @@ def test_a_file_counts_by_its_content():
     assert train_mine("model.weights_path=moved") == first
     Path("moved").write_text("2")
     assert train_mine("model.weights_path=moved") != first
+
+
+def test_a_path_that_is_null_leaves_the_run_id_alone():
+    assert train_mine("model.table_dir=null") == train_mine()
 
 
 def test_the_datas_fingerprint_still_stands_for_its_path():

@@ -9,7 +9,7 @@ from lmtrain.config.settings import SECTIONS, Settings, Values
 from lmtrain.core.build import import_target
 from lmtrain.core.data import TaskData
 from lmtrain.core.settings import flatten
-from lmtrain.core.stored import RUN_FILE, read_versioned
+from lmtrain.core.stored import BEST_CHECKPOINT, BEST_MODEL, LAST_CHECKPOINT, RUN_FILE, read_versioned
 from lmtrain.core.weights import weights_fingerprint
 from lmtrain.files.digests import file_digest
 from lmtrain.files.paths import user_path
@@ -32,7 +32,7 @@ def run_identity(settings: Settings, data: TaskData) -> Values:
     identity = {
         name: _identifying_value(name, value)
         for name, value in flatten(settings.values).items()
-        if name not in left_out and not name.startswith("loggers.")
+        if name not in left_out and not name.startswith("loggers.") and not (_is_path(name) and value is None)
     }
     for stage in settings.task.stages:
         if part := settings.parts.get(stage.name):
@@ -65,9 +65,10 @@ def describe_changes(before: Values, now: Values) -> list[str]:
 
 
 def revision_of(run_dir: str | None) -> int:
-    """Return the revision under which the run in the folder began, or today's for a new run."""
-    stored = read_versioned(user_path(run_dir) / RUN_FILE) if run_dir else {}
-    return stored.get("revision", 1) if stored else REVISION
+    """Return the revision under which the run in the folder began, or today's if there is nothing to resume."""
+    folder = user_path(run_dir or "")
+    has_begun = run_dir and any((folder / name).exists() for name in (BEST_CHECKPOINT, LAST_CHECKPOINT, BEST_MODEL))
+    return read_versioned(folder / RUN_FILE).get("revision", 1) if has_begun else REVISION
 
 
 def _is_path(name: str) -> bool:

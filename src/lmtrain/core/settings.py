@@ -20,8 +20,8 @@ def _no_boolean(value: Any) -> Any:
 
 
 _NUMBER = BeforeValidator(_no_boolean)
-Count = Annotated[int, Field(ge=1), _NUMBER]
-Natural = Annotated[int, Field(ge=0, lt=2**32), _NUMBER]
+Count = Annotated[int, Field(ge=1), _NUMBER]  # a whole number from 1
+Natural = Annotated[int, Field(ge=0, lt=2**32), _NUMBER]  # a whole number from 0
 Positive = Annotated[float, Field(gt=0), _NUMBER]
 NonNegative = Annotated[float, Field(ge=0), _NUMBER]
 Share = Annotated[float, Field(ge=0, le=1), _NUMBER]

@@ -55,7 +55,10 @@ class TrainedModel(ABC):
 
     @abstractmethod
     def evaluate(self, source: Any = None) -> dict[str, Any]:
-        """Return the metrics on the source, or on the held-out part of the training data."""
+        """Return the metrics on the source, or on the held-out part of the training data.
+
+        Their `split` says which: `file`, `val` or `test`.
+        """
 
     @abstractmethod
     def describe(self, metrics: dict[str, Any]) -> str:
@@ -161,9 +164,9 @@ class TrainedModel(ABC):
         return found
 
 
-def scored_on(metrics: dict[str, Any], file: str) -> str:
-    """Name what `evaluate` scored. `file` is the task's words for data that the user gave."""
-    return {"file": file, "val": "the validation split", "test": "the test split"}[metrics["split"]]
+def scored_on(metrics: dict[str, Any], given_data: str) -> str:
+    """Name the `split` that `evaluate` scored. `given_data` is the phrase for a user's file, such as "this text"."""
+    return {"file": given_data, "val": "the validation split", "test": "the test split"}[metrics["split"]]
 
 
 def locate(model: StrPath) -> Path:

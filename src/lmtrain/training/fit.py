@@ -171,8 +171,8 @@ class _Rank:
         if settings.source:
             rate = "" if is_plain or "lr" not in settings["optim"] else f", at a rate of {settings['optim.lr']:g}"
             log.info(f"Fine-tuning {settings['init_from']}, with its sizes{rate}")
-        if plan.stored and plan.stored["steps"] < trainer.max_steps:
-            log.info(f"Extending the budget from {plan.stored['steps']:,} steps")
+        if plan.previous and plan.previous["steps"] < trainer.max_steps:
+            log.info(f"Extending the budget from {plan.previous['steps']:,} steps")
         if (
             plan.batching.on_device["data.batch_size"] * trainer.world_size
             != plan.batching.effective["data.batch_size"]

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -36,11 +37,15 @@ class Plan:
     config: Section  # the settings with each `auto`, the budget and the accumulation resolved, as in `config.yaml`
     batching: Batching
     batches_per_step: float | None  # the effective batch over the size of a micro-batch
-    record: Values  # for `run.json`
-    stored: Values  # the `run.json` of the run that this one resumes; empty for a new run
+    record: Values  # what `run.json` will hold
+    previous: Values  # the `run.json` of the run that this one resumes; empty for a new run
     batch_sizes: dict[str, int]  # of a micro-batch
     baseline: str  # these two are for the summary
     next_verb: list[str]
+
+    def claim_run_folder(self) -> AbstractContextManager[int | None]:
+        """Lock the run folder and write this plan. The context gives the first step, or None if the run is complete."""
+        return self.run.claim(self.record, self.previous, self.config)
 
     def memory_advice(self, below: int | None = None) -> str:
         accumulation = self.batching.on_device["data.batch_size"] // self.batch_sizes["data.batch_size"]

@@ -53,7 +53,7 @@ class Ranks:
             processes.run(partial(_in_child, function, run), self.count, self.should_stop)
 
     @contextmanager
-    def hold_on_first(self, context: AbstractContextManager[T]) -> Iterator[T]:
+    def enter_on_first(self, context: AbstractContextManager[T]) -> Iterator[T]:
         """Enter the context on the first rank alone. Every rank gets its value."""
         with ExitStack() as stack:
             yield self.on_first(stack.enter_context, context)

@@ -44,7 +44,7 @@ def _trend(results: dict[str, Any]) -> str:
         return "Validation never improved on step 0, so the best checkpoint holds the starting weights."
     if results["still_improving"]:
         return "Validation was still improving: a larger trainer.max_steps with this run_dir extends the run."
-    return "Validation had stopped improving."
+    return f"Validation had stopped improving, or gained under {STILL_IMPROVING:.0%} in the last quarter of the run."
 
 
 def _fine_tune(results: dict[str, Any]) -> list[str]:

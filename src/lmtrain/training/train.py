@@ -41,21 +41,21 @@ def train(settings: Settings, ranks: Ranks) -> Run:
     """
     data = ranks.on_first(prepare_data, settings)  # refuses bad input before anything is written
     plan = ranks.on_first(make_plan, settings, data)  # resolves each `auto`; the settings stay as they were given
-    with ranks.hold_on_first(plan.run.claim(plan.record, plan.stored, plan.config)) as first_step:
+    with ranks.enter_on_first(plan.claim_run_folder()) as first_step:
         if first_step is not None:  # or the run is complete already
             ranks.check_access(plan.run, data)
-            trained_first = {name: _train_stage(name, settings, plan, ranks) for name in settings.stages}
+            # The frozen models that the task builds on: those that the user named, and those to train first.
+            parts = {**settings.parts, **{name: _train_stage(name, settings, plan, ranks) for name in settings.stages}}
             with _add_recovery_advice(settings, plan, ranks):
-                ranks.on_each(
-                    partial(fit, settings, plan, data, {**settings.parts, **trained_first}, first_step), plan.run
-                )
-    return replace(plan.run, summary=summarise(plan.run, plan.baseline, plan.next_verb) if ranks.is_first else "")
+                ranks.on_each(partial(fit, settings, plan, data, parts, first_step), plan.run)
+    summary = summarise(plan.run, plan.baseline, plan.next_verb) if ranks.is_first else ""
+    return Run(plan.run.path, summary)
 
 
 def _train_stage(name: str, settings: Settings, plan: Plan, ranks: Ranks) -> TrainedModel:
     """Train a model that the task builds on, as a run of its own inside this run's folder."""
     stage = next(stage for stage in settings.task.stages if stage.name == name)
-    if plan.stored:  # the stage is over, and this run's checkpoints hold its model
+    if plan.previous:  # the stage is over, and this run's checkpoints hold its model
         return ranks.on_first(load_part, plan.run, stage)
     own, number, count = settings.stages[name], [*settings.stages].index(name) + 1, len(settings.stages) + 1
     own = replace(own, values=own.values.updated({"run_dir": str(plan.run.path / name)}))
