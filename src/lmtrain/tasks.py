@@ -39,6 +39,7 @@ class Task:
     recognises: Callable[[set[str]], bool] | None = None  # another tool's folder, by the keys of its config.json
     defaults: Mapping[str, Any] = field(default_factory=dict)  # by dotted name, in place of those in conf/
     options: str | None = None  # a dataclass of further top-level settings
+    converts_types: bool = True  # whether the `model.` settings are checked against their annotations
     builder: str = "lmtrain.core.build"  # the Python module whose `build_data` and `build_module` make the objects
 
 
@@ -114,6 +115,7 @@ _ENTRIES = (
         # A plain module was written for Lightning's own defaults.
         defaults={"eval_every": "epoch", "trainer.gradient_clip_val": None, "trainer.precision": "32-true"},
         options="lmtrain.custom.plain.Options",
+        converts_types=False,
     ),
 )
 TASKS = {task.kind: task for task in _ENTRIES}

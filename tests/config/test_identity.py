@@ -7,7 +7,7 @@ from own_code import train_mine, write_experiment
 from lmtrain import UserError
 
 CODE = """
-    def with_paths(weights_path: str = "", table_dir: str | None = None) -> nn.Module:
+    def with_paths(weights_path: str = "", table_dir: str | None = None, log_path: str = "") -> nn.Module:
         return network(4)
 
     class WithPaths(Spirals):
@@ -37,6 +37,15 @@ def test_a_file_counts_by_its_content():
     assert train_mine("model.weights_path=moved") == first
     Path("moved").write_text("2")
     assert train_mine("model.weights_path=moved") != first
+
+
+def test_a_file_that_the_run_writes_does_not_keep_it_from_resuming():
+    settings = ("model.log_path=log", "model.weights_path=made_later")
+    Path("log").write_text("an earlier run's")
+    run = train_mine(*settings)
+    for steps in (3, 4):
+        Path("log").write_text(str(steps)), Path("made_later").write_text(str(steps))
+        assert train_mine(*settings, f"run_dir={run}", f"trainer.max_steps={steps}").results["step"] == steps
 
 
 def test_a_path_that_is_null_leaves_the_run_id_alone():

@@ -129,3 +129,20 @@ def test_settings_cannot_be_changed():
         section["optim"]["lr"] = 3
     assert section.updated({"optim.lr": 4})["optim"]["lr"] == 4
     assert pickle.loads(pickle.dumps(section)).to_dict() == {"optim": {"lr": 1, "betas": [0.9, 0.99]}}
+
+
+@pytest.mark.parametrize(
+    ("experiment", "config"),
+    [("transformer_lm", "text.config.TransformerConfig"), ("kline_tokenizer", "kline.TokenizerConfig")],
+)
+def test_a_subclass_of_a_built_in_config_trains_and_opens(experiment, config, text_file, candle_file):
+    code = f"""
+        import dataclasses, lmtrain.kline, lmtrain.text.config
+
+        @dataclasses.dataclass(frozen=True)
+        class Mine(lmtrain.{config}):
+            note: str = ""
+    """
+    write_experiment(f"defaults: [{experiment}]\nmodel: {{_target_: own.Mine, note: mine}}", code)
+    run = train_mine("debug=smoke", f"data.path={text_file if experiment == 'transformer_lm' else candle_file}")
+    assert lmtrain.load(run).kind == experiment

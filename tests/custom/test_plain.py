@@ -50,42 +50,48 @@ def test_a_random_split_is_the_same_in_training_and_in_the_final_scores():
     assert run.metrics["val/loss"] == pytest.approx(pd.read_csv(run.path / "history.csv")["val/loss"].min())
 
 
-@pytest.mark.parametrize("stop_at", [10, 25, 26])  # within an epoch, at its end, and just after
-def test_a_stopped_run_resumes_with_its_epochs_and_its_scheduler(monkeypatch, stop_at):
-    code = """
-        from torch.optim import lr_scheduler
+SCHEDULED = """
+    import numpy as np
+    from torch.optim import lr_scheduler
 
-        class Classifier(Classifier):
-            def configure_optimizers(self):
-                optimizer = super().configure_optimizers()
-                by_epoch, on_plateau = lr_scheduler.StepLR(optimizer, 1), lr_scheduler.ReduceLROnPlateau(optimizer)
-                return [optimizer], [by_epoch, {"scheduler": on_plateau, "monitor": "val_loss"}]
+    class Classifier(Classifier):
+        def configure_optimizers(self):
+            optimizer = super().configure_optimizers()
+            halving = lr_scheduler.LambdaLR(optimizer, lambda epoch: np.float64(0.5) ** epoch)
+            on_plateau = {"scheduler": lr_scheduler.ReduceLROnPlateau(optimizer), "monitor": "val_loss"}
+            return [optimizer], [halving, on_plateau]
 
-            def on_train_epoch_end(self):
-                with open("epochs", "a") as file:
-                    file.write(str(self.current_epoch))
-    """
+        def training_step(self, batch, batch_idx):
+            with open("steps", "a") as file:
+                print(self.current_epoch, batch_idx, self.optimizers().param_groups[0]["lr"], file=file)
+            return super().training_step(batch, batch_idx)
+"""
+THREE_EPOCHS = [f"{epoch} {batch} {0.01 * 0.5**epoch}" for epoch in range(3) for batch in range(25)]
 
+
+# Within an epoch, at its end with and without a validation, and just after.
+@pytest.mark.parametrize(("stop_at", "eval_every"), [(10, 25), (10, 10), (25, 25), (25, 20), (26, 25)])
+def test_a_stopped_run_resumes_with_its_epochs_and_its_scheduler(monkeypatch, stop_at, eval_every):
     def stop(module, *_):
         if module.global_step == stop_at - 1:
             signal.raise_signal(signal.SIGTERM)
 
+    settings = ("epochs=3", f"eval_every={eval_every}")
     with monkeypatch.context() as patch, pytest.raises(Interrupted, match=f"at step {stop_at}"):
         patch.setattr(LightningModule, "on_train_batch_start", stop)
-        train_variant(code, "epochs=3")
-    run = train_mine("run_dir=run", "epochs=3")
-    checkpoint = torch.load(run.last_checkpoint, weights_only=True)
+        train_variant(SCHEDULED, *settings)
+    run = train_mine("run_dir=run", *settings)
     assert f"Continuing from step {stop_at}" in (run.path / "train.log").read_text()
-    assert (steps(run), checkpoint["epoch"]) == ([0, 25, 50, 75], 2)
-    assert checkpoint["lr_schedulers"][0]["last_epoch"] == 3
-    assert Path("epochs").read_text() == "012"
+    assert Path("steps").read_text().splitlines() == THREE_EPOCHS
+    assert (steps(run), run.results["status"]) == ([*range(0, 75, eval_every), 75], "finished")
 
 
 def test_a_larger_budget_extends_it_and_another_batch_is_refused():
-    moons("run_dir=run", "epochs=1")
-    assert steps(moons("run_dir=run", "epochs=2")) == [0, 25, 50]
+    train_variant(SCHEDULED, "epochs=1")
+    assert steps(train_mine("run_dir=run", "epochs=3")) == [0, 25, 50, 75]
+    assert Path("steps").read_text().splitlines() == THREE_EPOCHS
     with pytest.raises(UserError, match="another effective batch"):
-        moons("run_dir=run", "epochs=3", "trainer.devices=2")
+        train_mine("run_dir=run", "epochs=4", "trainer.devices=2")
 
 
 def test_validation_follows_the_optimiser_steps_when_an_epoch_ends_in_mid_accumulation():
@@ -120,21 +126,20 @@ def test_any_logged_metric_can_pick_the_best_checkpoint():
     [
         "module: own.Classifier\nmodel: {width: 8}",
         "module: own.Around\nmodel: {_target_: torch.nn.Linear, in_features: 2, out_features: 2}",
-        "model: {_target_: own.Around, net: {_target_: torch.nn.Linear, in_features: 2, out_features: 2}, notes: a/b}",
+        "model: {_target_: own.Around, net: {_target_: torch.nn.Linear, in_features: 2, out_features: 2}, other: 1,\n"
+        "  optimizer: {_target_: torch.optim.SGD, _partial_: true, lr: 0.1}, start: null}",
     ],
 )
 def test_the_module_may_be_named_in_the_usual_ways(model):
     code = """
-        from pathlib import Path
-
         class Around(Classifier):
-            def __init__(self, net: nn.Module, notes: Path = Path(), **others):
+            def __init__(self, net: nn.Module, optimizer: torch.optim.Optimizer = None, start: str = None, **others):
                 super().__init__()
                 self.save_hyperparameters()  # which no checkpoint can hold
-                self.layers, self.name = net, notes.name
+                self.layers, self.optimizer = net, optimizer or (lambda weights: torch.optim.SGD(weights, 0.1))
 
             def configure_optimizers(self):
-                return torch.optim.SGD(self.parameters(), 0.1)
+                return self.optimizer(self.parameters())
     """
     run = train_variant(code, yaml=model + "\ndata: {_target_: own.Moons}\nepochs: 2")
     assert run.results["best_step"] == 50
@@ -187,6 +192,11 @@ def test_a_plain_class_works_beside_one_of_ours(yaml, monkeypatch):
     [
         ("del Moons.val_dataloader", [], "has no val_dataloader"),
         ("del Classifier.validation_step", [], "has no validation_step"),
+        (
+            "import pytorch_lightning as pl\nclass Moons(pl.LightningDataModule): pass",
+            [],
+            "import lightning.pytorch as pl",
+        ),
         ("", ["flops=1e9"], "flops= needs"),
         ("", ["model.widht=3"], r"Did you mean model\.width"),
         ("", ["model._target_=torch.nn.ReLU"], "must be a LightningModule"),
@@ -198,6 +208,70 @@ def test_a_mistake_is_refused_before_anything_is_written(code, overrides, messag
     with pytest.raises(UserError, match=message):
         train_variant(code, *overrides)
     assert not Path("run").exists()
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        """
+        class Classifier(Classifier):
+            def validation_step(self, batch, batch_idx):
+                if not self.trainer.sanity_checking:
+                    super().validation_step(batch, batch_idx)
+        """,
+        """
+        Moons.val_dataloader = lambda self: [DataLoader(self.val, 50), DataLoader(self.train, 400)]
+
+        class Classifier(Classifier):
+            def validation_step(self, batch, batch_idx, dataloader_idx):
+                super().validation_step(batch, batch_idx)
+        """,
+        """
+        class Moons(Moons):
+            def setup(self, stage):
+                if stage == "fit":
+                    super().setup(stage)
+        """,
+        """
+        class Classifier(Classifier):
+            def __init__(self):
+                super().__init__()
+                self.layers = None
+
+            def configure_model(self):
+                self.layers = self.layers or nn.Sequential(nn.LazyLinear(2))
+        """,
+    ],
+    ids=["no sanity logs", "two loaders", "setup for fit alone", "late and lazy layers"],
+)
+def test_a_usual_pattern_trains_is_extended_and_opens(code):
+    train_variant(code, "epochs=1")
+    run = train_mine("run_dir=run")
+    assert run.results["best_step"] == 50
+    assert lmtrain.load(run, config_dir="configs").evaluate()["loss"] == pytest.approx(run.metrics["val/loss"])
+
+
+def test_the_final_scores_are_of_the_trained_layers_even_if_setup_makes_new_ones():
+    run = train_variant("Classifier.setup = lambda self, stage: setattr(self, 'layers', nn.Linear(2, 2))")
+    assert run.metrics["val/loss"] == pytest.approx(pd.read_csv(run.path / "history.csv")["val/loss"].min())
+
+
+def test_the_module_sees_the_number_of_epochs():
+    train_variant("Classifier.on_fit_start = lambda self: open('epochs', 'w').write(str(self.trainer.max_epochs))")
+    assert Path("epochs").read_text() == "2"
+
+
+def test_state_that_no_checkpoint_can_hold_is_refused_at_the_start():
+    with pytest.raises(UserError, match=r"would hold pathlib\.\w+Path"):
+        train_variant("import pathlib\nMoons.state_dict = lambda self: {'folder': pathlib.Path()}")
+    assert not list(Path("run").rglob("*.ckpt"))
+
+
+@pytest.mark.slow
+def test_a_data_module_may_divide_its_batch_by_the_ranks():
+    code = "Moons.train_dataloader = lambda self: DataLoader(self.train, 32 // self.trainer.world_size)"
+    run = train_variant(code, "trainer.devices=2")
+    assert (steps(run), run.results["passes"]) == ([0, 25, 50], pytest.approx(2))
 
 
 def test_debug_shrinks_only_what_the_module_has():

@@ -86,3 +86,21 @@ def test_a_config_with_a_name_or_a_kind_like_ours_is_still_the_users_own():
     write_experiment(yaml, code, "spirals")
     run = train_mine("trainer.max_steps=2")
     assert (run.results["parameters"], lmtrain.load(run, config_dir="configs").kind) == (6, "custom")
+
+
+def test_a_module_may_hold_more_than_its_network_and_a_network_gets_its_settings_as_they_are():
+    code = """
+        from hydra.utils import instantiate
+
+        def with_activation(activation: dict) -> nn.Module:
+            return nn.Sequential(nn.Linear(2, 2), instantiate(activation))
+
+        class Weighted(Classifier):
+            def __init__(self, *arguments, seed):
+                super().__init__(*arguments, seed)
+                self.criterion = nn.CrossEntropyLoss(torch.ones(2))
+    """
+    yaml = "module: own.Weighted\nmodel: {_target_: own.with_activation, activation: {_target_: torch.nn.Tanh}}"
+    write_experiment(yaml + "\ndata: {_target_: own.Spirals}", code, "spirals")
+    run = train_mine("trainer.max_steps=2")
+    assert lmtrain.load(run, config_dir="configs").evaluate()["loss"] == pytest.approx(run.metrics["val/loss"])

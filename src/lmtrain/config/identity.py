@@ -3,6 +3,7 @@
 import inspect
 import json
 import os
+import re
 from typing import Any
 
 from lmtrain.config.settings import SECTIONS, Settings, Values
@@ -20,6 +21,8 @@ REVISION = 2
 
 # These never change the result. The models that a run names count through the fingerprints of their weights.
 _INCIDENTAL = ("run_dir", "init_from", "checkpoint_every", "data.workers", "trainer.log_every_n_steps")
+# A path whose name has one of these words is one that the run writes to, so its content says nothing about the run.
+_OUTPUTS = {"cache", "dump", "log", "logs", "out", "output", "plot", "report", "results", "save"}
 
 
 def run_identity(settings: Settings, data: TaskData) -> Values:
@@ -27,7 +30,7 @@ def run_identity(settings: Settings, data: TaskData) -> Values:
 
     `auto` values stay unresolved, so the run can resume on another machine.
     """
-    left_out = {*_INCIDENTAL, *(f"data.{name}" for name in data.locations)}
+    left_out = {*_INCIDENTAL, *(f"data.{name}" for name in data.path_settings)}
     left_out |= {stage.name for stage in settings.task.stages}
     identity = {
         name: _identifying_value(name, value)
@@ -45,6 +48,12 @@ def run_identity(settings: Settings, data: TaskData) -> Values:
         "the data's fingerprint": data.record()["fingerprint"],
         "init_from's fingerprint": weights_fingerprint(settings.source.network) if settings.source else None,
     }
+
+
+def with_stored_paths(settings: Settings, stored: Values, identity: Values) -> Values:
+    """Keep identifying a path by its text if the stored run did, as it does for a file that the run itself has made."""
+    written = {name: value for name, value in flatten(settings.values).items() if name in identity and _is_path(name)}
+    return identity | {name: value for name, value in written.items() if stored.get(name, value) == value}
 
 
 def find_changes(settings: Settings, stored: Values, identity: Values) -> list[str]:
@@ -77,7 +86,7 @@ def _is_path(name: str) -> bool:
 
 def _identifying_value(name: str, value: Any) -> Any:
     """Identify a file that a user's own network or data reads by its content, and any other value as written."""
-    is_input = _is_path(name) and name.startswith(("model.", "data.")) and isinstance(value, str)
-    if is_input and os.path.isfile(user_path(value)):  # noqa: PTH113 (pathlib's raises on a name that is too long)
+    is_input = _is_path(name) and name.startswith(("model.", "data.")) and _OUTPUTS.isdisjoint(re.split("[._]", name))
+    if is_input and isinstance(value, str) and os.path.isfile(user_path(value)):  # noqa: PTH113 (it never raises)
         return f"a file with the digest {file_digest(user_path(value))[:12]}"
     return json.loads(json.dumps(value))

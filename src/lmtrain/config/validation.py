@@ -27,6 +27,10 @@ from lmtrain.errors import UserError
 from lmtrain.tasks import TASKS, Stage, Task
 
 ADDITIONS = ("callbacks", "loggers")  # Lightning's own, under any names, checked when they are built
+_OTHER_PACKAGE = (
+    "pytorch_lightning.core.module.LightningModule",
+    "pytorch_lightning.core.datamodule.LightningDataModule",
+)
 _FOR_OTHER_NAMES = {
     "trainer.max_epochs": "epochs",
     "trainer.val_check_interval": "eval_every",
@@ -56,9 +60,14 @@ def find_task(values: Mapping[str, Any]) -> Task:
     module, config = import_target(values["module"]), import_target(values["model._target_"])
     module_base = _nearest_base(module, {task.module for task in TASKS.values()})
     config_base = _nearest_base(config, {task.config for task in TASKS.values()})
+    data = import_target(values["data._target_"])
+    if any(_nearest_base(one, _OTHER_PACKAGE) for one in (module, data)):
+        raise UserError(
+            "Your classes extend those of pytorch_lightning, which Lightning cannot mix with those of lightning. "
+            "Write `import lightning.pytorch as pl` in place of `import pytorch_lightning as pl`."
+        )
     if module_base is None:
         raise UserError(f"{values['module']} must be a LightningModule, such as a subclass of lmtrain.custom.Module.")
-    data = import_target(values["data._target_"])
     for task in TASKS.values():
         if (task.module, task.config) == (module_base, config_base) and _extends(data, import_target(task.data)):
             return task
@@ -93,7 +102,9 @@ def validate_settings(request: Request) -> Section:
         plain = _converted(target, plain, "")
     for section, target in targets.items():
         _refuse_missing(plain[section] | ({"seed": 0} if section == "data" else {}), target, f"{section}.")
-        plain[section] = _converted(target, plain[section], f"{section}.")
+        is_plain_class = section == "data" and not issubclass(target, TaskData)
+        if not is_plain_class and (task.converts_types or section != "model"):
+            plain[section] = _converted(target, plain[section], f"{section}.")
     return Section(plain)
 
 

@@ -2,7 +2,6 @@
 
 import pkgutil
 from collections.abc import Mapping
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -25,16 +24,14 @@ def import_target(name: str) -> Any:
 
 
 def build_section(section: Values, **extra: Any) -> Any:
-    """Call a section's `_target_` with its other settings. As in Hydra, sections can nest, and be `_partial_`."""
-    arguments = {name: _built(value) for name, value in section.items()} | extra
-    target = import_target(arguments.pop("_target_"))
-    return partial(target, **arguments) if arguments.pop("_partial_", False) else call(target, arguments)
+    """Call a section's `_target_` with its other settings."""
+    arguments = as_plain(section) | extra
+    return call(import_target(arguments.pop("_target_")), arguments)
 
 
-def _built(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return build_section(value) if "_target_" in value else {name: _built(item) for name, item in value.items()}
-    return [_built(item) for item in value] if isinstance(value, list) else value
+def as_plain(value: Any) -> Any:
+    """Turn frozen sections, at any depth, into dicts."""
+    return {name: as_plain(item) for name, item in value.items()} if isinstance(value, Mapping) else value
 
 
 def build_data(values: Values) -> "TaskData":

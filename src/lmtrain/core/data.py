@@ -39,7 +39,7 @@ class TaskData(LightningDataModule, ABC):
 
     unit: ClassVar[str] = "examples"  # what users call the examples, in the plural
     # The settings that only say where the data lies. The fingerprint stands for them in the run's identity.
-    locations: ClassVar[tuple[str, ...]] = ("path", "val_path", "test_path", "cache_dir")
+    path_settings: ClassVar[tuple[str, ...]] = ("path", "val_path", "test_path", "cache_dir")
     is_one_epoch: ClassVar[bool] = True  # whether the batches come in our order, as one long epoch that resumes exactly
     varies_by_pass: ClassVar[bool] = False  # whether `train` takes `index + pass * len(train)`, to vary its examples
 

@@ -133,10 +133,6 @@ class TaskModule(LightningModule, ABC):
         raise UserError("trainer.strategy=fsdp is for language models. Leave it out: several devices then run DDP.")
 
     @property
-    def parameter_count(self) -> int:
-        return sum(weight.numel() for weight in self.network.parameters())
-
-    @property
     def is_sharded(self) -> bool:
         """Whether FSDP has sharded the weights, so that no rank can use the network alone."""
         return self.device_mesh is not None

@@ -2,7 +2,7 @@
 
 import difflib
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import is_dataclass
 from functools import wraps
@@ -63,11 +63,11 @@ def _is_section(annotation: Any) -> bool:
 def checked(target: Callable[..., Any], values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Convert each value to the type of the target's argument of that name, and refuse one that is out of range.
 
-    Values that the target does not name pass unchanged, and so do those that a `_target_` has yet to build.
+    Values that the target does not name pass unchanged.
     """
     annotations, result = parameters(target), dict(values)
     for name, value in values.items():
-        if name not in annotations or next(targets_in(value), None):
+        if name not in annotations:
             continue
         if _is_section(annotations[name]) and isinstance(value, Mapping):
             result[name] = checked(annotations[name], value, f"{prefix}{name}.")
@@ -96,15 +96,6 @@ def call(target: Callable[..., T], values: Mapping[str, Any]) -> T:
         if _is_section(annotations.get(name)) and isinstance(value, Mapping):
             arguments[name] = call(annotations[name], value)
     return target(**arguments)
-
-
-def targets_in(value: Any) -> Iterator[str]:
-    """Yield each `_target_` that the value holds, at any depth."""
-    if isinstance(value, Mapping):
-        yield from [str(value["_target_"])] if "_target_" in value else []
-        value = list(value.values())
-    for item in value if isinstance(value, list) else ():
-        yield from targets_in(item)
 
 
 def is_plain(value: Any) -> bool:

@@ -50,6 +50,8 @@ def check_weights(found: Weights, expected: Weights, source: StrPath) -> None:
     for name, weight in found.items():
         if name not in expected:
             problems.append(f"has {name}, which the config has no place for")
+        elif nn.parameter.is_lazy(expected[name]):  # it takes any shape
+            continue
         elif weight.shape != expected[name].shape:
             problems.append(f"has {name} of shape {tuple(weight.shape)}, not {tuple(expected[name].shape)}")
         elif not weight.isfinite().all() and (

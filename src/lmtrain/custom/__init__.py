@@ -31,7 +31,7 @@ class Module(TaskModule):
         ...         return {"loss": F.cross_entropy(self.network(x), label)}
     """
 
-    recipe: dict[str, Any] | None = None  # the settings that built it, once a run has set them
+    run_recipe: dict[str, Any] | None = None  # the settings that built it, once a run has set them
 
     def __init__(self, network: nn.Module, optimizer: OptimizerFactory, schedule: ScheduleFactory, seed: int) -> None:
         super().__init__(network, MeanLosses(), optimizer, schedule, seed)
@@ -41,4 +41,4 @@ class Module(TaskModule):
         return False
 
     def trained_model(self) -> TrainedNetwork:
-        return TrainedNetwork(self.network, self.data.record(), self.recipe)
+        return TrainedNetwork(self.network, self.data.record(), self.run_recipe)

@@ -8,6 +8,7 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -16,11 +17,12 @@ from lightning import Callback, LightningDataModule, LightningModule, Trainer, s
 from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.utilities.model_helpers import is_overridden
+from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler
 
-from lmtrain.core.build import Values, build_section
+from lmtrain.core.build import Values, import_target
 from lmtrain.core.data import Examples, TaskData
 from lmtrain.core.module import MeanLosses, Step, TaskModule
 from lmtrain.core.optim import adamw
@@ -40,6 +42,20 @@ class Options:
 
     monitor: str = "val_loss"  # the logged metric that picks the best checkpoint
     monitor_mode: Literal["min", "max"] = "min"
+
+
+def instantiate(value: Any) -> Any:
+    """Build each `_target_` and `_partial_` at any depth, as plain classes that were written for Hydra expect.
+
+    Hydra's own function would also evaluate the `${...}` in a stored model's settings, which can name any function.
+    """
+    if not isinstance(value, Mapping):
+        return [instantiate(item) for item in value] if isinstance(value, list) else value
+    arguments = {name: instantiate(item) for name, item in value.items()}
+    if "_target_" not in arguments:
+        return arguments
+    target = import_target(arguments.pop("_target_"))
+    return partial(target, **arguments) if arguments.pop("_partial_", False) else target(**arguments)
 
 
 @dataclass(frozen=True)
@@ -62,12 +78,13 @@ class PlainData(TaskData):
     """
 
     is_one_epoch = False
-    locations = ()  # nothing fingerprints this data, so its paths are part of the run's identity
+    path_settings = ()  # nothing fingerprints this data, so its paths are part of the run's identity
 
-    def __init__(self, section: Values, seed: int) -> None:
+    def __init__(self, section: Values, seed: int, ranks: int) -> None:
         self._section, self.seed = section, seed
         probe = self._build()
-        probe.trainer = Trainer(accelerator="cpu", plugins=[LightningEnvironment()], logger=False)
+        # A data module may ask its Trainer for the number of ranks, to divide its batch size.
+        probe.trainer = Trainer(accelerator="cpu", devices=ranks, plugins=[LightningEnvironment()], logger=False)
         if not is_overridden("val_dataloader", probe):
             raise UserError(f"{section['_target_']} has no val_dataloader. Add one: validation picks the best model.")
         probe.prepare_data()
@@ -75,6 +92,8 @@ class PlainData(TaskData):
         loader = probe.train_dataloader()
         super().__init__(getattr(loader, "batch_size", None) or 1, 0, 0, 0, seed)
         self._batches_in_epoch = (sized_len(loader) or 0) if isinstance(loader, DataLoader) else 0  # 0: unknown
+        if isinstance(getattr(loader, "sampler", None), DistributedSampler):  # its length is one rank's share already
+            self._batches_in_epoch *= ranks
         examples = (sized_len(loader.dataset) or 0) if self._batches_in_epoch else 0
         self._sizes = {"train": examples, "val": 0} | ({"test": 0} if is_overridden("test_dataloader", probe) else {})
         self._datamodule: LightningDataModule | None = None
@@ -107,13 +126,13 @@ class PlainData(TaskData):
 
     def _build(self) -> LightningDataModule:
         seed_everything(self.seed, verbose=False)
-        return build_section(self._section)
+        return instantiate(self._section)
 
 
 class PlainModule(TaskModule):
     """The adapter of a plain LightningModule, which is its `network`."""
 
-    recipe: dict[str, Any] | None = None
+    run_recipe: dict[str, Any] | None = None
 
     def __init__(self, module: nn.Module, options: Options, seed: int) -> None:
         super().__init__(module, MeanLosses(), adamw(), constant(), seed)  # Lightning never asks for those three
@@ -130,7 +149,7 @@ class PlainModule(TaskModule):
         return False
 
     def trained_model(self) -> TrainedNetwork:
-        return TrainedNetwork(self.network, self.data.record(), self.recipe, "lightning_module")
+        return TrainedNetwork(self.network, self.data.record(), self.run_recipe, "lightning_module")
 
     def for_trainer(self) -> tuple[LightningModule, list[Callback]]:
         assert isinstance(self.network, LightningModule)
@@ -146,6 +165,7 @@ class _PlainModuleObserver(Callback):
         self._before_validation: dict[str, Tensor] = {}
         self._loss = torch.zeros(())  # since the last optimiser step
         self._first_step = 0
+        self._weights_to_score: dict[str, Tensor] = {}
 
     def state_dict(self) -> dict[str, Any]:
         return {"logged": self._logged}
@@ -153,7 +173,13 @@ class _PlainModuleObserver(Callback):
     def on_load_checkpoint(self, trainer: Trainer, _: Any, checkpoint: dict[str, Any]) -> None:
         self._logged, self._first_step = checkpoint["callbacks"][self.state_key]["logged"], checkpoint["global_step"]
 
+    def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
+        """Keep the trained weights, because a module that makes layers in its `setup` is about to make them anew."""
+        self._weights_to_score = {} if stage == "fit" else module.state_dict()
+
     def on_save_checkpoint(self, trainer: Trainer, _: Any, checkpoint: dict[str, Any]) -> None:
+        for key in {"optimizer_states", "lr_schedulers"} & checkpoint.keys():  # a schedule may compute with NumPy
+            checkpoint[key] = apply_to_collection(checkpoint[key], np.generic, np.generic.item)
         for key in {"hyper_parameters", "datamodule_hyper_parameters"} & checkpoint.keys():
             # A checkpoint is read without running code, so it cannot hold a Path, a network or a function.
             checkpoint[key] = {name: value for name, value in checkpoint[key].items() if is_plain(value)}
@@ -185,6 +211,8 @@ class _PlainModuleObserver(Callback):
 
     def on_validation_start(self, trainer: Trainer, pl_module: Any) -> None:
         """Set aside what training has logged, because Lightning keeps the metrics of all stages together."""
+        if self._weights_to_score:
+            pl_module.load_state_dict(self._weights_to_score)
         self._before_validation = dict(trainer.callback_metrics)
         trainer.callback_metrics.clear()
 
@@ -192,7 +220,8 @@ class _PlainModuleObserver(Callback):
 
     def on_validation_end(self, trainer: Trainer, _: Any) -> None:
         self._collect_scores(trainer, "val")
-        if f"val/{self.adapter.monitor}" not in self.adapter.scores:
+        may_log_later = trainer.sanity_checking and not self._logged
+        if f"val/{self.adapter.monitor}" not in self.adapter.scores and not may_log_later:
             raise UserError(
                 f"validation_step logs {', '.join(self._logged) or 'nothing'}, and no val_{self.adapter.monitor}. "
                 "Name the metric that picks the best checkpoint in monitor=, with monitor_mode=max if higher is better."
@@ -213,5 +242,5 @@ class _PlainModuleObserver(Callback):
 
 
 def _without_split(name: str) -> str:
-    """Turn `val_loss`, `val/loss` or `loss/val` into `loss`."""
-    return re.sub(rf"^{_SPLIT}[_/.-]|[_/.-]{_SPLIT}$", "", name)
+    """Turn `val_loss`, `val/loss` or `loss/val` into `loss`. The first of several loaders gets the bare name."""
+    return re.sub(rf"^{_SPLIT}[_/.-]|[_/.-]{_SPLIT}$", "", name.removesuffix("/dataloader_idx_0"))

@@ -1,6 +1,7 @@
 """A trained network of the user's own: what `lmtrain.load` returns for one."""
 
 import re
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,8 +13,7 @@ from torch import nn
 
 from lmtrain.core.build import import_target
 from lmtrain.core.data import TaskData
-from lmtrain.core.settings import targets_in
-from lmtrain.core.stored import RECORD_FILE, RUN_FILE, TrainedModel, scored_on
+from lmtrain.core.stored import RECORD_FILE, RUN_FILE, WEIGHTS_FILE, TrainedModel, scored_on
 from lmtrain.errors import UserError, as_user_error
 
 # Scoring takes no optimiser step, so it need not import an optimiser that the run's files name.
@@ -49,7 +49,7 @@ class TrainedNetwork(TrainedModel):
                 "config_dir= in Python, or --config-dir to a command."
             )
         recipe, allowed = record.get("recipe") or _recipe_of_run(path), _targets_named_in(config_dir)
-        for target in (str(recipe.get("module")), *targets_in(recipe)):
+        for target in (str(recipe.get("module")), *_targets_in(recipe)):
             if target not in allowed and not _is_our_data(target):
                 raise UserError(
                     f"{path} needs {target}, which no YAML file in {config_dir} names, so it is not imported. "
@@ -62,6 +62,21 @@ class TrainedNetwork(TrainedModel):
         from lmtrain.custom.build import build_network  # which imports this file
 
         return cls(build_network(record["recipe"]), record["data"], record["recipe"], record["kind"])
+
+    @classmethod
+    def from_checkpoint(cls, checkpoint: dict[str, Any], path: Path) -> Self:
+        """Load the network's own weights, and leave out any other state of the module around it."""
+        weights = checkpoint["state_dict"]
+        if checkpoint["kind"] == "custom" and path.name != WEIGHTS_FILE:  # a checkpoint holds the module around it
+            weights = {
+                name.removeprefix("network."): weight for name, weight in weights.items() if name.startswith("network.")
+            }
+        try:
+            model = cls.from_record(checkpoint)
+            model.network.eval().load_state_dict(weights)
+        except (RuntimeError, TypeError) as error:
+            raise UserError(f"Your code no longer builds the network in {path}: {error}") from error
+        return model
 
     def network_config(self) -> dict[str, Any]:
         return {"class": type(self.network).__name__}
@@ -99,6 +114,9 @@ class TrainedNetwork(TrainedModel):
         module.start_from(self)
         lightning_module, callbacks = module.for_trainer()
         trainer = Trainer(accelerator="cpu", callbacks=callbacks, logger=False, enable_progress_bar=False)
+        datamodule = data.for_trainer()
+        datamodule.trainer = trainer
+        datamodule.setup("fit")  # as before the run's own scoring; many data modules make their validation split there
         split = "test" if "test" in data.splits and is_overridden("test_step", lightning_module) else "val"
         (trainer.test if split == "test" else trainer.validate)(lightning_module, data.for_trainer(), verbose=False)
         return {name.partition("/")[2]: score for name, score in module.scores.items()} | {"split": split}
@@ -125,7 +143,7 @@ def _targets_named_in(config_dir: Path) -> set[str]:
         ):  # a model's own files do not count
             with as_user_error(f"Cannot read {file}", "Fix it.", OSError, yaml.YAMLError):
                 content = yaml.safe_load(file.read_bytes())
-            targets |= {*targets_in(content), *([str(content["module"])] if "module" in (content or {}) else [])}
+            targets |= {*_targets_in(content), *([str(content["module"])] if "module" in (content or {}) else [])}
     return targets
 
 
@@ -133,3 +151,12 @@ def _is_our_data(target: str) -> bool:
     """Whether it is a built-in data module, which an experiment chooses with `data=` and so never names."""
     found = import_target(target) if re.fullmatch(r"lmtrain\.\w+\.data\.\w+", target) else None
     return isinstance(found, type) and issubclass(found, TaskData)
+
+
+def _targets_in(value: Any) -> Iterator[str]:
+    """Yield each `_target_` that the value holds, at any depth."""
+    if isinstance(value, Mapping):
+        yield from [str(value["_target_"])] if "_target_" in value else []
+        value = list(value.values())
+    for item in value if isinstance(value, list) else ():
+        yield from _targets_in(item)

@@ -29,7 +29,7 @@ class TextData(Corpus, TaskData):
 
     unit = "samples"
     varies_by_pass = True
-    locations = (*TaskData.locations, "tokenizer")
+    path_settings = (*TaskData.path_settings, "tokenizer")
 
     batch_size: Count = 12
     val_limit: Count = 128

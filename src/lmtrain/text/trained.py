@@ -44,7 +44,8 @@ _NETWORKS: dict[type[TextConfig], Any] = {
 
 
 def new_network(config: TextConfig, vocab_size: int) -> TextNetwork:
-    return _NETWORKS[type(config)](config, vocab_size)
+    nearest = next(base for base in type(config).__mro__ if base in _NETWORKS)  # the config may be a user's subclass
+    return _NETWORKS[nearest](config, vocab_size)
 
 
 class TrainedTextModel(TrainedModel):

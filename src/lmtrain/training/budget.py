@@ -85,3 +85,8 @@ def steps_in(epochs: float, module: TaskModule, data: TaskData) -> int:
             "Give trainer.max_steps and eval_every in optimiser steps."
         )
     return rounded_up(epochs * epoch)
+
+
+def count_parameters(module: TaskModule) -> int:
+    """Count the network's weights, but for those of lazy layers that have not run yet."""
+    return sum(weight.numel() for weight in module.network.parameters() if not torch.nn.parameter.is_lazy(weight))

@@ -16,7 +16,7 @@ from lmtrain.config.settings import Section
 from lmtrain.config.trainer import EarlyStopping
 from lmtrain.core.module import TaskModule
 from lmtrain.core.stored import BEST_CHECKPOINT, BEST_MODEL, LAST_CHECKPOINT, TrainedModel, read_checkpoint
-from lmtrain.errors import Interrupted
+from lmtrain.errors import Interrupted, UserError
 from lmtrain.files.writing import atomic_write, write_text
 from lmtrain.training.divergence import divergence_error
 from lmtrain.training.history import History
@@ -32,9 +32,20 @@ class AtomicCheckpointIO(TorchCheckpointIO):
                 torch.save(checkpoint, file)
             except RuntimeError as error:  # on a full disk, torch fails again as it closes its archive
                 raise error.__context__ or error from None
+            file.flush()
+            if not Path(path).exists():  # once is enough, and better now than when the run is over
+                _refuse_code(file.name)
 
     def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
         return read_checkpoint(Path(path))
+
+
+def _refuse_code(path: str) -> None:
+    if names := torch.serialization.get_unsafe_globals_in_checkpoint(path):
+        raise UserError(
+            f"The checkpoint would hold {', '.join(sorted(names))}, and could not be read without running code. "
+            "Keep to tensors and plain data in the state of your module, data module, schedulers and callbacks."
+        )
 
 
 class CheckpointCallback(Callback):
@@ -69,12 +80,17 @@ class CheckpointCallback(Callback):
         self.seconds, self.saving_seconds = state["seconds"], state["saving_seconds"]
 
     def on_load_checkpoint(self, trainer: Trainer, _: Any, checkpoint: dict[str, Any]) -> None:
-        """Recount Lightning's micro-batches from the step, which lets the accumulation and the budget change."""
-        if self.module.data.is_one_epoch:
-            batches = checkpoint["global_step"] * trainer.accumulate_grad_batches
-            counts = dict.fromkeys(("ready", "started", "processed", "completed"), batches)
-            progress = {"total": counts, "current": counts, "is_last_batch": False}
-            checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"] = progress
+        """Set Lightning's counters to the start of the next step, from which it resumes without any special case."""
+        loop = checkpoint["loops"]["fit_loop"]
+        batches = loop["epoch_loop.batch_progress"]
+        if self.module.data.is_one_epoch:  # counting from the step lets the accumulation and the budget change
+            done = _counts(checkpoint["global_step"] * trainer.accumulate_grad_batches)
+            batches |= {"total": done, "current": done, "is_last_batch": False}
+        elif batches["is_last_batch"]:  # or Lightning would add a batch to the epoch, and step its schedulers again
+            batches |= {"total": _counts(batches["total"]["ready"]), "current": _counts(0), "is_last_batch": False}
+            loop["epoch_progress"] = dict.fromkeys(
+                ("total", "current"), _counts(loop["epoch_progress"]["total"]["ready"])
+            )
 
     def on_train_start(self, trainer: Trainer, _: Any) -> None:
         self._clock = time.monotonic()
@@ -107,7 +123,7 @@ class CheckpointCallback(Callback):
     on_test_batch_end = on_validation_batch_end
 
     def on_validation_end(self, trainer: Trainer, _: Any) -> None:
-        if trainer.state.fn != "fit":
+        if trainer.state.fn != "fit" or not self.module.scores:  # a plain module may log nothing before it trains
             return
         self._add_row(trainer)
         is_best = self.history.since_best == 0
@@ -206,3 +222,7 @@ class CheckpointCallback(Callback):
     def _count_time(self) -> None:
         before, self._clock = self._clock, time.monotonic()
         self.seconds += self._clock - before
+
+
+def _counts(done: int) -> dict[str, int]:
+    return dict.fromkeys(("ready", "started", "processed", "completed"), done)

@@ -14,7 +14,7 @@ from lmtrain.core.module import TaskModule
 from lmtrain.core.stored import BEST_CHECKPOINT, TrainedModel, read_checkpoint
 from lmtrain.errors import Interrupted, LostRank, OutOfMemory, UserError
 from lmtrain.files.writing import atomic_write
-from lmtrain.training.budget import steps_per_epoch
+from lmtrain.training.budget import count_parameters, steps_per_epoch
 from lmtrain.training.build import build_additions, build_module
 from lmtrain.training.checkpoints import CheckpointCallback
 from lmtrain.training.cluster import is_lost_contact
@@ -110,7 +110,7 @@ class _Rank:
         outcome: dict[str, Any] = {"status": "finished", "still_improving": history.recent_gain() > STILL_IMPROVING}
         if self.trainer.global_step < self.trainer.max_steps:
             outcome |= {"status": "stopped_early", "stop_reason": self.checkpoints.stop_reason or "a callback asked"}
-        if self.settings.source:
+        if self.settings.source and history.rows[0]["step"] == 0:
             rows = {"before": history.rows[0], "after": history.best, "last": history.rows[-1]}
             outcome["fine_tune"] = {name: row[history.monitor] for name, row in rows.items()}
         return outcome
@@ -150,7 +150,7 @@ class _Rank:
             "step": step,
             "best_step": self.history.best["step"] if self.history.rows else None,
             "skipped_steps": self.skipped.total,
-            "parameters": self.module.parameter_count,
+            "parameters": count_parameters(self.module),
             "train_seconds": round(self.checkpoints.seconds, 3),
             "checkpoint_seconds": round(self.checkpoints.saving_seconds, 3),
             "passes": epoch and step / epoch,
@@ -178,7 +178,7 @@ class _Rank:
             != plan.batching.effective["data.batch_size"]
         ):
             log.info("The batch is divided in another way than before, and the run keeps its effective batch")
-        log.info(f"{settings.experiment}: {self.module.parameter_count:,} parameters")
+        log.info(f"{settings.experiment}: {count_parameters(self.module):,} parameters")
         log.info(f"Device: {trainer.world_size} x {hardware.device_name(device)}; precision {trainer.precision}")
         for line in self.data.describe():
             log.info(line)

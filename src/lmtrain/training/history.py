@@ -29,7 +29,8 @@ class History:
 
     def recent_gain(self) -> float:
         """Return the share by which the best score improved over the last quarter of the steps."""
-        earlier = min(self.cost(row) for row in self.rows if row["step"] <= 0.75 * self.rows[-1]["step"])
+        early_rows = [row for row in self.rows if row["step"] <= 0.75 * self.rows[-1]["step"]]
+        earlier = min(map(self.cost, early_rows or self.rows[:1]))
         return (earlier - self.cost(self.best)) / abs(earlier) if earlier else 0.0
 
     def stop_reason(self, rules: EarlyStopping) -> str | None:

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from lmtrain.config.identity import describe_changes, find_changes, run_identity
+from lmtrain.config.identity import describe_changes, find_changes, run_identity, with_stored_paths
 from lmtrain.config.settings import BUDGETS, Section, Settings, Values
 from lmtrain.config.trainer import resolve_hardware
 from lmtrain.core import hardware
@@ -16,7 +16,7 @@ from lmtrain.errors import UserError
 from lmtrain.files.digests import digest
 from lmtrain.files.paths import user_path
 from lmtrain.training import memory
-from lmtrain.training.budget import Batching, count_steps, steps_in
+from lmtrain.training.budget import Batching, count_parameters, count_steps, rounded_up, steps_in, steps_per_epoch
 from lmtrain.training.build import build_additions, build_module
 from lmtrain.training.cluster import count_ranks
 from lmtrain.training.run_folder import Run
@@ -60,6 +60,7 @@ def make_plan(settings: Settings, data: TaskData) -> Plan:
     may_change = {*BUDGETS, *_DIVISION, *_STOPPING, *data.batch_sizes()}
     identity = {name: value for name, value in identity.items() if name not in may_change}
     if stored:
+        identity = with_stored_paths(settings, stored["identity"], identity)
         run.refuse_changes(find_changes(settings, stored["identity"], identity))
 
     # Untrained parts stand in for those that a stage has yet to train, so that mistakes are found before it starts.
@@ -75,6 +76,9 @@ def make_plan(settings: Settings, data: TaskData) -> Plan:
         run.refuse_changes(describe_changes(before, stopping | {"trainer.max_steps": steps}))
 
     trainer = trainer.updated({"max_steps": steps, "accumulate_grad_batches": accumulation})
+    epoch = steps_per_epoch(module, data)
+    if epoch and not data.is_one_epoch:
+        trainer = trainer.updated({"max_epochs": rounded_up(steps / epoch)})  # which a plain module's schedule may read
     resolved = {
         name: steps_in(1, module, data) for name in ("eval_every", "checkpoint_every") if settings[name] == "epoch"
     }
@@ -115,6 +119,8 @@ def _should_compile(asked: str | bool, trainer: Section, module: TaskModule, dat
         raise UserError("compile=true needs a C++ compiler. Install g++, or set compile=false.")
     if asked != "auto":
         return bool(asked)
-    repays = trainer["max_steps"] >= min(COMPILE_FROM_STEPS, COMPILE_FROM_WEIGHT_STEPS / module.parameter_count)
+    repays = trainer["max_steps"] >= min(
+        COMPILE_FROM_STEPS, COMPILE_FROM_WEIGHT_STEPS / max(1, count_parameters(module))
+    )
     spoils_resume = on_cpu and not module.has_steady_shapes(data)
     return repays and not spoils_resume and hardware.has_compiler()

@@ -64,7 +64,7 @@ class ProgressCallback(Callback):
         self._validation_began = time.monotonic()
 
     def on_validation_end(self, trainer: Trainer, _: Any) -> None:
-        if trainer.state.fn != "fit":
+        if trainer.state.fn != "fit" or not self.module.scores:
             return
         if not trainer.sanity_checking:  # throughput is that of training alone
             self._last_report = (self._last_report[0], self._last_report[1] + time.monotonic() - self._validation_began)

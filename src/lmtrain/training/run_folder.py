@@ -128,6 +128,8 @@ class Run:
             if self.is_complete:
                 raise UserError(f"{self} has no checkpoint left to resume from.\n{_ELSEWHERE}")
             return 0
+        if not best.exists() and not (self.path / "history.csv").exists():  # it has not validated yet
+            return read_checkpoint(last, "Delete it, and the same command starts anew.")["global_step"]
         best_step = read_checkpoint(best, f"Restore it, or start a new run with init_from={last}.")["global_step"]
         remedy = f"Delete it, and the same command resumes from {best}, at step {best_step:,}."
         last_step = read_checkpoint(last, remedy)["global_step"] if last.exists() else 0

@@ -22,7 +22,7 @@ def build_trainer(settings: Section, data: TaskData, callbacks: list[Callback], 
     refusals = (MisconfigurationException, TypeError, ValueError)
     with as_user_error("Lightning refuses the trainer settings", "Change them.", *refusals):
         trainer = Trainer(
-            **settings.to_dict() | switches | _distribution(settings) | FIXED,
+            **FIXED | settings.to_dict() | switches | _distribution(settings),
             use_distributed_sampler=not data.is_one_epoch,  # our own batch order deals out to the ranks by itself
             callbacks=callbacks,
             logger=loggers,

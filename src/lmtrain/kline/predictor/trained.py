@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from lmtrain.core.card import CARD_FILE
+from lmtrain.core.settings import build
 from lmtrain.core.stored import RECORD_FILE, read_versioned
 from lmtrain.core.weights import load_weights, weights_fingerprint
 from lmtrain.errors import UserError
@@ -38,7 +39,7 @@ class TrainedPredictor(ForecastModel):
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> Self:
         tokenizer = TrainedTokenizer.from_record(record["tokenizer"])
-        return cls(KlinePredictor(PredictorConfig(**record["model"]), *tokenizer.bits), record["data"], tokenizer)
+        return cls(KlinePredictor(build(PredictorConfig, record["model"]), *tokenizer.bits), record["data"], tokenizer)
 
     @classmethod
     def from_checkpoint(cls, checkpoint: dict[str, Any], path: Path) -> Self:

@@ -8,6 +8,7 @@ import pandas as pd
 import torch
 
 from lmtrain.core.batches import scoring_batches
+from lmtrain.core.settings import build
 from lmtrain.core.stored import scored_on
 from lmtrain.errors import UserError
 from lmtrain.kline.candles import Hints, Source, read
@@ -32,7 +33,7 @@ class TrainedTokenizer(CandleModel):
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> Self:
-        return cls(KlineTokenizer(TokenizerConfig(**record["model"])), record["data"])
+        return cls(KlineTokenizer(build(TokenizerConfig, record["model"])), record["data"])
 
     @classmethod
     def from_folder(cls, folder: Path, record: dict[str, Any]) -> Self:
