@@ -7,18 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from lmtrain import load
-from lmtrain.cli.common import (
-    ENCODING,
-    TRUNCATION,
-    Flags,
-    Model,
-    Output,
-    app,
-    find_verb,
-    refuse_overwrite,
-    with_flags,
-)
+from lmtrain.cli.common import ENCODING, TRUNCATION, Flags, Model, Output, app, find_verb, refuse_overwrite, with_flags
 from lmtrain.errors import UserError
+from lmtrain.files.archives import ARCHIVE_SUFFIXES
 from lmtrain.files.paths import find_files
 from lmtrain.files.writing import atomic_write
 
@@ -111,7 +102,7 @@ def protect_candles(file: str, output: Path | None) -> None:
     def inputs() -> list[Path]:
         from lmtrain.kline.candles.sources import SUFFIXES
 
-        return find_files(file, (*SUFFIXES, ".gz", ".zip"))
+        return find_files(file, (*SUFFIXES, *ARCHIVE_SUFFIXES))
 
     refuse_overwrite(output, inputs)
 

@@ -36,12 +36,13 @@ def kronos(
 def train_from_yaml(path: Path, overrides: list[str]) -> list["Run"]:
     """Check both stages, then train them. The overrides are in our own names, and go to both."""
     from lmtrain.config.overrides import as_override
+    from lmtrain.core.stored import RUN_FILE
     from lmtrain.kline.upstream.recipe import KronosYaml
     from lmtrain.run import compose_and_train
     from lmtrain.training.run_folder import Run
 
     def is_unfinished(folder: Path) -> bool:
-        return (folder / "run.json").exists() and not Run(folder).is_complete
+        return (folder / RUN_FILE).exists() and not Run(folder).is_complete
 
     runs = KronosYaml.read(path).runs(dict(override.partition("=")[::2] for override in overrides), is_unfinished)
     if not runs:

@@ -7,16 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from lmtrain import load
-from lmtrain.cli.common import (
-    TRUNCATION,
-    Flags,
-    Model,
-    Output,
-    app,
-    find_verb,
-    with_flags,
-    write_pieces,
-)
+from lmtrain.cli.common import TRUNCATION, Flags, Model, Output, app, find_verb, with_flags, write_pieces
 
 TEXT_TABLES: Flags = {"text_column": (str, "For a table of text: its column, if not the one of training.")}
 

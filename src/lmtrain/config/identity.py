@@ -6,6 +6,7 @@ import os
 import re
 from typing import Any
 
+from lmtrain.config.overrides import is_path
 from lmtrain.config.settings import SECTIONS, Settings, Values
 from lmtrain.core.build import import_target
 from lmtrain.core.data import TaskData
@@ -35,7 +36,7 @@ def run_identity(settings: Settings, data: TaskData) -> Values:
     identity = {
         name: _identifying_value(name, value)
         for name, value in flatten(settings.values).items()
-        if name not in left_out and not name.startswith("loggers.") and not (_is_path(name) and value is None)
+        if name not in left_out and not name.startswith("loggers.") and not (is_path(name) and value is None)
     }
     for stage in settings.task.stages:
         if part := settings.parts.get(stage.name):
@@ -52,7 +53,7 @@ def run_identity(settings: Settings, data: TaskData) -> Values:
 
 def with_stored_paths(settings: Settings, stored: Values, identity: Values) -> Values:
     """Keep identifying a path by its text if the stored run did, as it does for a file that the run itself has made."""
-    written = {name: value for name, value in flatten(settings.values).items() if name in identity and _is_path(name)}
+    written = {name: value for name, value in flatten(settings.values).items() if name in identity and is_path(name)}
     return identity | {name: value for name, value in written.items() if stored.get(name, value) == value}
 
 
@@ -64,7 +65,7 @@ def find_changes(settings: Settings, stored: Values, identity: Values) -> list[s
         for section in SECTIONS
         for name, argument in inspect.signature(import_target(settings[section]["_target_"])).parameters.items()
     }
-    never_stored = {name: value for name, value in identity.items() if settings.revision == 1 and _is_path(name)}
+    never_stored = {name: value for name, value in identity.items() if settings.revision == 1 and is_path(name)}
     return describe_changes(defaults | never_stored | stored, defaults | identity)
 
 
@@ -80,13 +81,9 @@ def revision_of(run_dir: str | None) -> int:
     return read_versioned(folder / RUN_FILE).get("revision", 1) if has_begun else REVISION
 
 
-def _is_path(name: str) -> bool:
-    return name.endswith(("_path", ".path", "_dir")) or name == "data.tokenizer"
-
-
 def _identifying_value(name: str, value: Any) -> Any:
     """Identify a file that a user's own network or data reads by its content, and any other value as written."""
-    is_input = _is_path(name) and name.startswith(("model.", "data.")) and _OUTPUTS.isdisjoint(re.split("[._]", name))
+    is_input = is_path(name) and name.startswith(("model.", "data.")) and _OUTPUTS.isdisjoint(re.split("[._]", name))
     if is_input and isinstance(value, str) and os.path.isfile(user_path(value)):  # noqa: PTH113 (it never raises)
         return f"a file with the digest {file_digest(user_path(value))[:12]}"
     return json.loads(json.dumps(value))

@@ -18,7 +18,7 @@ CONF = next(path for path in (Path(__file__).parents[1] / "conf", Path(__file__)
 
 _VERBATIM = {
     f"data.{name}"
-    for name in "hub subset split text_column source_lang target_lang columns symbol timezone tokenizer".split()  # noqa: SIM905
+    for name in "hub subset split text_column source_lang target_lang columns symbol timezone".split()  # noqa: SIM905
 }
 
 
@@ -39,10 +39,15 @@ def use_config_dir(config_dir: StrPath) -> Path:
     return folder
 
 
+def is_path(key: str) -> bool:
+    """Whether the setting names a file or a folder, as far as its name tells."""
+    return key.endswith(("_path", ".path", "_dir")) or key == "data.tokenizer"
+
+
 def _is_verbatim(key: str) -> bool:
     """Whether the setting's value is text that may hold anything, as a path or `train[:5%]` does."""
     names_a_model = key == "init_from" or any(key == stage.name for task in TASKS.values() for stage in task.stages)
-    return names_a_model or key.endswith(("_path", ".path", "_dir")) or key in _VERBATIM
+    return names_a_model or is_path(key) or key in _VERBATIM
 
 
 def asks_for_sweep(arguments: list[str]) -> bool:

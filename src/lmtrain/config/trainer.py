@@ -9,6 +9,7 @@ from lightning import Trainer
 from lightning.pytorch.callbacks import Checkpoint, ModelSummary, ProgressBar
 from pydantic import Field
 
+from lmtrain.config.settings import Section
 from lmtrain.core import hardware
 from lmtrain.core.settings import Count, NonNegative, parameters
 from lmtrain.errors import UserError
@@ -72,3 +73,8 @@ def resolve_hardware(
         precision = hardware.best_precision(device_type)  # type: ignore[assignment]
         precision = "32-true" if strategy == "fsdp" and precision == "16-mixed" else precision  # it has no loss scaling
     return {"accelerator": device_type, "devices": devices, "precision": precision}
+
+
+def on_this_machine(trainer: Section) -> Section:
+    """Return the `trainer` settings with the accelerator, the devices and the precision resolved."""
+    return trainer.updated(resolve_hardware(**trainer))

@@ -134,10 +134,10 @@ def _choose_scratch_or_fine_tune(values: Section) -> Section:
     """Pick one side of each setting that is given as `{scratch: ..., fine_tune: ...}`."""
     side = "fine_tune" if values.get("init_from") else "scratch"
     settings = {f"{section}.{name}": value for section in SECTIONS for name, value in values[section].items()}
-    return values.updated({name: value[side] for name, value in settings.items() if has_two_sides(value)})
+    return values.updated({name: value[side] for name, value in settings.items() if _has_two_sides(value)})
 
 
-def has_two_sides(value: Any) -> bool:
+def _has_two_sides(value: Any) -> bool:
     return isinstance(value, Mapping) and value.keys() == {"scratch", "fine_tune"}
 
 

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
-from lightning import Callback, LightningModule
+from lightning import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -40,6 +41,22 @@ class Step(NamedTuple):
     @property
     def skipped(self) -> bool:
         return not math.isfinite(self.losses["loss"] + self.gradient_norm)
+
+
+def derive_seed(*keys: int) -> int:
+    """Return a seed that depends on all the keys, such as the run's seed, a step and a rank."""
+    return int(np.random.SeedSequence(keys).generate_state(1)[0])
+
+
+def loss_scale(trainer: Trainer) -> float:
+    """Return the factor by which fp16 scales the loss, which is 1 in any other precision."""
+    scaler = getattr(trainer.precision_plugin, "scaler", None)
+    return scaler.get_scale() if scaler else 1.0
+
+
+def can_test(module: LightningModule, data: TaskData) -> bool:
+    """Whether there is a test split, and a `test_step` to score it, which a plain module may lack."""
+    return "test" in data.splits and is_overridden("test_step", module)
 
 
 class MeanLosses(Metric):
@@ -231,7 +248,7 @@ class TaskModule(LightningModule, ABC):
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         # With dropout a function of the micro-batch's number, a resume has no random state to restore.
-        seed = int(np.random.SeedSequence([self.seed, batch_idx, self.global_rank]).generate_state(1)[0])
+        seed = derive_seed(self.seed, batch_idx, self.global_rank)
         (torch.default_generator if self.device.type == "cpu" else torch).manual_seed(seed)
         losses, weight = self.losses(batch), self.data.loss_weight(batch_idx)
         if weight != 1:

@@ -54,9 +54,8 @@ def check_weights(found: Weights, expected: Weights, source: StrPath) -> None:
             continue
         elif weight.shape != expected[name].shape:
             problems.append(f"has {name} of shape {tuple(weight.shape)}, not {tuple(expected[name].shape)}")
-        elif not weight.isfinite().all() and (
-            expected[name].is_meta or expected[name].isfinite().all()
-        ):  # masks are not
+        # A mask may hold infinities, and then the network's own has them too.
+        elif not weight.isfinite().all() and (expected[name].is_meta or expected[name].isfinite().all()):
             problems.append(f"has values in {name} that are not finite")
     if problems:
         more = f"; and {len(problems) - 3} more" if len(problems) > 3 else ""

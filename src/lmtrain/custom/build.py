@@ -3,7 +3,7 @@
 from lightning import seed_everything
 from torch import nn
 
-from lmtrain.config.trainer import resolve_hardware
+from lmtrain.config.trainer import on_this_machine
 from lmtrain.core import build as generic
 from lmtrain.core.build import Values, as_plain, build_section, import_target
 from lmtrain.core.data import TaskData
@@ -23,7 +23,7 @@ def build_data(values: Values) -> TaskData:
 
 def _count_ranks(values: Values) -> int:
     trainer = values.get("trainer")  # a stored recipe has none, and is scored on one device
-    return count_ranks(trainer.updated(resolve_hardware(**trainer))) if trainer else 1
+    return count_ranks(on_this_machine(trainer)) if trainer else 1
 
 
 def build_module(values: Values, data: TaskData, parts: Values) -> TaskModule:

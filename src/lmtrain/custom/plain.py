@@ -24,10 +24,11 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from lmtrain.core.build import Values, import_target
 from lmtrain.core.data import Examples, TaskData
-from lmtrain.core.module import MeanLosses, Step, TaskModule
+from lmtrain.core.module import Step, derive_seed, loss_scale
 from lmtrain.core.optim import adamw
 from lmtrain.core.schedules import constant
 from lmtrain.core.settings import is_plain
+from lmtrain.custom import Module
 from lmtrain.custom.trained import TrainedNetwork
 from lmtrain.errors import UserError
 from lmtrain.files.digests import digest
@@ -129,13 +130,11 @@ class PlainData(TaskData):
         return instantiate(self._section)
 
 
-class PlainModule(TaskModule):
+class PlainModule(Module):
     """The adapter of a plain LightningModule, which is its `network`."""
 
-    run_recipe: dict[str, Any] | None = None
-
     def __init__(self, module: nn.Module, options: Options, seed: int) -> None:
-        super().__init__(module, MeanLosses(), adamw(), constant(), seed)  # Lightning never asks for those three
+        super().__init__(module, adamw(), constant(), seed)  # Lightning never asks for those two
         if not is_overridden("validation_step", module):
             raise UserError(f"{type(module).__name__} has no validation_step. Add one that logs {options.monitor}.")
         self.automatic_optimization = bool(module.automatic_optimization)
@@ -144,9 +143,6 @@ class PlainModule(TaskModule):
 
     def losses(self, batch: Any) -> dict[str, Tensor]:
         raise UserError(_NO_FLOPS)
-
-    def has_steady_shapes(self, data: TaskData) -> bool:
-        return False
 
     def trained_model(self) -> TrainedNetwork:
         return TrainedNetwork(self.network, self.data.record(), self.run_recipe, "lightning_module")
@@ -187,8 +183,7 @@ class _PlainModuleObserver(Callback):
 
     def on_fit_start(self, trainer: Trainer, _: Any) -> None:
         """Seed by the step and the rank, so that a resume does not repeat the first epoch's shuffle and dropout."""
-        sequence = np.random.SeedSequence([self.adapter.seed, self._first_step, trainer.global_rank])
-        torch.manual_seed(int(sequence.generate_state(1)[0]))
+        torch.manual_seed(derive_seed(self.adapter.seed, self._first_step, trainer.global_rank))
 
     def on_train_start(self, trainer: Trainer, _: Any) -> None:
         """Give back the latest scores, which a scheduler such as ReduceLROnPlateau needs right after a resume."""
@@ -198,8 +193,7 @@ class _PlainModuleObserver(Callback):
         self.adapter.finished_step = None
 
     def on_before_backward(self, trainer: Trainer, _: Any, loss: Tensor) -> None:
-        scaler = getattr(trainer.precision_plugin, "scaler", None)  # fp16 has scaled the loss already
-        self._loss = self._loss + loss.detach().float().mean() / (scaler.get_scale() if scaler else 1)
+        self._loss = self._loss + loss.detach().float().mean() / loss_scale(trainer)  # it comes scaled already
 
     def on_before_optimizer_step(self, trainer: Trainer, _: Any, optimizer: Optimizer) -> None:
         gradients = [weight.grad for group in optimizer.param_groups for weight in group["params"]]

@@ -8,11 +8,11 @@ from typing import Any, Self
 import torch
 import yaml
 from lightning import Trainer
-from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import nn
 
 from lmtrain.core.build import import_target
 from lmtrain.core.data import TaskData
+from lmtrain.core.module import can_test
 from lmtrain.core.stored import RECORD_FILE, RUN_FILE, WEIGHTS_FILE, TrainedModel, scored_on
 from lmtrain.errors import UserError, as_user_error
 
@@ -117,7 +117,7 @@ class TrainedNetwork(TrainedModel):
         datamodule = data.for_trainer()
         datamodule.trainer = trainer
         datamodule.setup("fit")  # as before the run's own scoring; many data modules make their validation split there
-        split = "test" if "test" in data.splits and is_overridden("test_step", lightning_module) else "val"
+        split = "test" if can_test(lightning_module, data) else "val"
         (trainer.test if split == "test" else trainer.validate)(lightning_module, data.for_trainer(), verbose=False)
         return {name.partition("/")[2]: score for name, score in module.scores.items()} | {"split": split}
 
@@ -138,9 +138,8 @@ def _recipe_of_run(path: Path) -> dict[str, Any]:
 def _targets_named_in(config_dir: Path) -> set[str]:
     targets: set[str] = set()
     for file in (file for group in ("experiment", "model", "data") for file in config_dir.glob(f"{group}/*.yaml")):
-        if not any(
-            (file.parent / name).exists() for name in (RUN_FILE, RECORD_FILE)
-        ):  # a model's own files do not count
+        belongs_to_a_model = any((file.parent / name).exists() for name in (RUN_FILE, RECORD_FILE))
+        if not belongs_to_a_model:
             with as_user_error(f"Cannot read {file}", "Fix it.", OSError, yaml.YAMLError):
                 content = yaml.safe_load(file.read_bytes())
             targets |= {*_targets_in(content), *([str(content["module"])] if "module" in (content or {}) else [])}

@@ -11,6 +11,7 @@ from lmtrain.errors import UserError
 from lmtrain.files.paths import StrPath, find_files
 from lmtrain.files.text import read_errors
 
+ARCHIVE_SUFFIXES = (".gz", ".zip")
 MOST_UNPACKED_BYTES = 2 * 10**9
 _GZIP, _ZIP, _PARQUET, _OLD_EXCEL = b"\x1f\x8b", b"PK\3\4", b"PAR1", b"\xd0\xcf\x11\xe0"
 _GZIP_GAIN = 1032  # the most that deflate can shrink anything
@@ -28,7 +29,7 @@ class OpenFile(NamedTuple):
 
 def open_files(pattern: StrPath, suffixes: tuple[str, ...]) -> Iterator[OpenFile]:
     """Open each file of a path, folder or glob, unpacked. Of folders and zips, only those with one of the suffixes."""
-    paths = find_files(pattern, (*suffixes, ".gz", ".zip"))
+    paths = find_files(pattern, (*suffixes, *ARCHIVE_SUFFIXES))
     paths = [path for path in paths if not path.name.startswith("~$")] or paths  # Excel's lock files
     root = os.path.commonpath([path.absolute().parent for path in paths])  # AAA/data.csv is not BBB/data.csv
     for path in paths:
@@ -45,7 +46,7 @@ def check_size(name: str, size: int) -> None:
 
 
 def without_suffix(title: str, suffixes: tuple[str, ...]) -> str:
-    return title.rpartition(".")[0] if title.lower().endswith((*suffixes, ".gz", ".zip")) else title
+    return title.rpartition(".")[0] if title.lower().endswith((*suffixes, *ARCHIVE_SUFFIXES)) else title
 
 
 def _unpack(outer: OpenFile, suffixes: tuple[str, ...], is_packed: bool = False) -> Iterator[OpenFile]:
@@ -78,7 +79,7 @@ def _unpack(outer: OpenFile, suffixes: tuple[str, ...], is_packed: bool = False)
 
 def _unzip(archive: zipfile.ZipFile, outer: OpenFile, suffixes: tuple[str, ...]) -> Iterator[OpenFile]:
     names = (name for name in archive.namelist() if not PurePosixPath(name).name.startswith("."))
-    members = sorted(name for name in names if name.lower().endswith((*suffixes, ".gz", ".zip")))
+    members = sorted(name for name in names if name.lower().endswith((*suffixes, *ARCHIVE_SUFFIXES)))
     if not members:
         raise UserError(f"{outer.name} holds no {' or '.join(suffixes)} file.")
     root = os.path.commonpath([PurePosixPath("/", member).parent for member in members])

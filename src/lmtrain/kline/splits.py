@@ -92,9 +92,8 @@ def read_splits(
 
 
 def _read(path: str | None, hints: Hints) -> pd.DataFrame:
-    found = (
-        read(sample_path(), hints).candles if path is None else read(path, hints).log_and_get_candles()
-    )  # a user's to fix
+    # The sample's findings are not logged, as they are not the user's to fix.
+    found = read(sample_path(), hints).candles if path is None else read(path, hints).log_and_get_candles()
     candles = found.reset_index(drop=True)
     return candles.assign(timestamps=candles["timestamps"].dt.tz_localize(None))  # to compare with any cut date
 

@@ -9,14 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import torch
 from pydantic import Field
 
-from lmtrain.core.settings import (
-    Count,
-    Natural,
-    NonNegative,
-    Share,
-    build,
-    refuses_unknown_options,
-)
+from lmtrain.core.settings import Count, Natural, NonNegative, Share, build, refuses_unknown_options
 from lmtrain.core.stored import scored_on
 from lmtrain.errors import UserError
 from lmtrain.nn.sampling import sample

@@ -27,6 +27,10 @@ class Batching:
         on_device = {name: size * accumulation for name, size in sizes.items()}
         return cls(on_device, {name: size * ranks for name, size in on_device.items()})
 
+    def batches_per_step(self, batch_size: int) -> float:
+        """Return how many micro-batches of this size make up a step, on all devices together."""
+        return self.effective["data.batch_size"] / batch_size
+
     def resumed_from(self, before: "Batching", can_redivide: bool) -> "Batching":
         """Keep the stored run's effective batch, and refuse sizes that ask for another one.
 

@@ -10,8 +10,8 @@ from hydra.utils import instantiate
 from lightning import Callback
 from lightning.pytorch.loggers import Logger
 
-from lmtrain.config.settings import Section, Settings
-from lmtrain.core.build import build_section, import_target
+from lmtrain.config.settings import Settings
+from lmtrain.core.build import as_plain, build_section, import_target
 from lmtrain.core.data import TaskData
 from lmtrain.core.module import TaskModule
 from lmtrain.core.stored import TrainedModel
@@ -56,7 +56,7 @@ def build_additions(settings: Settings, section: str, run_dir: Path) -> list[Any
             raise UserError(f"Set {section}.{name}._target_ to the class of a Lightning {section[:-1]}.")
         folder = {"save_dir": str(run_dir)} if "save_dir" in inspect.signature(kind).parameters else {}
         try:
-            built.append(instantiate(folder | Section(config or {}).to_dict(), _convert_="all"))
+            built.append(instantiate(folder | as_plain(config), _convert_="all"))
         except InstantiationException as error:
             raise UserError(f"Cannot build {section}.{name}: {first_line(error.__cause__ or error)}") from error
     return built

@@ -6,7 +6,7 @@ from typing import Any
 
 from lightning import Callback, Trainer
 
-from lmtrain.core.module import TaskModule
+from lmtrain.core.module import TaskModule, loss_scale
 from lmtrain.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -43,8 +43,8 @@ class SkippedSteps(Callback):
             self.in_a_row = 0
             return
         self.total += 1
-        scaler, loss_is_finite = getattr(trainer.precision_plugin, "scaler", None), math.isfinite(step.losses["loss"])
-        if scaler and loss_is_finite and scaler.get_scale() > 1:  # fp16 finds its loss scale by overflowing
+        loss_is_finite = math.isfinite(step.losses["loss"])
+        if loss_is_finite and loss_scale(trainer) > 1:  # fp16 finds its loss scale by overflowing
             return
         self.in_a_row += 1
         culprit = "gradient" if loss_is_finite else "loss"

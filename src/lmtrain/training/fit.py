@@ -5,12 +5,10 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from lightning.pytorch.utilities.model_helpers import is_overridden
-
 from lmtrain.config.settings import Settings
 from lmtrain.core import hardware, signals
 from lmtrain.core.data import TaskData
-from lmtrain.core.module import TaskModule
+from lmtrain.core.module import TaskModule, can_test
 from lmtrain.core.stored import BEST_CHECKPOINT, TrainedModel, read_checkpoint
 from lmtrain.errors import Interrupted, LostRank, OutOfMemory, UserError
 from lmtrain.files.writing import atomic_write
@@ -33,7 +31,8 @@ log = logging.getLogger(__name__)
 
 def fit(settings: Settings, plan: Plan, data: TaskData, parts: Mapping[str, TrainedModel], first_step: int) -> None:
     """Train from `first_step` to the end of the plan, and write the results however the run ends."""
-    data.batches_per_step = plan.batches_per_step  # under a launcher, this rank got the data before the plan was made
+    # Under a launcher, this rank got the data before the plan was made.
+    data.batches_per_step = plan.batching.batches_per_step(data.batch_size)
     rank = _Rank(settings, plan, build_module(settings, data, parts), first_step)
     with signals.deferred() as rank.checkpoints.signals:
         try:
@@ -130,7 +129,7 @@ class _Rank:
             chart(trainer, {best_tag(name): metrics[name] for name in self._compared_scores()}, trainer.global_step)
         if trainer.is_global_zero and not module.is_sharded:
             self._save_pictures(best_step)
-        if "test" in self.data.splits and is_overridden("test_step", self.lightning_module):
+        if can_test(self.lightning_module, self.data):
             trainer.test(self.lightning_module, self.data.for_trainer(), verbose=False)
             chart(trainer, module.scores, best_step)
         for logger in trainer.loggers:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from lmtrain.config.identity import describe_changes, find_changes, run_identity, with_stored_paths
 from lmtrain.config.settings import BUDGETS, Section, Settings, Values
-from lmtrain.config.trainer import resolve_hardware
+from lmtrain.config.trainer import on_this_machine
 from lmtrain.core import hardware
 from lmtrain.core.data import TaskData
 from lmtrain.core.module import TaskModule
@@ -36,7 +36,6 @@ class Plan:
     run: Run
     config: Section  # the settings with each `auto`, the budget and the accumulation resolved, as in `config.yaml`
     batching: Batching
-    batches_per_step: float | None  # the effective batch over the size of a micro-batch
     record: Values  # what `run.json` will hold
     previous: Values  # the `run.json` of the run that this one resumes; empty for a new run
     batch_sizes: dict[str, int]  # of a micro-batch
@@ -68,7 +67,7 @@ def make_plan(settings: Settings, data: TaskData) -> Plan:
         name: build_module(stage, data, stage.parts).trained_model() for name, stage in settings.stages.items()
     }
     module = build_module(settings, data, {**settings.parts, **stand_ins})
-    trainer = Section({**settings["trainer"], **resolve_hardware(**settings["trainer"])})
+    trainer = on_this_machine(settings["trainer"])
     batching, accumulation = _divide_batch(settings, trainer, data, stored)
     steps = count_steps(settings, module, data)
     if stored and steps <= stored["steps"]:
@@ -92,9 +91,7 @@ def make_plan(settings: Settings, data: TaskData) -> Plan:
     record = {"identity": identity, "steps": steps, "stopping": stopping, "batching": asdict(batching)}
     record["revision"] = settings.revision
     next_verb = module.next_verb(str(run), data)
-    return Plan(
-        run, config, batching, data.batches_per_step, record, stored, data.batch_sizes(), module.baseline, next_verb
-    )
+    return Plan(run, config, batching, record, stored, data.batch_sizes(), module.baseline, next_verb)
 
 
 def _divide_batch(settings: Settings, trainer: Section, data: TaskData, stored: Values) -> tuple[Batching, int]:
@@ -106,7 +103,7 @@ def _divide_batch(settings: Settings, trainer: Section, data: TaskData, stored: 
     elif stored:
         batching = batching.resumed_from(Batching(**stored["batching"]), can_redivide=data.is_one_epoch)
     examples = batching.effective["data.batch_size"]
-    data.batches_per_step = examples / data.batch_size
+    data.batches_per_step = batching.batches_per_step(data.batch_size)
     accumulation = math.ceil(data.batches_per_step / devices)
     if examples < devices * accumulation:
         raise UserError(f"A step of this run has {examples} {data.unit}, too few for {devices} devices. Use fewer.")

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from lightning import Trainer
 
 from lmtrain.config.settings import Section
-from lmtrain.config.trainer import resolve_hardware
+from lmtrain.config.trainer import on_this_machine
 from lmtrain.core.data import TaskData
 from lmtrain.core.stored import RUN_FILE
 from lmtrain.errors import LostRank, UserError, as_user_error
@@ -95,7 +95,7 @@ def with_ranks(
     function: Callable[[Ranks], T], trainer: Section, is_sweep_job: bool, should_stop: Callable[[], bool]
 ) -> T:
     """Call the function with the ranks that the `trainer` settings and the launcher, if there is one, make for."""
-    trainer = trainer.updated(resolve_hardware(**trainer))
+    trainer = on_this_machine(trainer)
     is_launched = cluster_environment(trainer).creates_processes_externally and count_ranks(trainer) > 1
     if is_sweep_job and (is_launched or trainer["num_nodes"] > 1):
         raise UserError("A sweep starts each job's ranks itself, on one machine. Leave out torchrun, srun and nodes.")

@@ -40,7 +40,5 @@ def _distribution(settings: Section) -> dict[str, Any]:
         return {"strategy": ReplicatedStrategy()}
     from lmtrain.training.sharding import ShardedStrategy  # slow to import
 
-    return {
-        "strategy": ShardedStrategy(count_ranks(settings)),
-        "inference_mode": False,
-    }  # under which FSDP cannot gather
+    # FSDP cannot gather its weights in inference mode.
+    return {"strategy": ShardedStrategy(count_ranks(settings)), "inference_mode": False}
