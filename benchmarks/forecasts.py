@@ -1,104 +1,127 @@
-"""The default predictor run against its targets, on two markets and a planted cycle, and its speed beside upstream.
+"""The default forecaster against its targets: beside HAR, GARCH and Chronos-2, and on markets whose truth is known.
 
-python benchmarks/forecasts.py DATA OUT [--kronos KRONOS] [--only runs|speed], where DATA holds btcusdt_1m.csv and
-xauusd_1h.csv, and KRONOS is a checkout of shiyu-coder/Kronos. Upstream needs einops and tqdm.
+python benchmarks/forecasts.py DATA OUT [--only markets|made_up] [--files FILE ...], where DATA holds xauusd_1h.csv,
+btcusdt_1m.csv and fx_daily.csv. Chronos-2 is downloaded, and needs the `bench` extra; --no-chronos goes without it.
 """
 
 import argparse
-import statistics
-import sys
 import time
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import torch
+from made_up import planted_cycle, random_walks
 from processes import report, train
 
 import lmtrain
-from lmtrain.kline import KlinePredictor, KlineTokenizer, PredictorConfig, TokenizerConfig, read_candles
-from lmtrain.kline.candles import CHANNELS
+from lmtrain.kline import read_candles, sample_path
+from lmtrain.kline.forecast.distributions import PINBALL_LEVELS, pinball
 
-AMPLITUDE, NOISE, PERIOD = 5.0, 0.5, 23.7
-
-
-def planted_cycle(path: Path, rows: int = 6000) -> Path:
-    rng = np.random.default_rng(0)
-    prices = 100 + AMPLITUDE * np.sin(2 * np.pi * np.arange(rows + 1) / PERIOD) + rng.normal(0, NOISE, rows + 1)
-    open_, close = prices[:-1], prices[1:]
-    high, low = (
-        edge(open_, close) + sign * rng.uniform(0, NOISE, rows) for edge, sign in ((np.maximum, 1), (np.minimum, -1))
-    )
-    times, volume = pd.date_range("2020-01-01", periods=rows, freq="h"), rng.lognormal(8, 0.4, rows)
-    table = {"timestamps": times, "open": open_, "high": high, "low": low, "close": close, "volume": volume}
-    pd.DataFrame(table).to_csv(path, index=False)
-    return path
+HORIZON = 10
+CHRONOS_CONTEXT = 512
 
 
-def default_run(out: Path, path: Path | None) -> dict:
-    name = path.stem if path else "stocks"
-    results = train(out / name, "experiment=kline_predictor", *([f"data.path={path}"] if path else []))
-    report(f"{name}: whole process, seconds", results["seconds"], 300)
-    report(f"{name}: peak memory, GB", results["gigabytes"], 2)
-    model = lmtrain.load(out / name)
-    metrics = model.evaluate(horizon=10, output=out / f"{name}.origins.csv")
-    print(f"  {model.describe(metrics)}\n  {results['metrics']}\n  {results['calibration']}\n  {metrics}")
-    return metrics
+def default_run(out: Path, path: Path | None, *overrides: str) -> tuple[Path, dict]:
+    run = out / (path.stem if path else "stocks")
+    return run, train(run, "experiment=kline_forecaster", *([f"data.path={path}"] if path else []), *overrides)
 
 
-def runs(data: Path, out: Path) -> None:
-    default_run(out, None)
-    for name in ("btcusdt_1m", "xauusd_1h"):
-        metrics = default_run(out, data / f"{name}.csv")
-        report(f"{name}: coverage of the 90% band", metrics["coverage"], 0.85, at_least=True)
-        report(f"{name}: coverage of the 90% band", metrics["coverage"], 0.95)
-        report(f"{name}: CRPS / the random walk's", metrics["crps_ratio"], 1.05)
-    report("cycle: MAE / the last close's", default_run(out, planted_cycle(out / "cycle.csv"))["mae_ratio"], 0.7)
-    width = pd.read_csv(out / "cycle.origins.csv").eval("close_q95 - close_q05").mean()
-    print(f"cycle: the 90% band is {width:.2f} wide, and the cycle {2 * AMPLITUDE:g}")
+def market(out: Path, path: Path | None, with_chronos: bool) -> float:
+    """Report on one file, or on the sample stocks, and return the pinball loss over HAR's."""
+    run, results = default_run(out, path)
+    model, metrics, name = lmtrain.load(run), results["forecasts"], run.name
+    print(f"\n{results['remark']}")
+    report(f"{name}: whole process, seconds", results["seconds"], 180)
+    report(f"{name}: peak memory, GB", results["gigabytes"], 1.5)
+    report(f"{name}: pinball / HAR's", metrics["rivals"]["har"]["pinball_ratio"], 1.005)
+    report(f"{name}: pinball / GARCH's", metrics["rivals"]["garch"]["pinball_ratio"], 1)
+    print(f"  {metrics['rivals']}")
+    report(f"{name}: coverage of the 90% band", metrics["coverage"], 0.87, at_least=True)
+    report(f"{name}: coverage of the 90% band", metrics["coverage"], 0.93)
+
+    began = time.perf_counter()
+    origins = model.evaluate(output=out / f"{name}.origins.csv")["origins"]
+    report(f"{name}: a walk over {origins:,} origins, seconds", time.perf_counter() - began, 30)
+    candles, walk = read_candles(path or sample_path()), pd.read_csv(out / f"{name}.origins.csv")
+    rows = rows_of(candles, walk[walk["step"] == 1])
+    if with_chronos:
+        report(f"{name}: pinball / Chronos-2's", beside_chronos(candles, walk, rows), 1)
+    print(compare_paths(model, candles, rows[:: max(1, len(rows) // 200)]).round(3).to_string())
+    return metrics["rivals"]["har"]["pinball_ratio"]
 
 
-def speed(data: Path, out: Path, kronos: Path, rounds: int = 2) -> None:
-    """The published small size with random weights, which cost as much as trained ones. Both are in float32."""
-    sys.path.insert(0, str(kronos))
-    import model as upstream
+def rows_of(candles: pd.DataFrame, origins: pd.DataFrame) -> np.ndarray:
+    wanted = pd.MultiIndex.from_arrays([origins["symbol"], pd.to_datetime(origins["origin"])])
+    return pd.MultiIndex.from_frame(candles[["symbol", "timestamps"]]).get_indexer(wanted)
 
-    KlineTokenizer(TokenizerConfig()).save_pretrained(out / "tokenizer")
-    KlinePredictor(PredictorConfig()).save_pretrained(out / "small")
-    networks = (
-        upstream.Kronos.from_pretrained(out / "small"),
-        upstream.KronosTokenizer.from_pretrained(out / "tokenizer"),
-    )
-    theirs = upstream.KronosPredictor(*(network.eval() for network in networks), device="cpu", max_context=512)
-    ours, candles = lmtrain.load(out / "small", out / "tokenizer"), read_candles(data / "btcusdt_1m.csv")[:424]
-    history, times = candles[:400], candles["timestamps"]
-    jobs = {
-        "upstream": lambda: theirs.predict(
-            history[CHANNELS], times[:400], times[400:], 24, sample_count=8, verbose=False
-        ),
-        "lmtrain": lambda: ours.forecast(history, 24, paths=8, top_p=0.9),
+
+def beside_chronos(candles: pd.DataFrame, walk: pd.DataFrame, rows: np.ndarray) -> float:
+    """Chronos-2 reads closes, zero-shot. It is scored at the same origins, and symbols weigh as in `evaluate`."""
+    from chronos import BaseChronosPipeline
+
+    chronos = BaseChronosPipeline.from_pretrained("amazon/chronos-2", device_map="cpu")
+    closes, known = torch.tensor(candles["close"].to_numpy()), candles.groupby("symbol").cumcount().to_numpy() + 1
+    histories = [closes[row + 1 - min(known[row], CHRONOS_CONTEXT) : row + 1] for row in rows]
+    quantiles, _ = chronos.predict_quantiles(histories, HORIZON, [*PINBALL_LEVELS], batch_size=32)
+    theirs = pinball(torch.cat(quantiles).permute(2, 0, 1).numpy(), walk["outcome"].to_numpy().reshape(-1, HORIZON))
+    weights = 1 / walk.groupby("symbol")["last_close"].transform("mean")
+    return (walk["pinball"] * weights).sum() / (theirs.ravel() * weights).sum()
+
+
+def compare_paths(model, candles: pd.DataFrame, rows: np.ndarray) -> pd.DataFrame:
+    """Describe the sampled candles from these origins beside the real ones that followed."""
+    prices, sampled = candles[["open", "high", "low", "close"]].to_numpy(), []
+    for row in rows:
+        history = candles[: row + 1][lambda table, row=row: table["symbol"] == candles["symbol"][row]].tail(1024)
+        paths = model.predict(history, HORIZON, paths=20).paths
+        sampled.append(paths[["open", "high", "low", "close"]].to_numpy().reshape(-1, HORIZON, 4) / prices[row, 3])
+    real = prices[rows[:, None] + np.arange(1, HORIZON + 1)] / prices[rows, 3, None, None]
+    return pd.DataFrame({"real": describe_candles(real), "paths": describe_candles(np.concatenate(sampled))}).T
+
+
+def describe_candles(prices_NS4: np.ndarray) -> dict[str, float]:
+    """The prices are shares of the close before the first."""
+    open_, high, low, close = np.moveaxis(1e4 * np.log(prices_NS4), -1, 0)
+    before = np.pad(close[:, :-1], ((0, 0), (1, 0)))
+    sizes = abs(close - before)
+    return {
+        "gap, bp": abs(open_ - before).mean(),
+        "range, bp": (high - low).mean(),
+        "return, bp": sizes.mean(),
+        "99th percentile / median": np.quantile(sizes, 0.99) / np.median(sizes),
+        "clustering": pd.Series(sizes[:, 1:].ravel()).rank().corr(pd.Series(sizes[:, :-1].ravel()).rank()),
     }
-    seconds = {name: [] for name in jobs}
-    for name in [*jobs] * rounds:
-        began = time.perf_counter()
-        jobs[name]()
-        seconds[name].append(time.perf_counter() - began)
-    print({name: np.round(values, 2).tolist() for name, values in seconds.items()})
-    ratio = statistics.median(seconds["upstream"]) / statistics.median(seconds["lmtrain"])
-    report("a forecast: times as fast as upstream", ratio, 20, at_least=True)
+
+
+def made_up(out: Path) -> None:
+    _, results = default_run(out, planted_cycle(out / "cycle.csv"))
+    report("a planted cycle: MAE / the last close's", results["forecasts"]["mae_ratio"], 0.7)
+    claims = 0
+    for seed in range(10):
+        path = random_walks(out / f"walk{seed}.csv", 6000, seed=seed)
+        metrics = default_run(out, path, f"seed={seed}")[1]["forecasts"]
+        verdicts = [metrics[name] for name in ("verdict", "direction_verdict", "risk_verdict")]
+        print(f"  walk {seed}: {verdicts}, MAE {metrics['mae_ratio']:.4f}, pinball {metrics['risk_ratio']:.4f}")
+        claims += "better" in verdicts
+    report("ten random walks: those with a verdict of better", claims, 0)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("out", type=Path, help="a new folder for the runs")
-    parser.add_argument("--kronos", type=Path)
-    parser.add_argument("--only", choices=["runs", "speed"])
+    parser.add_argument("--only", choices=["markets", "made_up"])
+    parser.add_argument("--files", type=Path, nargs="+", help="other markets, in place of the usual four")
+    parser.add_argument("--no-chronos", action="store_true")
     arguments = parser.parse_args()
     arguments.out.mkdir(parents=True)
-    if arguments.only != "speed":
-        runs(arguments.data, arguments.out)
-    if arguments.only != "runs" and arguments.kronos:
-        speed(arguments.data, arguments.out, arguments.kronos)
+    if arguments.only != "made_up":
+        usual = [*(arguments.data / f"{name}.csv" for name in ("xauusd_1h", "btcusdt_1m", "fx_daily")), None]
+        ratios = [market(arguments.out, path, not arguments.no_chronos) for path in arguments.files or usual]
+        report("on average: pinball / HAR's", np.mean(ratios), 1)
+    if arguments.only != "markets":
+        made_up(arguments.out)
 
 
 if __name__ == "__main__":

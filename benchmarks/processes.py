@@ -1,4 +1,4 @@
-"""Training runs as whole processes, timed from outside and set beside their targets."""
+"""Training runs and verbs as whole processes, timed from outside and set beside their targets."""
 
 import json
 import os
@@ -9,19 +9,35 @@ from pathlib import Path
 
 
 def start(run_dir: Path, *overrides: str) -> subprocess.Popen:
-    line = [sys.executable, "-m", "lmtrain.run", *overrides, f"run_dir={run_dir}"]
-    with run_dir.with_name(f"{run_dir.name}.txt").open("a") as output:
-        return subprocess.Popen(line, stdout=output, stderr=output)
+    return _start(_log_of(run_dir), "lmtrain.run", *overrides, f"run_dir={run_dir}")
 
 
 def train(run_dir: Path, *overrides: str) -> dict:
     """The run's results, with the seconds and the peak memory of its process."""
-    began = time.perf_counter()
-    _, status, usage = os.wait4(start(run_dir, *overrides).pid, 0)
-    if status:
-        sys.exit(run_dir.with_name(f"{run_dir.name}.txt").read_text())
-    measured = {"seconds": time.perf_counter() - began, "gigabytes": usage.ru_maxrss * 1024 / 1e9}  # Linux counts KiB
+    measured = _measure(_log_of(run_dir), "lmtrain.run", *overrides, f"run_dir={run_dir}")
     return json.loads((run_dir / "results.json").read_text()) | measured
+
+
+def verb(out: Path, *arguments: object) -> dict:
+    """The seconds and the peak memory of an `lmtrain` command."""
+    return _measure(out / "verbs.txt", "lmtrain", *arguments)
+
+
+def _log_of(run_dir: Path) -> Path:
+    return run_dir.with_name(f"{run_dir.name}.txt")
+
+
+def _start(log: Path, *arguments: object) -> subprocess.Popen:
+    with log.open("a") as output:
+        return subprocess.Popen([sys.executable, "-m", *map(str, arguments)], stdout=output, stderr=output)
+
+
+def _measure(log: Path, *arguments: object) -> dict:
+    began = time.perf_counter()
+    _, status, usage = os.wait4(_start(log, *arguments).pid, 0)
+    if status:
+        sys.exit(log.read_text())
+    return {"seconds": time.perf_counter() - began, "gigabytes": usage.ru_maxrss * 1024 / 1e9}  # Linux counts KiB
 
 
 def report(name: str, value: float, limit: float, at_least: bool = False) -> None:

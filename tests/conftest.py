@@ -4,11 +4,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from markets import stormy, train_forecaster, train_predictor
 from samples import random_candles, save, train
 from texts import sentences, train_text, write
 
 from lmtrain.cli import main
-from lmtrain.kline.predictor_module import PredictorModule
+from lmtrain.kline.forecast_module import ForecastModule
 from lmtrain.kline.tokenizer_module import TokenizerModule
 from lmtrain.text.modules import RecursiveModule
 from lmtrain.translation.module import TranslationModule
@@ -48,7 +49,7 @@ def _own_code_is_forgotten(monkeypatch):
 @pytest.fixture(autouse=True)
 def _no_pictures(monkeypatch):
     """They take longer than a smoke run. The shared runs are made before this applies, and have them."""
-    for module in (TokenizerModule, PredictorModule, RecursiveModule, TranslationModule):
+    for module in (TokenizerModule, ForecastModule, RecursiveModule, TranslationModule):
         monkeypatch.setattr(module, "pictures", lambda self: {})
 
 
@@ -70,6 +71,24 @@ def trained(candle_file, tmp_path_factory):
     """A small run that has learnt something. Tests only read it."""
     overrides = ("trainer.max_steps=300", "eval_every=100", "checkpoint_every=100", "trainer.log_every_n_steps=10")
     return train(candle_file, tmp_path_factory.mktemp("trained"), "model.width=32", "data.batch_size=16", *overrides)
+
+
+@pytest.fixture(scope="session")
+def forecaster_run(tmp_path_factory):
+    """A forecaster that has learnt when the market of `stormy` is wild."""
+    path = save(stormy(4000), tmp_path_factory.mktemp("data") / "stormy.csv")
+    return train_forecaster(path, tmp_path_factory.mktemp("forecaster"), *LEARN, "model.width=16")
+
+
+@pytest.fixture(scope="session")
+def predictor_run(candle_file, trained, tmp_path_factory):
+    settings = ("trainer.max_steps=200", "eval_every=100", "checkpoint_every=100", "data.val_limit=128")
+    return train_predictor(candle_file, tmp_path_factory.mktemp("walk"), *LEARN, *settings, f"tokenizer={trained}")
+
+
+@pytest.fixture(params=["forecaster", "predictor"])
+def either_run(request):
+    return request.getfixturevalue(f"{request.param}_run")
 
 
 @pytest.fixture(scope="session")

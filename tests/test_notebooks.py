@@ -6,7 +6,7 @@ from nbclient import NotebookClient
 
 NOTEBOOKS = Path(__file__).parents[1] / "notebooks"
 SMOKE = {
-    "forecast": ["debug=smoke", "data.lookback=12", "data.test_ratio=0.01", "data.val_ratio=0.02"],
+    "forecast": ["debug=smoke", "data.test_ratio=0.05"],
     "recursions": ["debug=smoke", "data.path={text}", "data.context=24"],
     "sweep": ["debug=smoke", "optim.lr=1e-2,3e-2", "data.path={candles}"],
     "translation": ["debug=smoke", "data.held_out_pairs=16"],

@@ -14,7 +14,15 @@ from samples import random_candles, save
 from texts import sentences, write
 
 ROOT = Path(__file__).parents[1]
-DEFAULTS = ("kline_tokenizer", "kline_predictor", "transformer_lm", "transformer_mlm", "mor_lm", "seq2seq")
+DEFAULTS = (
+    "kline_forecaster",
+    "kline_tokenizer",
+    "kline_predictor",
+    "transformer_lm",
+    "transformer_mlm",
+    "mor_lm",
+    "seq2seq",
+)
 SMOKE = ["debug=smoke", "trainer.max_steps=2"]
 # Each command gets a process of its own, forked so that all share the seconds of importing Lightning.
 SHELL = """

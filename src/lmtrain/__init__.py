@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from lmtrain.errors import UserError
+from lmtrain.errors import UserError, refuses_unknown_options
 
 if TYPE_CHECKING:
     from lmtrain.files.paths import StrPath
@@ -13,12 +13,14 @@ __all__ = ["UserError", "load", "train"]
 # Both functions import late, because torch and Lightning take seconds and `lmtrain --help` needs neither.
 
 
-def train(experiment: str, *overrides: str, config_dir: "StrPath | None" = None) -> "Run":
+@refuses_unknown_options
+def train(experiment: str, *overrides: str, data: Any = None, config_dir: "StrPath | None" = None) -> "Run":
     """Train an experiment to its end, or resume it, as `python -m lmtrain.run experiment=NAME` does.
 
     Args:
         experiment: The name of a YAML file in `conf/experiment/`, or in the `experiment/` folder of `config_dir`.
         overrides: Settings as they are typed on the command line, such as `"data.path=candles.csv"`.
+        data: Candles in memory, in place of `data.path`, as any source that `lmtrain.kline.read_candles` takes.
         config_dir: A folder with your own experiments, and the Python files that they name.
 
     Returns:
@@ -33,9 +35,10 @@ def train(experiment: str, *overrides: str, config_dir: "StrPath | None" = None)
     """
     from lmtrain.run import compose_and_train
 
-    return compose_and_train([f"experiment={experiment}", *overrides], config_dir)
+    return compose_and_train([f"experiment={experiment}", *overrides], config_dir, data)
 
 
+@refuses_unknown_options
 def load(model: "StrPath", tokenizer: "StrPath | None" = None, *, config_dir: "StrPath | None" = None) -> Any:
     """Open a trained model, without running any code from its files.
 

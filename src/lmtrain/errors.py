@@ -1,8 +1,15 @@
-"""The errors that users see, and how a library's exception becomes one."""
+"""The errors that users see, how a library's exception becomes one, and how a mistyped name is answered."""
 
+import difflib
+import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import wraps
+from typing import ParamSpec, TypeVar
+
+T = TypeVar("T")
+P = ParamSpec("P")
 
 
 class UserError(Exception):
@@ -56,3 +63,35 @@ def exit_on_user_error() -> Iterator[None]:
 
 def first_line(error: BaseException) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[0]
+
+
+def refuses_unknown_options(verb: Callable[P, T], aliases: Mapping[str, str] | None = None) -> Callable[P, T]:
+    """Make a verb answer an unknown keyword with a UserError that names the nearest. `aliases` are other names."""
+    known = inspect.signature(verb).parameters
+    names = [name for name, option in known.items() if name != "self" and option.kind is not option.VAR_POSITIONAL]
+    listing = f"The options are {', '.join(name for name in names if known[name].default is not known[name].empty)}."
+
+    @wraps(verb)
+    def checked_verb(*arguments: P.args, **options: P.kwargs) -> T:
+        for alias, name in (aliases or {}).items():
+            if alias in options and name in options:
+                raise UserError(f"{alias} is another name for {name}. Give one of them.")
+            if alias in options:
+                options[name] = options.pop(alias)
+        if unknown := options.keys() - known:
+            raise UserError(f"There is no option {min(unknown)}.{suggestion(min(unknown), names)} {listing}")
+        return verb(*arguments, **options)
+
+    return checked_verb
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """Suggest the nearest known name, if any is near. The last part counts most, so `lr` finds `optim.lr`."""
+
+    def likeness(candidate: str) -> float:
+        whole = difflib.SequenceMatcher(None, name, candidate).ratio()
+        last = difflib.SequenceMatcher(None, name.rpartition(".")[2], candidate.rpartition(".")[2]).ratio()
+        return whole + 2 * last**2
+
+    best = max(sorted(known), key=likeness)
+    return f" Did you mean {best}?" if likeness(best) > 1.4 else ""

@@ -20,7 +20,16 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from lmtrain.config.overrides import CONF, asks_for_sweep, choices, for_hydra, quote, unknown_choice, use_config_dir
+from lmtrain.config.overrides import (
+    CONF,
+    as_override,
+    asks_for_sweep,
+    choices,
+    for_hydra,
+    quote,
+    unknown_choice,
+    use_config_dir,
+)
 from lmtrain.core.settings import flatten
 from lmtrain.errors import UserError, exit_on_user_error, first_line
 from lmtrain.files.paths import StrPath
@@ -34,14 +43,30 @@ if TYPE_CHECKING:
 _EXTRAS = ("joblib", "optuna", "submitit")  # each brings a plugin of Hydra's
 
 
-def compose_and_train(overrides: list[str], config_dir: StrPath | None = None) -> "Run":
-    """Train one run from Python."""
+def compose_and_train(overrides: list[str], config_dir: StrPath | None = None, data: Any = None) -> "Run":
+    """Train one run from Python, on files or on `data` in memory."""
     if asks_for_sweep(overrides):
         raise UserError("lmtrain.train trains one run. Start a sweep with python -m lmtrain.run -m.")
     search = [f"hydra.searchpath=[{quote(f'file://{use_config_dir(config_dir)}')}]"] if config_dir else []
     with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
         request = _compose([*search, *for_hydra(overrides)])
+        if data is not None:
+            request = _compose([*search, *for_hydra([*overrides, *_keep_table(data, request)])])
     return _train(request)
+
+
+def _keep_table(data: Any, request: "Request") -> list[str]:
+    """Have the task save data from memory, and return the overrides that name it."""
+    from lmtrain.config.validation import find_task, validate_settings
+    from lmtrain.core.build import import_target
+
+    keeper = find_task(request.values).keeps_table
+    if keeper is None:
+        raise UserError(f"experiment={request.experiment} reads files alone. Save the data, and set data.path.")
+    if request.is_typed("data.path"):
+        raise UserError("data= and data.path both say what to train on. Give one of them.")
+    settings = import_target(keeper)(data, validate_settings(request)["data"])
+    return [as_override(f"data.{name}", value) for name, value in settings.items()]
 
 
 def _train(request: "Request") -> "Run":

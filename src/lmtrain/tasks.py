@@ -41,6 +41,7 @@ class Task:
     options: str | None = None  # a dataclass of further top-level settings
     converts_types: bool = True  # whether the `model.` settings are checked against their annotations
     builder: str = "lmtrain.core.build"  # the Python module whose `build_data` and `build_module` make the objects
+    keeps_table: str | None = None  # a function that saves data from memory, and returns the settings that read it
 
 
 _LANGUAGE_MODEL = Task(
@@ -58,6 +59,7 @@ _OWN_NETWORK = Task(
     trained="lmtrain.custom.trained.TrainedNetwork",
     builder="lmtrain.custom.build",
 )
+_KEEP_CANDLES = "lmtrain.kline.candles.keeping.keep_candles"
 
 _ENTRIES = (
     replace(
@@ -83,6 +85,14 @@ _ENTRIES = (
         trained="lmtrain.text.trained_masked.TrainedMaskedModel",
     ),
     Task(
+        "kline_forecaster",
+        config="lmtrain.kline.forecaster_config.ForecasterConfig",
+        module="lmtrain.kline.forecaster_module.ForecasterModule",
+        data="lmtrain.kline.forecaster_data.ForecasterData",
+        trained="lmtrain.kline.forecaster.trained.TrainedForecaster",
+        keeps_table=_KEEP_CANDLES,
+    ),
+    Task(
         "kline_predictor",
         config="lmtrain.kline.predictor_config.PredictorConfig",
         module="lmtrain.kline.predictor_module.PredictorModule",
@@ -90,6 +100,7 @@ _ENTRIES = (
         trained="lmtrain.kline.predictor.trained.TrainedPredictor",
         stages=(Stage("tokenizer", "kline_tokenizer"),),
         recognises=lambda keys: "learn_te" in keys,
+        keeps_table=_KEEP_CANDLES,
     ),
     Task(
         "kline_tokenizer",
@@ -99,6 +110,7 @@ _ENTRIES = (
         trained="lmtrain.kline.tokenizer.trained.TrainedTokenizer",
         # Upstream has a default for every key, so its config may be empty.
         recognises=lambda keys: not keys or not keys.isdisjoint({"d_in", "d_model", "n_enc_layers", "s1_bits", "beta"}),
+        keeps_table=_KEEP_CANDLES,
     ),
     Task(
         "seq2seq",

@@ -1,3 +1,4 @@
+import re
 import shutil
 from pathlib import Path
 
@@ -51,6 +52,7 @@ def test_both_stages_honour_the_keys_and_leave_their_models_where_upstream_would
     assert done.returncode == 0, done.stderr
     for key in ("data.max_context", "experiment.name", "experiment.use_comet", "training.learning_rat"):
         assert f"Ignored {key}" in done.stderr
+    assert re.search(r"With this tokenizer \d+% of the coarse tokens and \d+% of the fine ones changed", done.stderr)
     first, second = settings_of("out/我的 run/tokenizer"), settings_of("out/我的 run/basemodel")
     for stage in (first, second):
         assert [stage["data"][name] for name in ("lookback", "horizon", "clip", "test_ratio")] == [12, 3, 4, 0.1]

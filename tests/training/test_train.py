@@ -143,6 +143,11 @@ def test_a_harmful_fine_tune_keeps_step_0_and_says_so(trained, candle_file, caps
     assert "made things worse" in capsys.readouterr().out
 
 
+def test_a_fine_tune_with_equal_scores_does_not_claim_to_help(trained, candle_file):
+    summary = train(candle_file, "run", f"init_from={trained}", "optim.lr=1e-9").summary
+    assert "Fine-tuning changed nothing" in summary
+
+
 def test_a_fine_tune_keeps_its_own_recipe_and_knows_what_the_parent_saw(trained, candle_file, capsys):
     run = train(candle_file, "run", f"init_from={trained}", "data.val_ratio=0.3", experiment="kline_tokenizer_classic")
     assert (config(run).model.width, config(run).model.beta, lmtrain.load(run).network.config.sharpness) == (

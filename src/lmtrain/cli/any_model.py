@@ -10,12 +10,15 @@ import typer
 
 from lmtrain import load
 from lmtrain.cli.common import Flags, Model, app, with_flags
-from lmtrain.cli.kline import FORECASTING, HINTS, Tokenizer, protect_candles
+from lmtrain.cli.kline import FORECASTING, HINTS, WEIGHTS, Tokenizer, protect_scored
 from lmtrain.cli.text import TEXT_TABLES
 from lmtrain.cli.translation import BEAM, SIDES
 from lmtrain.errors import UserError
 
-_WALKING_FORWARD: Flags = {"stride": (int, "Candles between the origins of forecasts; by default enough for 512.")}
+_WALKING_FORWARD: Flags = WEIGHTS | {
+    "stride": (int, "Candles between the origins of forecasts; by default enough for 512 to 2,048."),
+    "plot": (Path, "For forecasts: draw coverage by quantile, and forecast against realised volatility."),
+}
 ConfigDir = Annotated[str | None, typer.Option(help="For a network of your own: its folder of experiments and code.")]
 
 
@@ -34,8 +37,7 @@ def evaluate(
     options |= {"output": output} if output else {}
     if unused := options.keys() - inspect.signature(loaded.evaluate).parameters.keys():
         raise UserError(f"A {loaded.kind} model takes no --{min(unused).replace('_', '-')}. Leave it out.")
-    for source in filter(None, [file] if file else map(loaded.data.get, ("path", "val_path", "test_path"))):
-        protect_candles(source, output)
+    protect_scored(loaded, file, output, options.get("plot"), weights=options.get("weights"))
     metrics = loaded.evaluate(file, **options)
     print(json.dumps(metrics))
     print(loaded.describe(metrics), file=sys.stderr)

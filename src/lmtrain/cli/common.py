@@ -32,8 +32,9 @@ TRUNCATION: Flags = {
 }
 
 _ADVICE_FOR_WRONG_KIND = {
-    ("kline_tokenizer", "forecast"): " Name a predictor, or train one with experiment=kline_predictor tokenizer=MODEL.",
+    ("kline_tokenizer", "forecast"): " Train one with experiment=kline_forecaster or experiment=kline_predictor.",
     ("kline_predictor", "encode"): " Its tokenizer is in the run's best_model/tokenizer.",
+    ("kline_forecaster", "encode"): " It has no tokens; features gives its numbers for each candle.",
 }
 
 

@@ -1,5 +1,6 @@
 """The verbs for candles."""
 
+import json
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -8,10 +9,9 @@ import typer
 
 from lmtrain import load
 from lmtrain.cli.common import ENCODING, TRUNCATION, Flags, Model, Output, app, find_verb, refuse_overwrite, with_flags
-from lmtrain.errors import UserError
 from lmtrain.files.archives import ARCHIVE_SUFFIXES
 from lmtrain.files.paths import find_files
-from lmtrain.files.writing import atomic_write
+from lmtrain.files.writing import check_picture_name, write_picture
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -22,17 +22,31 @@ HINTS: Flags = ENCODING | {
     "decimal": (str, "For candles: point or comma."),
     "symbol": (str, "For candles: the symbol of files that name none."),
     "timezone": (str, "For candles: the zone for times with an offset, as Asia/Tokyo."),
+    "adjust": (bool, "For candles: scale all prices as the column Adj Close scales the close."),
 }
 FORECASTING: Flags = {
     "horizon": (int, "Candles to forecast, up to 1,000; by default as in training."),
     "paths": (int, "Paths to sample for a forecast; 100 by default."),
     "seed": (int, "The seed of a forecast's paths; 0 by default."),
     "lookback": (int, "Candles of history for a forecast; by default as in training."),
-    "context": (int, "The most tokens that a forecast's networks see."),
-    "temperature": (float, "For a forecast: 1 by default, and 0 takes the likeliest token."),
+    "context": (int, "The most candles that a forecast's network reads at once."),
+    "temperature": (float, "For a forecast: 1 by default, and 0 takes the likeliest."),
     **TRUNCATION,
     "unrotated": (bool, "Sample a forecast's fine tokens as upstream does."),
 }
+_OUTLOOK: Flags = {
+    "quantiles": (str, "Further quantiles of close, as 0.01,0.99."),
+    "calendar": (str, "An exchange whose sessions give the future times, as XNYS."),
+}
+_STRATEGY: Flags = {
+    "top": (int, "How many of the best forecasts to hold; 1 by default."),
+    "cost_bps": (float, "The cost of a trade, in basis points of its value; 0 by default."),
+    "short": (bool, "Sell short as many of the worst too."),
+    "horizon": (int, "Candles to forecast, and to hold until the next trade; by default as in training."),
+    "refit_every": (int, "Update the model whenever this many more candles have come."),
+    **{name: FORECASTING[name] for name in ("paths", "seed")},
+}
+WEIGHTS: Flags = {"weights": (str, "A file of symbols and their shares in a portfolio, for its value at risk.")}
 Tokenizer = Annotated[str | None, typer.Option(help="For a Kronos predictor whose folder holds no tokenizer.")]
 
 
@@ -41,7 +55,7 @@ Tokenizer = Annotated[str | None, typer.Option(help="For a Kronos predictor whos
 def inspect(
     file: str,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Write the clean table to this file.")] = None,
-    **hints: str,
+    **hints: Any,
 ) -> None:
     """Show how a file, folder or glob of candles is read."""
     from lmtrain.kline.candles import Hints, read, report
@@ -55,7 +69,7 @@ def inspect(
 
 @app.command(epilog="Example: lmtrain encode runs/btc candles.csv -o tokens.csv")
 @with_flags(HINTS)
-def encode(model: Model, file: str, output: Output = None, **hints: str) -> None:
+def encode(model: Model, file: str, output: Output = None, **hints: Any) -> None:
     """Turn candles into tokens, with each window's scaling."""
     protect_candles(file, output)
     _write_table(find_verb(load(model), "encode")(file, **hints), output)
@@ -63,14 +77,14 @@ def encode(model: Model, file: str, output: Output = None, **hints: str) -> None
 
 @app.command(epilog="Example: lmtrain decode runs/btc tokens.csv -o rebuilt.csv")
 @with_flags({"date_order": HINTS["date_order"]})
-def decode(model: Model, file: str, output: Output = None, **hints: str) -> None:
+def decode(model: Model, file: str, output: Output = None, **hints: Any) -> None:
     """Turn the output of encode back into candles."""
     protect_candles(file, output)
     _write_table(find_verb(load(model), "decode")(file, **hints), output)
 
 
 @app.command(epilog="Example: lmtrain forecast runs/btc candles.csv --horizon 10 --plot forecast.png")
-@with_flags(FORECASTING | HINTS)
+@with_flags(_OUTLOOK | WEIGHTS | FORECASTING | HINTS)
 def forecast(
     model: Model,
     file: str,
@@ -81,30 +95,84 @@ def forecast(
     tokenizer: Tokenizer = None,
     **options: Any,
 ) -> None:
-    """Write each symbol's median future candles, with the quantiles of close."""
-    for target in (output, paths_output, plot):
-        protect_candles(file, target)
-    if plot and plot.suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise UserError(f"--plot writes .png, .svg or .pdf. Give {plot} one of those endings.")
+    """Write each symbol's median future candles, with the quantiles of close, or a portfolio's risk."""
+    protect_candles(file, output, paths_output, plot, weights=options.get("weights"))
+    plot = plot and check_picture_name(plot)
     result = find_verb(load(model, tokenizer), "forecast", method="predict")(file, times=times, **options)
-    _write_table(result.table, output)
+    _write_table(result.portfolio if "weights" in options else result.table, output)
     if paths_output:
         _write_table(result.paths, paths_output)
-    if plot:
-        with atomic_write(plot) as image:
-            result.figure().savefig(image, format=plot.suffix[1:].lower())
-        print(f"Wrote {plot}", file=sys.stderr)
+    _write_figure(result, plot)
 
 
-def protect_candles(file: str, output: Path | None) -> None:
-    """Refuse an output that is one of the files of candles."""
+@app.command(epilog="Example: lmtrain update runs/fx newer.csv -o models/fx-june")
+@with_flags({"seed": (int, "The seed of the batches; 0 by default.")} | HINTS)
+def update(
+    model: Model,
+    file: str,
+    output: Annotated[Path, typer.Option("--output", "-o", help="A new folder for the updated model.")],
+    tokenizer: Tokenizer = None,
+    **options: Any,
+) -> None:
+    """Learn from the newest candles and calibrate again. Print the scores before and after, as JSON."""
+    from lmtrain.kline.forecast.updating import describe_update
+
+    report = find_verb(load(model, tokenizer), "update")(file, output, **options).outcome["update"]
+    print(json.dumps(report))
+    print(f"{describe_update(report)}\nWrote {output}", file=sys.stderr)
+
+
+@app.command(epilog="Example: lmtrain backtest runs/fx --top 2 --cost-bps 1 --plot equity.png")
+@with_flags(_STRATEGY | HINTS)
+def backtest(
+    model: Model,
+    file: Annotated[str | None, typer.Argument()] = None,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="Write the positions to this file.")] = None,
+    plot: Annotated[Path | None, typer.Option(help="Draw the equity into this image.")] = None,
+    tokenizer: Tokenizer = None,
+    **options: Any,
+) -> None:
+    """Hold the best forecasts over a file or the test split, and print the result beside equal weights, as JSON."""
+    loaded, plot = load(model, tokenizer), plot and check_picture_name(plot)
+    protect_scored(loaded, file, output, plot)
+    result = find_verb(loaded, "backtest")(file, **options)
+    print(json.dumps(result.metrics))
+    print(result.summary, file=sys.stderr)
+    if output:
+        _write_table(result.positions, output)
+    _write_figure(result, plot)
+
+
+@app.command(epilog="Example: lmtrain features runs/fx candles.csv -o features.csv")
+@with_flags(HINTS)
+def features(model: Model, file: str, output: Output = None, tokenizer: Tokenizer = None, **hints: Any) -> None:
+    """Describe each candle by numbers that come from it and earlier candles alone."""
+    protect_candles(file, output)
+    _write_table(find_verb(load(model, tokenizer), "features")(file, **hints), output)
+
+
+def protect_candles(file: str, *outputs: Path | None, weights: str | None = None) -> None:
+    """Refuse an output that is one of the files of candles, or the weights."""
 
     def inputs() -> list[Path]:
         from lmtrain.kline.candles.sources import SUFFIXES
 
-        return find_files(file, (*SUFFIXES, *ARCHIVE_SUFFIXES))
+        return [path for one in (file, weights) if one for path in find_files(one, (*SUFFIXES, *ARCHIVE_SUFFIXES))]
 
-    refuse_overwrite(output, inputs)
+    for output in outputs:
+        refuse_overwrite(output, inputs)
+
+
+def protect_scored(model: Any, file: str | None, *outputs: Path | None, weights: str | None = None) -> None:
+    """Likewise for a verb that reads the model's training data unless it is given a file."""
+    for source in filter(None, [file] if file else map(model.data.get, ("path", "val_path", "test_path"))):
+        protect_candles(source, *outputs, weights=weights)
+
+
+def _write_figure(result: Any, plot: Path | None) -> None:
+    if plot:
+        write_picture(plot, result.figure())
+        print(f"Wrote {plot}", file=sys.stderr)
 
 
 def _write_table(table: "DataFrame", output: Path | None) -> None:

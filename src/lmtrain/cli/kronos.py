@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from lmtrain import load
 from lmtrain.cli.common import app
 from lmtrain.errors import UserError
 from lmtrain.files.paths import user_path
@@ -48,10 +49,14 @@ def train_from_yaml(path: Path, overrides: list[str]) -> list["Run"]:
     if not runs:
         log.info("There is nothing to train.")
     try:
-        return [
-            compose_and_train([f"experiment={experiment}", *map(as_override, settings, settings.values()), *overrides])
-            for experiment, settings in runs.items()
-        ]
+        done = []
+        for experiment, settings in runs.items():
+            own = map(as_override, settings, settings.values())
+            done.append(compose_and_train([f"experiment={experiment}", *own, *overrides]))
+            if experiment == "kline_tokenizer_classic" and "init_from" in settings:
+                # Upstream's predictors hold no tokenizer, so their own stage cannot tell that it has changed.
+                load(done[-1]).report_changes_from(load(settings["init_from"]))
+        return done
     except UserError as error:
         ours = rf"\b({'|'.join(map(re.escape, _THEIR_NAMES))})\b"
         raise UserError(re.sub(ours, lambda found: _THEIR_NAMES[found[0]], str(error))) from error.__cause__

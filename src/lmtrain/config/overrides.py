@@ -8,8 +8,7 @@ from typing import Any
 
 from hydra.core.override_parser.types import Quote, QuotedString
 
-from lmtrain.core.settings import suggestion
-from lmtrain.errors import UserError
+from lmtrain.errors import UserError, suggestion
 from lmtrain.files.paths import StrPath, make_importable, user_path
 from lmtrain.tasks import TASKS
 

@@ -21,9 +21,8 @@ from lmtrain.core.settings import (
     is_plain,
     parameters,
     setting_names,
-    suggestion,
 )
-from lmtrain.errors import UserError
+from lmtrain.errors import UserError, suggestion
 from lmtrain.tasks import TASKS, Stage, Task
 
 ADDITIONS = ("callbacks", "loggers")  # Lightning's own, under any names, checked when they are built

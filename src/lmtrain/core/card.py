@@ -8,7 +8,7 @@ import yaml
 
 CARD_FILE = "README.md"
 CARD_HEADER = "---\nlibrary_name: lmtrain\n---"
-_FOR_PROGRAMS = ("marks", "token_counts", "cache_dir")
+_FOR_PROGRAMS = ("marks", "token_counts", "cache_dir", "calibration")
 
 
 def model_card(record: dict[str, Any]) -> str:

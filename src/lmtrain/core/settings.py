@@ -1,12 +1,10 @@
 """Checks settings against the signature that receives them, so that a name and its range are written once."""
 
-import difflib
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import is_dataclass
-from functools import wraps
-from typing import Annotated, Any, ParamSpec, TypeVar
+from typing import Annotated, Any, TypeVar
 
 from pydantic import BeforeValidator, ConfigDict, Field, PydanticUserError, TypeAdapter, ValidationError
 
@@ -30,7 +28,6 @@ ShareBelowOne = Annotated[float, Field(ge=0, lt=1), _NUMBER]
 _RULES = ConfigDict(allow_inf_nan=False, coerce_numbers_to_str=True, arbitrary_types_allowed=True)
 
 T = TypeVar("T")
-P = ParamSpec("P")
 
 
 def parameters(target: Callable[..., Any]) -> dict[str, Any]:
@@ -103,32 +100,6 @@ def is_plain(value: Any) -> bool:
     if isinstance(value, dict | list | tuple):
         return all(map(is_plain, value.items() if isinstance(value, dict) else value))
     return type(value) in (str, int, float, bool, type(None))
-
-
-def refuses_unknown_options(verb: Callable[P, T]) -> Callable[P, T]:
-    """Make a verb answer an unknown keyword with a UserError that lists its options."""
-    known = inspect.signature(verb).parameters
-
-    @wraps(verb)
-    def checked_verb(*arguments: P.args, **options: P.kwargs) -> T:
-        if unknown := options.keys() - known:
-            listing = ", ".join(name for name, option in known.items() if option.kind is option.KEYWORD_ONLY)
-            raise UserError(f"There is no option {min(unknown)}. The options are {listing}.")
-        return verb(*arguments, **options)
-
-    return checked_verb
-
-
-def suggestion(name: str, known: Iterable[str]) -> str:
-    """Suggest the nearest known name, if any is near. The last part counts most, so `lr` finds `optim.lr`."""
-
-    def likeness(candidate: str) -> float:
-        whole = difflib.SequenceMatcher(None, name, candidate).ratio()
-        last = difflib.SequenceMatcher(None, name.rpartition(".")[2], candidate.rpartition(".")[2]).ratio()
-        return whole + 2 * last**2
-
-    best = max(sorted(known), key=likeness)
-    return f" Did you mean {best}?" if likeness(best) > 1.4 else ""
 
 
 def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

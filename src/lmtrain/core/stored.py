@@ -96,12 +96,7 @@ class TrainedModel(ABC):
             >>> lmtrain.load("runs/plays").export("my_model")
         """
         folder = user_path(folder)
-        if (folder / BEST_CHECKPOINT).exists():
-            raise UserError(f"{folder} is a run folder, whose checkpoint would hide the export. Name another folder.")
-        if not overwrite and folder.is_dir() and any(folder.iterdir()):
-            raise UserError(
-                f"{folder} is not empty. Name a new folder, or pass --overwrite (overwrite=True in Python)."
-            )
+        check_export_folder(folder, overwrite, "Name a new folder, or pass --overwrite (overwrite=True in Python).")
         with atomic_folder(folder, "config.json") as temporary:
             self.save_network(temporary)
             write_json(temporary / RECORD_FILE, self.record())
@@ -162,6 +157,13 @@ class TrainedModel(ABC):
         if fingerprint(found) != self.data["fingerprint"]:
             raise UserError("The data has changed since this model was trained. Name a file to evaluate it on.")
         return found
+
+
+def check_export_folder(folder: Path, overwrite: bool = False, remedy: str = "") -> None:
+    if (folder / BEST_CHECKPOINT).exists():
+        raise UserError(f"{folder} is a run folder, whose checkpoint would hide the export. Name another folder.")
+    if not overwrite and folder.is_dir() and any(folder.iterdir()):
+        raise UserError(f"{folder} is not empty. {remedy}")
 
 
 def scored_on(metrics: dict[str, Any], given_data: str) -> str:

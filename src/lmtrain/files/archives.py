@@ -27,9 +27,12 @@ class OpenFile(NamedTuple):
     format: Literal["text", "parquet", "workbook"] = "text"
 
 
-def open_files(pattern: StrPath, suffixes: tuple[str, ...]) -> Iterator[OpenFile]:
-    """Open each file of a path, folder or glob, unpacked. Of folders and zips, only those with one of the suffixes."""
-    paths = find_files(pattern, (*suffixes, *ARCHIVE_SUFFIXES))
+def open_files(
+    patterns: StrPath | list[StrPath] | tuple[StrPath, ...], suffixes: tuple[str, ...]
+) -> Iterator[OpenFile]:
+    """Open each file of paths, folders or globs, unpacked. Of folders and zips, only those with one of the suffixes."""
+    patterns = patterns if isinstance(patterns, list | tuple) else [patterns]
+    paths = [path for pattern in patterns for path in find_files(pattern, (*suffixes, *ARCHIVE_SUFFIXES))]
     paths = [path for path in paths if not path.name.startswith("~$")] or paths  # Excel's lock files
     root = os.path.commonpath([path.absolute().parent for path in paths])  # AAA/data.csv is not BBB/data.csv
     for path in paths:

@@ -17,6 +17,10 @@ def user_path(path: StrPath) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib's raises on a name such as ~draft)
 
 
+def cache_folder() -> Path:
+    return user_path(Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "lmtrain")).absolute()
+
+
 def absolute(path: str | None) -> str | None:
     """Make a path absolute for a stored record, where it must hold from any working folder."""
     return path and str(user_path(path).absolute())

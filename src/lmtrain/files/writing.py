@@ -89,6 +89,18 @@ def write_text(path: Path, text: str) -> None:
         file.write(text.encode())
 
 
+def check_picture_name(path: Path) -> Path:
+    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise UserError(f"--plot writes .png, .svg or .pdf. Give {path} one of those endings.")
+    return path
+
+
+def write_picture(path: Path, figure: Any) -> None:
+    """Save a matplotlib figure in the format that the suffix names."""
+    with atomic_write(path) as file:
+        figure.savefig(file, format=path.suffix[1:].lower())
+
+
 def write_json(path: Path, content: dict[str, Any]) -> None:
     write_text(path, json.dumps(content, indent=2, ensure_ascii=False) + "\n")
 

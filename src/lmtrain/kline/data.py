@@ -1,35 +1,85 @@
-"""The LightningDataModule for candles."""
+"""The LightningDataModules for candles: what all share, and those of the Kronos models."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from functools import cached_property
 from typing import Annotated, Any
 
-import numpy as np
 import pandas as pd
-import torch
 from pydantic import Field
-from torch import Tensor
 
 from lmtrain.core.batches import evenly_spaced
 from lmtrain.core.data import Examples, TaskData
-from lmtrain.core.settings import Count, Natural, Positive, ShareBelowOne
+from lmtrain.core.settings import Count, Natural, Positive, ShareBelowOne, parameters
 from lmtrain.core.stored import TrainedModel
 from lmtrain.files.paths import absolute
 from lmtrain.kline import calendar, leakage
-from lmtrain.kline.candles import Hints
+from lmtrain.kline.candles import CHANNELS, Hints
 from lmtrain.kline.candles.sample import SAMPLE_CREDIT, sample_path
-from lmtrain.kline.splits import read_splits, short_symbols
-from lmtrain.kline.windows import Windows, WindowSpec, warn_of_tiny_prices
+from lmtrain.kline.splits import Splits, read_splits, short_symbols
+from lmtrain.kline.windows import DatedWindows, WindowSpec, warn_of_tiny_prices
 
 
-class KlineData(TaskData):
-    """Windows of candles, split by time. It reads its files when it is built, so a bad one is refused at once.
+class CandleData(TaskData):
+    """Candles, split by time. It reads its files when it is built, so a bad one is refused at once."""
+
+    unit = "windows"
+
+    def record(self) -> dict[str, Any]:
+        return self._record
+
+    def reuse_preprocessing(self, source: TrainedModel) -> None:
+        self._warn_of_overlap(source.data.get("trained_on", []))
+        self._record |= leakage.merge_seen(self._record, source.data)
+
+    def describe(self) -> list[str]:
+        return self._description
+
+    def _read_splits(self, settings: Mapping[str, Any]) -> Splits:
+        """Read the files that a subclass's arguments name, and begin the record and the description."""
+        hints, path = Hints(**{name: settings[name] for name in parameters(Hints)}), settings["path"]
+        splits = read_splits(
+            **{name: settings[name] for name in parameters(read_splits) if name in settings}, reading=hints
+        )
+        self.source = sample_path() if path is None else path
+        self.held_out = {name: candles for name, candles in splits.candles.items() if name != "train"}
+        self._record: dict[str, Any] = {
+            **splits.cuts,
+            **{name: absolute(settings[name]) for name in ("path", "val_path", "test_path")},
+            "hints": asdict(hints),
+            "trained_on": [leakage.period_of(splits.candles["train"])],
+            "validated_on": leakage.period_of(splits.candles["val"]),
+            "marks": leakage.fingerprint_series(splits.candles[name] for name in ("train", "val")),
+            "period": calendar.usual_period(splits.candles["train"]),
+            "fingerprint": splits.fingerprint(),
+        }
+        self._warn_of_overlap(self._record["trained_on"])
+        self._description = [f"Data: {SAMPLE_CREDIT if path is None else path}"]
+        return splits
+
+    def _describe_split(
+        self, name: str, candles: pd.DataFrame, windows: int, length: int, is_alone: bool = True
+    ) -> None:
+        """`is_alone` says that a window takes no candle from an earlier split."""
+        times = candles["timestamps"]
+        self._description.append(
+            f"  {name:5} {len(candles):9,} candles, {windows:9,} windows of {length}, {times.min()} to {times.max()}"
+        )
+        short = [f"{symbol} ({count})" for symbol, count in short_symbols(candles, length).items()]
+        if short and is_alone:
+            more = f" and {len(short) - 8:,} more" if len(short) > 8 else ""
+            self._description.append(f"        too short for a window, so left out: {', '.join(short[:8])}{more}")
+
+    def _warn_of_overlap(self, periods: list[list[str]]) -> None:
+        for name, candles in self.held_out.items():
+            leakage.warn_of_overlap(f"the {name}", candles["timestamps"], periods)
+
+
+class KlineData(CandleData):
+    """Windows of candles, each scaled as Kronos does.
 
     Its arguments are the `data.` settings of docs/kline-tokenizer.md and docs/candles.md.
     """
-
-    unit = "windows"
 
     def __init__(
         self,
@@ -53,64 +103,32 @@ class KlineData(TaskData):
         encoding: str | None = None,
         symbol: str | None = None,
         timezone: str | None = None,
+        adjust: bool = False,
     ) -> None:
-        self.source = sample_path() if path is None else path
         self.spec = WindowSpec(lookback, horizon, clip)
         super().__init__(batch_size, self.spec.inference_batch_size, val_limit, workers, seed)
-        hints = Hints(columns, date_order, decimal, encoding, symbol, timezone)
-        splits = read_splits(path, val_path, test_path, val_ratio, test_ratio, val_start, test_start, hints)
+        splits = self._read_splits(locals())
         self.windows = {name: splits.windows(name, self.spec) for name in splits.candles}
-        self._times = {name: candles["timestamps"] for name, candles in splits.candles.items()}
-        self.held_out = {name: candles for name, candles in splits.candles.items() if name != "train"}
-        paths = {"path": path, "val_path": val_path, "test_path": test_path}
-        self._record = {
-            **asdict(self.spec),
-            **splits.cuts,
-            **{name: absolute(path) for name, path in paths.items()},
-            "hints": asdict(hints),
-            "trained_on": [leakage.period_of(splits.candles["train"])],
-            "validated_on": leakage.period_of(splits.candles["val"]),
-            "marks": leakage.fingerprint_series(splits.candles[name] for name in ("train", "val")),
-            "period": calendar.usual_period(splits.candles["train"]),
-            "fingerprint": splits.fingerprint(),
-        }
+        self._labels = {name: candles[["symbol", "timestamps"]].copy() for name, candles in splits.candles.items()}
+        self._record = asdict(self.spec) | self._record
         warn_of_tiny_prices(splits.candles["train"])
-        self._warn_of_overlap(self._record["trained_on"])
-        self._description = [f"Data: {SAMPLE_CREDIT if path is None else path}"]
         for name, candles in splits.candles.items():
-            self._description += _describe_split(name, candles, self.windows[name])
+            self._describe_split(name, candles, len(self.windows[name]), self.spec.length)
 
     @property
     def splits(self) -> Mapping[str, Examples]:
         return self.windows
 
-    def record(self) -> dict[str, Any]:
-        return self._record
-
-    def reuse_preprocessing(self, source: TrainedModel) -> None:
-        self._warn_of_overlap(source.data.get("trained_on", []))
-        self._record |= leakage.merge_seen(self._record, source.data)
+    @property
+    def candles(self) -> Splits:
+        """The splits as tables, put together again because the windows hold the only copy of the training prices."""
+        train = self._labels["train"].assign(**dict(zip(CHANNELS, self.windows["train"].values_NC.T, strict=True)))
+        return Splits({"train": train, **self.held_out}, {})
 
     def describe(self) -> list[str]:
         train = self.windows["train"]
         clipped = (train[evenly_spaced(len(train), 1000)].abs() >= self.spec.clip).float().mean()
         return [*self._description, f"  {clipped:.2%} of scaled training values are clipped at ±{self.spec.clip:g}"]
-
-    def _warn_of_overlap(self, periods: list[list[str]]) -> None:
-        for name, candles in self.held_out.items():
-            leakage.warn_of_overlap(f"the {name}", candles["timestamps"], periods)
-
-
-@dataclass(frozen=True)
-class DatedWindows:
-    windows: Windows
-    calendar_N5: np.ndarray
-
-    def __len__(self) -> int:
-        return len(self.windows)
-
-    def __getitem__(self, indices: np.ndarray) -> tuple[Tensor, Tensor]:
-        return self.windows[indices], torch.from_numpy(self.calendar_N5[self.windows.rows(indices)])
 
 
 class DatedKlineData(KlineData):
@@ -118,17 +136,6 @@ class DatedKlineData(KlineData):
 
     @cached_property
     def splits(self) -> Mapping[str, Examples]:
-        calendars = {name: calendar.fields(calendar.on_the_clock(times)) for name, times in self._times.items()}
-        return {name: DatedWindows(windows, calendars[name]) for name, windows in self.windows.items()}
-
-
-def _describe_split(name: str, candles: pd.DataFrame, windows: Windows) -> list[str]:
-    times = candles["timestamps"]
-    lines = [
-        f"  {name:5} {len(candles):9,} candles, {len(windows):9,} windows of {windows.spec.length}, "
-        f"{times.min()} to {times.max()}"
-    ]
-    if short := [f"{symbol} ({count})" for symbol, count in short_symbols(candles, windows.spec).items()]:
-        more = f" and {len(short) - 8:,} more" if len(short) > 8 else ""
-        lines.append(f"        too short for a window, so left out: {', '.join(short[:8])}{more}")
-    return lines
+        return {
+            name: DatedWindows.of(windows, self._labels[name]["timestamps"]) for name, windows in self.windows.items()
+        }

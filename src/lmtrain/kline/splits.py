@@ -1,7 +1,8 @@
 """Training, validation and test candles, cut by time."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 import pandas as pd
@@ -16,6 +17,24 @@ _TITLES = {"train": "training", "val": "validation", "test": "test"}
 
 
 @dataclass(frozen=True)
+class Period:
+    """Candles to score, symbol by symbol and oldest first, among earlier ones that serve only as their history."""
+
+    name: str  # a split's, or `file`
+    candles: pd.DataFrame
+    is_history: np.ndarray
+
+    @classmethod
+    def alone(cls, name: str, candles: pd.DataFrame) -> Self:
+        return cls(name, candles, np.zeros(len(candles), bool))
+
+    def without_borrowing(self, history: int) -> "Period":
+        """Count each symbol's first candles as history too, until an origin has that much of the period's own."""
+        own = pd.Series(~self.is_history).groupby(self.candles["symbol"].to_numpy()).cumsum().to_numpy()
+        return replace(self, is_history=own < history)
+
+
+@dataclass(frozen=True)
 class Splits:
     candles: dict[str, pd.DataFrame]
     cuts: dict[str, str | None]  # `val_start` and `test_start`, where the first source was cut
@@ -27,30 +46,44 @@ class Splits:
             digest.update(name.encode() + pd.util.hash_pandas_object(candles, index=False).to_numpy().tobytes())
         return digest.hexdigest()[:12]
 
+    def with_history(self, name: str) -> Period:
+        """Return a split, with what the splits before it hold of each of its symbols' past."""
+        names, parts = [*self.candles], [self.candles[name].assign(is_history=False)]
+        for earlier in reversed(names[: names.index(name)]):
+            candles, starts = self.candles[earlier], pd.concat(parts).groupby("symbol")["timestamps"].min()
+            is_before = candles["timestamps"].to_numpy() < starts.reindex(candles["symbol"]).to_numpy()
+            parts.insert(0, candles[is_before].assign(is_history=True))
+        table = pd.concat(parts, ignore_index=True)
+        places = pd.Index(self.candles[name]["symbol"].unique()).get_indexer(pd.Index(table["symbol"]))
+        table = table.iloc[places.argsort(kind="stable")].reset_index(drop=True)
+        return Period(name, table.drop(columns="is_history"), table["is_history"].to_numpy())
+
     def windows(self, name: str, spec: WindowSpec) -> Windows:
-        candles = self.candles[name]
-        windows = Windows.over(candles, spec)
+        windows = Windows.over(self.candles[name], spec)
         if not len(windows):
-            remedy = {
-                "train": "lower data.val_ratio and data.test_ratio, or move data.val_start later",
-                "val": "raise data.val_ratio, move data.val_start earlier, or give a longer data.val_path",
-                "test": "raise data.test_ratio or move data.test_start earlier (data.test_ratio=0 goes without a test)",
-            }[name]
-            raise UserError(
-                f"The {_TITLES[name]} split has too few candles: {longest_symbol(candles):,} of one symbol, "
-                f"and a window needs {spec}.\nUse more data, lower data.lookback, {remedy}."
-            )
+            raise self.too_short_error(name, f"a window needs {spec}", "lower data.lookback")
         return windows if name == "train" else windows.thinned(MAX_SCORED_WINDOWS)
+
+    def too_short_error(self, name: str, need: str, shorter: str) -> UserError:
+        remedy = {
+            "train": "lower data.val_ratio and data.test_ratio, or move data.val_start later",
+            "val": "raise data.val_ratio, move data.val_start earlier, or give a longer data.val_path",
+            "test": "raise data.test_ratio or move data.test_start earlier (data.test_ratio=0 goes without a test)",
+        }[name]
+        return UserError(
+            f"The {_TITLES[name]} split has too few candles: {longest_symbol(self.candles[name]):,} of one symbol, "
+            f"and {need}.\nUse more data, {shorter}, {remedy}."
+        )
 
 
 def longest_symbol(candles: pd.DataFrame) -> int:
     return max(candles["symbol"].value_counts(), default=0)
 
 
-def short_symbols(candles: pd.DataFrame, spec: WindowSpec) -> dict[str, int]:
+def short_symbols(candles: pd.DataFrame, length: int) -> dict[str, int]:
     """Return the symbols that cannot fill a window, with how many candles each has."""
     counts = candles["symbol"].value_counts(sort=False)
-    return {str(symbol): count for symbol, count in counts.items() if count < spec.length}
+    return {str(symbol): count for symbol, count in counts.items() if count < length}
 
 
 def read_splits(

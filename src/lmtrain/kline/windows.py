@@ -4,6 +4,7 @@ Shapes: N candles, B windows, T time, C the six channels.
 """
 
 import logging
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
 
@@ -12,6 +13,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from lmtrain.kline import calendar
 from lmtrain.kline.candles import CHANNELS
 
 log = logging.getLogger(__name__)
@@ -48,6 +50,19 @@ class WindowSpec:
         """Scale and clip windows. They must be float64: a large turnover with a small spread is lost in float32."""
         mean, std = self.statistics(raw_BTC)
         return torch.from_numpy(np.clip((raw_BTC - mean) / (std + EPSILON), -self.clip, self.clip).astype(np.float32))
+
+
+def trailing_windows(candles: pd.DataFrame, spec: WindowSpec) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield batches of the scaled lookbacks that end at each candle of one symbol, with their calendars.
+
+    The first candle fills in for those before it, and the last one fills the last batch, so that all have one shape
+    and round alike however many candles follow.
+    """
+    values, size = candles[CHANNELS].to_numpy(np.float64), spec.inference_batch_size
+    calendar_N5 = calendar.fields(calendar.on_the_clock(candles["timestamps"]))
+    for first in range(0, len(values), size):
+        rows_BT = (np.arange(first, first + size)[:, None] + np.arange(1 - spec.lookback, 1)).clip(0, len(values) - 1)
+        yield spec.scale(values[rows_BT]), torch.from_numpy(calendar_N5[rows_BT])
 
 
 def unscale(scaled: np.ndarray, mean: np.ndarray, std: np.ndarray) -> np.ndarray:
@@ -108,3 +123,19 @@ class Windows:
         symbols = np.split(self.starts, np.flatnonzero(np.diff(self.starts) > 1) + 1)
         starts = np.concatenate([np.union1d(starts[::stride], starts[-1:]) for starts in symbols])
         return Windows(self.values_NC, starts, self.spec)
+
+
+@dataclass(frozen=True)
+class DatedWindows:
+    windows: Windows
+    calendar_N5: np.ndarray
+
+    @classmethod
+    def of(cls, windows: Windows, times: pd.Series) -> Self:
+        return cls(windows, calendar.fields(calendar.on_the_clock(times)))
+
+    def __len__(self) -> int:
+        return len(self.windows)
+
+    def __getitem__(self, indices: np.ndarray) -> tuple[Tensor, Tensor]:
+        return self.windows[indices], torch.from_numpy(self.calendar_N5[self.windows.rows(indices)])

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import torch
 from pydantic import Field
 
-from lmtrain.core.settings import Count, Natural, NonNegative, Share, build, refuses_unknown_options
+from lmtrain.core.settings import Count, Natural, NonNegative, Share, build
 from lmtrain.core.stored import scored_on
-from lmtrain.errors import UserError
+from lmtrain.errors import UserError, refuses_unknown_options
 from lmtrain.nn.sampling import sample
 from lmtrain.text.generation import continue_prompts
 from lmtrain.text.trained import BASELINE, TrainedTextModel

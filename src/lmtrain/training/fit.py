@@ -11,7 +11,7 @@ from lmtrain.core.data import TaskData
 from lmtrain.core.module import TaskModule, can_test
 from lmtrain.core.stored import BEST_CHECKPOINT, TrainedModel, read_checkpoint
 from lmtrain.errors import Interrupted, LostRank, OutOfMemory, UserError
-from lmtrain.files.writing import atomic_write
+from lmtrain.files.writing import write_picture
 from lmtrain.training.budget import count_parameters, steps_per_epoch
 from lmtrain.training.build import build_additions, build_module
 from lmtrain.training.checkpoints import CheckpointCallback
@@ -194,6 +194,5 @@ class _Rank:
         with self.module.as_loaded():
             pictures = self.module.pictures()
         for name, figure in pictures.items():
-            with atomic_write(self.run.path / "pictures" / f"{name}.png") as file:
-                figure.savefig(file, format="png")
+            write_picture(self.run.path / "pictures" / f"{name}.png", figure)
             self.tensorboard.experiment.add_figure(f"pictures/{name}", figure, step, close=False)

@@ -22,10 +22,20 @@ def print_in_utf8() -> None:
 
 
 class _Terminal(logging.Handler):
+    """A handler that gives each warning once, though every stage of a run reads the same data."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._warnings: set[str] = set()
+
     def emit(self, record: logging.LogRecord) -> None:
-        if record.name.startswith("lmtrain") and not hasattr(record, "log_only"):
-            label = "Warning: " if record.levelno >= logging.WARNING else ""
-            print(label + record.getMessage(), file=sys.stderr)  # looked up now, as a live bar replaces it
+        message = record.getMessage()
+        if not record.name.startswith("lmtrain") or hasattr(record, "log_only") or message in self._warnings:
+            return
+        if record.levelno >= logging.WARNING:
+            self._warnings.add(message)
+            message = f"Warning: {message}"
+        print(message, file=sys.stderr)  # looked up now, as a live bar replaces it
 
 
 class _LogFile(RotatingFileHandler):
@@ -73,8 +83,9 @@ def captured(terminal: bool = True) -> Iterator[None]:
     loggers = [logging.getLogger(name) for name in _LOGGERS]
     saved = [(logger.handlers, logger.level, logger.propagate) for logger in loggers]
     is_nested = any(isinstance(handler, _RunLog) for handler in loggers[0].handlers)
+    screen = next((handler for handler in loggers[0].handlers if isinstance(handler, _Terminal)), _Terminal())
     for logger in loggers:
-        logger.handlers, logger.propagate = [run_log, _Terminal()] if terminal else [run_log], False
+        logger.handlers, logger.propagate = [run_log, screen] if terminal else [run_log], False
         logger.setLevel(logging.INFO if logger.name == "lmtrain" else logging.WARNING)
     logging.captureWarnings(True)
     thread_hook, threading.excepthook = threading.excepthook, _log_thread_error

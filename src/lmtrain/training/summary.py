@@ -52,12 +52,12 @@ def _fine_tune(results: dict[str, Any]) -> list[str]:
         return []
     before, after = scores["before"], scores["after"]
     change = f"{results['monitor']} on the validation subset was {before:.4g} before"
-    if results["best_step"]:
+    last = scores["last"]
+    if f"{after:.4g}" != f"{before:.4g}":  # a difference that the figures do not show is none
         return [f"Fine-tuning helped: {change} and {after:.4g} after."]
-    verdict = "made things worse" if scores["last"] != before else "changed nothing"
-    return [
-        f"Fine-tuning {verdict}: {change} and {scores['last']:.4g} after. Try a lower optim.lr, in a new run folder."
-    ]
+    if f"{last:.4g}" == f"{before:.4g}":
+        return [f"Fine-tuning changed nothing: {change} and {last:.4g} after."]
+    return [f"Fine-tuning made things worse: {change} and {last:.4g} after. Try a lower optim.lr, in a new run folder."]
 
 
 def _table(metrics: dict[str, float]) -> list[str]:

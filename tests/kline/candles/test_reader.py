@@ -11,6 +11,7 @@ from samples import command, random_candles, save, train
 import lmtrain
 from lmtrain import UserError
 from lmtrain.kline import candles, read_candles
+from lmtrain.kline.candles.cleaning import SPLIT_REMEDY
 from lmtrain.kline.candles.delimited import TextSheet
 from lmtrain.kline.candles.writing import write_table
 
@@ -107,7 +108,7 @@ def test_odd_candles_are_kept_and_reported_with_their_rows(caplog):
     assert [message.partition(" with ")[2] or message for message in caplog.messages] == [
         "high below low: a.csv, row 5.",
         "a price of 0 or less: a.csv, row 9.",
-        "Kept 1 jump in price that may be a share split, to: a.csv, row 52.",
+        f"Kept 1 jump in price that may be a share split ({SPLIT_REMEDY}), to: a.csv, row 52.",
         "Found 1 long gap, before: a.csv, row 102.",
     ]
 
@@ -123,7 +124,8 @@ def test_nights_and_weekends_are_no_gaps(caplog):
     [
         ("", "holds no candles. It is empty"),
         (HEADER, "holds no candles"),
-        ("Date,Close,Volume\n2024-01-02,1,2\n", "has no column open, high, low. Its columns are: 1 'Date'"),
+        ("Date,Open,Close\n2024-01-02,1,2\n", "has no column high, low. Its columns are: 1 'Date'"),
+        ("Date,Auf,Hoch,Tief,Close\n2024-01-02,1,2,1,2\n", "has no column open, high, low.*For closes alone"),
         (HEADER.replace("volume", "Close") + FIRST, "could be close: 5 'close', 6 'Close'.*data.columns=close=5"),
         (HEADER + FIRST + "\n2024-01-03,10,12,9,oops,100\n", "row 4: close 'oops' is not a number"),
         (HEADER + FIRST + "2024-01-03,10.5,inf,9,11,100\n", "row 3: high 'inf' is not a number"),

@@ -1,47 +1,52 @@
-"""Forecasting serves any model that can sample paths, here one with no network at all."""
-
-from dataclasses import dataclass
+"""Forecasting serves any model that can give futures, here one with no network at all."""
 
 import numpy as np
 import pytest
 from samples import random_candles
 
-from lmtrain.kline.forecast.forecaster import Sampling
+from lmtrain.kline.forecast.forecaster import Forecaster
 from lmtrain.kline.forecast.trained import ForecastModel
+from lmtrain.kline.predictor.forecaster import SampledPaths
 
 
-@dataclass
-class TooWideWalk:
-    sampling: Sampling
-    lookback = 30
-    origins_at_once = 64
+class Walk(Forecaster):
+    def __init__(self, sampling, deviation):
+        super().__init__(sampling, lookback=30, least_history=30, scored_history=30)
+        self.deviation = deviation
 
-    def sample(self, history_BTC, times_BT):
+    def origins_at_once(self, steps):
+        return 64
+
+    def futures(self, history_BTC, times_BT):
         length = history_BTC.shape[1]
         noise_BPS = self.sampling.noise(times_BT[:, length - 1], times_BT.shape[1] - length, 12).sum(-1) - 6
-        closes_BPS = history_BTC[:, None, -1:, 3] * np.exp(0.05 * noise_BPS.cumsum(-1))
-        return np.repeat(closes_BPS[..., None], 6, -1)
+        closes_BPS = history_BTC[:, None, -1:, 3] * np.exp(self.deviation * noise_BPS.cumsum(-1))
+        return SampledPaths(np.repeat(closes_BPS[..., None], 6, -1), 0)
 
 
 class WalkModel(ForecastModel):
     kind = "walk"
-    from_record = None
+    from_record = fit_calibration = refit_calibration = lessons = calibration_origins = features_of = None
 
-    def path_sampler(self, sampling):
-        return TooWideWalk(sampling)
+    def forecaster(self, sampling):
+        return Walk(sampling, self.data["deviation"])
 
 
-def test_a_sampler_gets_times_tables_calibration_a_verdict_and_pictures():
-    model = WalkModel(None, {"lookback": 30, "horizon": 4})
-    held_out = {"val": random_candles(1500, seed=1), "test": random_candles(1500, seed=2)}
-    assert model.evaluate(held_out["test"])["coverage"] > 0.99
+def walk_model(deviation):
+    return WalkModel(None, {"lookback": 30, "horizon": 4, "deviation": deviation})
 
-    notes = model.calibrate_and_test(held_out, 400, lambda: None)
-    assert notes["forecasts"]["coverage"] == pytest.approx(0.9, abs=0.04)
-    assert notes["forecasts"]["verdict"] == "no clear difference"
 
-    model.data["calibration"] = notes["calibration"]
-    forecast = model.predict(random_candles(40), horizon=3, paths=7)
+def test_a_forecaster_gets_times_tables_and_pictures():
+    forecast = walk_model(0.01).predict(random_candles(40), horizon=3, paths=7)
     assert forecast.table["timestamps"].tolist() == random_candles(43)["timestamps"][40:].tolist()
-    assert len(forecast.paths) == 21
-    assert (len(forecast.figure().axes), len(model.past_forecasts_figure(held_out["val"]).axes)) == (1, 4)
+    assert (len(forecast.paths), len(forecast.figure().axes)) == (21, 1)
+
+
+@pytest.mark.parametrize(
+    ("deviation", "coverage", "risk"), [(0.01, 0.9, "no clear difference"), (0.05, 1, "worse"), (0.004, 0.5, "worse")]
+)
+def test_the_verdict_on_risk_tells_right_bands_from_wrong_ones(deviation, coverage, risk):
+    model = walk_model(deviation)
+    metrics = model.evaluate(random_candles(1500, seed=2), paths=400)
+    assert (metrics["coverage"], metrics["risk_verdict"]) == (pytest.approx(coverage, abs=0.04), risk)
+    assert ("is better than the model" in model.describe(metrics)) == (risk == "worse")

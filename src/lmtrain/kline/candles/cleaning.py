@@ -9,7 +9,8 @@ from lmtrain.kline.candles.hints import setting
 from lmtrain.kline.candles.names import CHANNELS, PRICES
 
 MOST_CLASHES = 0.05
-_SPLIT = 1.4  # the smallest usual share split is 3 for 2
+SPLIT_RATIO = 1.4  # the smallest usual share split is 3 for 2
+SPLIT_REMEDY = "data.adjust=true, or --adjust to a verb, applies an Adj Close column"
 _HOUR = 3600 * 10**6
 _DAY = 24 * _HOUR
 
@@ -36,7 +37,7 @@ class Cleaner:
         for finding, rows in _find_anomalies(candles).items():
             self._report(finding, order[rows])
         jumps = follows & _jumps(candles)
-        self._report("Kept {} jump(s) in price that may be a share split, to", order[1:][jumps])
+        self._report(f"Kept {{}} jump(s) in price that may be a share split ({SPLIT_REMEDY}), to", order[1:][jumps])
         self._report("Found {} long gap(s), before", order[1:][_long_gaps(self.times[order], follows)])
         return candles
 
@@ -100,7 +101,7 @@ def _find_anomalies(candles: pd.DataFrame) -> dict[str, np.ndarray]:
 
 def _jumps(candles: pd.DataFrame) -> np.ndarray:
     opens, closes = candles["open"].to_numpy()[1:], candles["close"].to_numpy()[:-1]
-    return (opens > 0) & (closes > 0) & ((opens > _SPLIT * closes) | (closes > _SPLIT * opens))
+    return (opens > 0) & (closes > 0) & ((opens > SPLIT_RATIO * closes) | (closes > SPLIT_RATIO * opens))
 
 
 def _long_gaps(times: np.ndarray, follows: np.ndarray) -> np.ndarray:

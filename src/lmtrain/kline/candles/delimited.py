@@ -22,7 +22,8 @@ from lmtrain.kline.candles.sheets import HEAD_ROWS, Sheet, check_width
 from lmtrain.kline.candles.table import BLANKS, Table
 
 LONGEST_LINE = 1_000_000  # characters
-_SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars", "\uff0c": "Chinese commas", " ": "spaces"}
+# Where two give as many numbers, as in `AAPL;0,5`, the earlier one wins.
+_SEPARATORS = {";": "semicolons", "\t": "tabs", ",": "commas", "|": "bars", "\uff0c": "Chinese commas", " ": "spaces"}
 # A file of digits gives few letters to judge by, so the choice is kept to the encodings of English and Chinese.
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "gb18030", "cp1252"]
 _SAMPLE_BYTES = 1 << 20

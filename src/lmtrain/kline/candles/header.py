@@ -44,7 +44,8 @@ def find_header(sheet: Sheet, named: dict[str, list[str]]) -> Header:
 
     def count_roles(row: Row) -> int:
         roles = {given.get(tuple(words_of(cell))) or role_of(cell) for cell in row} - {None}
-        return len(roles) if len(roles) > 1 and roles & {*PRICES} else 0
+        is_closes = roles == {"close"} and len(row) == 2  # beside a column of times with any name
+        return len(roles) if is_closes or (len(roles) > 1 and roles & {*PRICES}) else 0
 
     candles = (number for number, row in enumerate(rows) if _is_candle(row))
     first, second = next(candles, len(rows)), next(candles, len(rows))  # the first may be a title that has figures

@@ -3,12 +3,15 @@
 import codecs
 import re
 from dataclasses import dataclass
+from typing import Final, Literal
 from zoneinfo import ZoneInfo
 
 from lmtrain.errors import UserError
 from lmtrain.kline.candles.names import CHANNELS, COLUMNS, role_of
 
 SKIP = "-"
+# Adjust where a file has the column, as a model does that was trained on adjusted prices.
+IF_PRESENT: Final = "if_present"
 _CHOICES = {"date_order": ("dmy", "mdy", "ymd"), "decimal": ("point", "comma")}
 
 
@@ -25,6 +28,7 @@ class Hints:
     encoding: str | None = None
     symbol: str | None = None  # of the files that name none
     timezone: str | None = None  # for times with an offset, and epochs
+    adjust: bool | Literal["if_present"] = False  # whether to scale all prices as an Adj Close scales the close
 
     def __post_init__(self) -> None:
         self.named_columns()

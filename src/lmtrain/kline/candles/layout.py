@@ -6,12 +6,13 @@ from dataclasses import dataclass, field
 from lmtrain.errors import UserError
 from lmtrain.kline.candles.header import Header, find_header
 from lmtrain.kline.candles.hints import SKIP, Hints, setting
-from lmtrain.kline.candles.names import CHANNELS, PRICES, name_of, role_of
+from lmtrain.kline.candles.names import CHANNELS, PRICES, is_adjusted_close, name_of, role_of
 from lmtrain.kline.candles.numbers import looks_like_number
 from lmtrain.kline.candles.sheets import Sheet
 from lmtrain.kline.candles.times import looks_like_clock, looks_like_time, looks_like_written_time
 
 RoleColumns = dict[str, int]  # of each role's column
+ADJUSTED = "adjusted close"  # a role only where the user asks to adjust
 
 
 @dataclass
@@ -34,12 +35,12 @@ class Layout:
 
 def find_layout(sheet: Sheet, hints: Hints) -> Layout:
     named = hints.named_columns()
-    return _Columns(sheet.name, find_header(sheet, named), named).layout()
+    return _Columns(sheet.name, find_header(sheet, named), named, bool(hints.adjust)).layout()
 
 
 class _Columns:
-    def __init__(self, name: str, header: Header, named: dict[str, list[str]]) -> None:
-        self.name, self.header, self.labels = name, header, header.labels
+    def __init__(self, name: str, header: Header, named: dict[str, list[str]], adjusts: bool) -> None:
+        self.name, self.header, self.labels, self.adjusts = name, header, header.labels, adjusts
         self.taken = {
             role: [self._find_column(one) for one in columns if one != SKIP] for role, columns in named.items()
         }
@@ -129,8 +130,11 @@ class _Columns:
         names = {role: name_of(self.labels[found[role][0]]) for role in PRICES if found[role]}
         adjusted = {role for role, name in names.items() if name and name.is_adjusted and role not in self.taken}
         unfit = adjusted if len(adjusted) < len(PRICES) else set()  # it would lie outside the others' range
-        if missing := [role for role in PRICES if not found[role] or role in unfit]:
+        missing = [role for role in PRICES if not found[role] or role in unfit]
+        if missing and not self._has_closes_alone(found, cols):
             raise self._missing_columns_error(missing)
+        if self.adjusts:
+            found[ADJUSTED] = [col for col in cols if is_adjusted_close(self.labels[col])]
         for role, candidates in found.items():
             if len(candidates) > 1:
                 raise UserError(
@@ -139,8 +143,16 @@ class _Columns:
                 )
         return {role: candidates[0] for role, candidates in found.items() if candidates}
 
+    def _has_closes_alone(self, found: dict[str, list[int]], cols: list[int]) -> bool:
+        """Whether there is no other price. Three unknown columns of numbers may be the others in another language."""
+        others = PRICES[:3]
+        unknown = [col for col in cols if not role_of(self.labels[col]) and self._is_number(col)]
+        is_evident = len(unknown) < len(others) or all(role in self.taken for role in others)
+        return bool(found["close"]) and not any(found[role] for role in others) and is_evident
+
     def _missing_columns_error(self, roles: list[str]) -> UserError:
+        alone = " For closes alone, write - for each NAME." if roles == PRICES[:3] else ""
         return UserError(
             f"{self.name} has no column {', '.join(roles)}. Its columns are: {self.header.listing()}. "
-            f"Give a name or a number: {setting('columns', ','.join(f'{role}=NAME' for role in roles))}."
+            f"Give a name or a number: {setting('columns', ','.join(f'{role}=NAME' for role in roles))}.{alone}"
         )

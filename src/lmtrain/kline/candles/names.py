@@ -81,5 +81,11 @@ def name_of(label: str) -> Name | None:
     return Name(*known.pop(), " ".join(others))
 
 
+def is_adjusted_close(label: str) -> bool:
+    return bool(
+        re.fullmatch(r"adj(usted)?(close)?(price)?|closeadj(usted)?|[前后]?复权收盘价?", "".join(words_of(label)))
+    )
+
+
 def role_of(label: str) -> str | None:
     return name.role if (name := name_of(label)) else None

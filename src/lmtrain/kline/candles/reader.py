@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from lmtrain.errors import UserError
+from lmtrain.errors import UserError, refuses_unknown_options
 from lmtrain.files.text import read_errors
 from lmtrain.kline.candles.cleaning import Cleaner
 from lmtrain.kline.candles.findings import Findings
@@ -20,7 +20,7 @@ from lmtrain.kline.candles.joining import stem_of, symbols_for
 from lmtrain.kline.candles.layout import Layout, find_layout
 from lmtrain.kline.candles.names import COLUMNS
 from lmtrain.kline.candles.series import Series, read_series
-from lmtrain.kline.candles.sources import FoundSheet, Source, open_sheets
+from lmtrain.kline.candles.sources import FoundSheet, Source, is_path, open_sheets
 from lmtrain.kline.candles.table import Table
 from lmtrain.kline.candles.times import AmbiguousDates, in_timezone
 
@@ -37,9 +37,13 @@ class Reading:
         """Log the findings as warnings, and return the candles."""
         for line in self.findings.lines():
             log.warning(line)
+        if unused := [*dict.fromkeys(name[:30] for sheet in self.sheets for name in sheet["unused"])]:
+            more = f" and {len(unused) - 12:,} more" if len(unused) > 12 else ""
+            log.warning(f"Columns that are not used: {', '.join(map(repr, unused[:12]))}{more}.")
         return self.candles
 
 
+@refuses_unknown_options
 def read_candles(
     path: Source,
     *,
@@ -49,13 +53,15 @@ def read_candles(
     encoding: str | None = None,
     symbol: str | None = None,
     timezone: str | None = None,
+    adjust: bool = False,
 ) -> pd.DataFrame:
     """Read candles as they were downloaded into one clean table.
 
     The keywords say how to read an ambiguous file. A refusal names the one that it needs.
 
     Args:
-        path: A file, a folder, a glob or a DataFrame.
+        path: A file, a folder, a glob or a list of them; a pandas, polars or Arrow table; ccxt's list of rows; or a
+            dict from each symbol to one of those.
         columns: The columns by name or number, as `close=Last,volume=6`, or every column's role in order, with `-`
             to skip one.
         date_order: `dmy`, `mdy` or `ymd`.
@@ -63,6 +69,7 @@ def read_candles(
         encoding: The text encoding, such as `big5`.
         symbol: The symbol of files that name none.
         timezone: The market's own zone, such as `America/New_York`, for epochs and for times with an offset.
+        adjust: Whether to scale all prices as the column `Adj Close` scales the close.
 
     Returns:
         A table of `symbol`, `timestamps`, `open`, `high`, `low`, `close`, `volume` and `amount`, symbol by symbol and
@@ -72,7 +79,7 @@ def read_candles(
         >>> read_candles("download.csv", date_order="dmy").tail()
     """
     return (
-        read(path, Hints(columns, date_order, decimal, encoding, symbol, timezone))
+        read(path, Hints(columns, date_order, decimal, encoding, symbol, timezone, adjust))
         .log_and_get_candles()
         .reset_index(drop=True)
     )
@@ -84,9 +91,8 @@ def read(source: Source, hints: Hints) -> Reading:
     parts = _read_parts(source, hints, findings)
     series = [(part, one) for part in parts for one in part.series]
     if len({one.candles["timestamps"].dt.tz is None for _, one in series}) > 1:
-        raise UserError(
-            f"Some files of {source} have times with a UTC offset, and some without. Give all one, or none."
-        )
+        whole = f"files of {source}" if is_path(source) else "of the tables"
+        raise UserError(f"Some {whole} have times with a UTC offset, and some without. Give all one, or none.")
     _name_symbols(parts, source, hints)
     sheets = [
         {"name": part.name, "form": part.form, "origins": one.origins, "unused": one.unused} for part, one in series
@@ -107,6 +113,7 @@ class _Part:
     form: str
     title: str
     tab: str | None
+    symbol: str | None
     series: list[Series] = field(default_factory=list)
 
     def read(self, table: Table, layout: Layout, hints: Hints, separator: str | None, findings: Findings) -> None:
@@ -126,7 +133,7 @@ def _read_parts(source: Source, hints: Hints, findings: Findings) -> list[_Part]
             continue
         with read_errors(sheet.name, pa.ArrowException):
             table = sheet.table(layout.header.first_row, layout.header.labels, layout.texts, layout.numbers)
-        parts.append(part := _Part(sheet.name, sheet.form, found.title, found.tab))
+        parts.append(part := _Part(sheet.name, sheet.form, found.title, found.tab, found.symbol))
         try:
             part.read(table, layout, hints, sheet.separator, findings)
         except AmbiguousDates as ambiguity:
@@ -160,11 +167,16 @@ def _name_symbols(parts: list[_Part], source: Source, hints: Hints) -> None:
         tabs[part.title].add(part.tab)
     titles, nameless = [], []
     for part in parts:
-        if "symbol" not in part.series[0].candles:
+        first = part.series[0]
+        if part.symbol is not None:
+            if len(part.series) > 1 or ("symbol" in first.candles and first.candles["symbol"].nunique() > 1):
+                raise UserError(f"{part.name} holds several symbols. Give it by itself, and not under a symbol's key.")
+            first.candles["symbol"], first.origins["symbol"] = part.symbol, "its key"
+        elif "symbol" not in first.candles:
             by_tab = part.tab and len(tabs[part.title]) > 1
             titles.append(f"{part.title}/" * (len(tabs) > 1) + str(part.tab) if by_tab else part.title)
-            nameless.append(part.series[0])
-    whole = "series" if isinstance(source, pd.DataFrame) else _name_of_whole(Path(source).absolute())
+            nameless.append(first)
+    whole = _name_of_whole(Path(source).absolute()) if is_path(source) else "series"
     for one, symbol in zip(nameless, symbols_for(titles, [one.candles for one in nameless], whole), strict=True):
         one.candles["symbol"] = pd.Series([hints.symbol or symbol]).repeat(len(one.candles)).array
         one.origins["symbol"] = "the setting" if hints.symbol else "the name of the file or sheet"

@@ -7,8 +7,8 @@ import pandas as pd
 from lmtrain.errors import UserError
 from lmtrain.kline.candles import evidence
 from lmtrain.kline.candles.findings import Findings
-from lmtrain.kline.candles.hints import Hints, setting
-from lmtrain.kline.candles.layout import Layout, RoleColumns
+from lmtrain.kline.candles.hints import IF_PRESENT, Hints, setting
+from lmtrain.kline.candles.layout import ADJUSTED, Layout, RoleColumns
 from lmtrain.kline.candles.names import CHANNELS, PRICES, role_of
 from lmtrain.kline.candles.numbers import read_numbers
 from lmtrain.kline.candles.table import Table
@@ -89,17 +89,37 @@ def _series(
         cols = evidence.infer_roles(table, numbers, keys, cols, layout.undecided)
     if "tick_volume" in cols and not ("volume" in cols and numbers[cols["volume"]].any()):
         cols = cols | {"volume": cols["tick_volume"]}  # currencies have no other
-    cols = {role: cols[role] for role in CHANNELS if role in cols and numbers[cols[role]].notna().any()}
+    cols = {role: cols[role] for role in (*CHANNELS, ADJUSTED) if role in cols and numbers[cols[role]].notna().any()}
     origins |= {role: table.label(col) for role, col in cols.items()}
     candles = pd.DataFrame(columns | {role: numbers[col] for role, col in cols.items()}, copy=False)
-    if (blank := candles[PRICES].isna().any(axis=1)).any():  # without a header, the prices were not known before
+    if "open" not in cols:
+        findings.add("Open, high and low are the close in {} file(s) with closes alone", table.name)
+        origins |= dict.fromkeys(PRICES[:3], "none, so the close")
+        candles = candles.assign(**dict.fromkeys(PRICES[:3], candles["close"]))
+    blank = candles[candles.columns.intersection([*PRICES, ADJUSTED])].isna().any(axis=1)
+    if blank.any():  # without a header, the prices were not known before
         findings.add(_BLANK, table.name, candles.index[blank])
         candles = candles[~blank]
 
     used = {*cols.values(), *time_cols, layout.symbol}
     others = {col for other in layout.series.values() for col in other.values()} if symbol is not None else set()
     unused = [table.label(col) for col in range(len(table.labels)) if col not in used | others]
-    return Series(_with_volumes(candles, origins, table.name, findings), origins, [*dict.fromkeys(unused)], order)
+    candles = _with_volumes(candles, origins, table.name, findings)
+    if hints.adjust:
+        candles = _adjusted(candles, origins, table.name, is_needed=hints.adjust != IF_PRESENT)
+    return Series(candles, origins, [*dict.fromkeys(unused)], order)
+
+
+def _adjusted(candles: pd.DataFrame, origins: dict[str, str], name: str, is_needed: bool) -> pd.DataFrame:
+    """Scale each candle's prices so that its close is the adjusted one. Volume and amount stay as they were traded."""
+    if ADJUSTED not in candles and is_needed:
+        raise UserError(
+            f"{name} has no column Adj Close to adjust the prices by. Leave out {setting('adjust', 'true')}."
+        )
+    if ADJUSTED not in candles:
+        return candles
+    origins |= {role: f"{origins[role]}, adjusted by {origins[ADJUSTED]}" for role in PRICES}
+    return candles.assign(**candles[PRICES].div(candles["close"], axis=0).fillna(1).mul(candles[ADJUSTED], axis=0))
 
 
 def _with_volumes(candles: pd.DataFrame, origins: dict[str, str], name: str, findings: Findings) -> pd.DataFrame:
@@ -126,7 +146,7 @@ def _times(table: Table, layout: Layout, hints: Hints, findings: Findings) -> tu
     read, errors = {}, {}
     for col in layout.times:
         try:
-            read[col] = read_times(table, col, layout.clock, hints.date_order)
+            read[col] = read_times(table, col, layout.clock, hints.date_order, keeps_dates=not hints.timezone)
         except UserError as error:
             errors[col] = error
     if not read:

@@ -48,17 +48,25 @@ def looks_like_clock(cell: str) -> bool:
     return bool(re.fullmatch(rf"(0 days )?{_CLOCK}\s*{_ZONE}|\d{{1,6}}", cell.strip()))
 
 
-def read_times(table: Table, col: int, clock: int | None, order: str | None) -> tuple[pd.Series, str | None]:
+def read_times(
+    table: Table, col: int, clock: int | None, order: str | None, keeps_dates: bool = False
+) -> tuple[pd.Series, str | None]:
     """Parse a column of times, with the time of day from the column `clock` if there is one.
 
-    It also returns the order of day, month and year, where that had to be inferred from all rows.
+    It also returns the order of day, month and year, where that had to be inferred from all rows. With `keeps_dates`,
+    a column of local midnights keeps its dates, where UTC would put those east of Greenwich on the day before.
     """
     if table.cells[col].dtype.kind == "M":
         times, order = table.cells[col], None
         table.refuse(times.isna(), col, _NOT_A_TIME)
+        local = times.dt.tz_localize(None).dt.as_unit("us")
         times = (times if times.dt.tz is None else times.dt.tz_convert("UTC")).dt.as_unit("us")
     else:
         times, order = _from_text(table, col, order)
+        local = _midnights_as_written(table.text(col), times)
+    if keeps_dates and times.dt.tz is not None and (local == local.dt.normalize()).all():
+        midnights = local.dt.tz_localize("UTC")
+        times = times.where(times >= midnights, midnights)
     if clock is None:
         return times, order
     text = _with_colons(table.with_ascii_digits(clock).str.removeprefix("0 days "))
@@ -73,6 +81,14 @@ def read_times(table: Table, col: int, clock: int | None, order: str | None) -> 
 
 def in_timezone(times: pd.Series, timezone: str | None) -> pd.Series:
     return times.dt.tz_convert(timezone) if timezone and times.dt.tz is not None else times
+
+
+def _midnights_as_written(text: pd.Series, times: pd.Series) -> pd.Series:
+    """Return the local dates if every cell is a midnight with an offset, or else the times without their zone."""
+    times, midnight = times.dt.tz_localize(None), r"(?:^|[ T])00:00(?::00(?:\.0+)?)? ?(?:[A-Z]|\+|-\d)"
+    if not re.search(midnight, text.iloc[0]) or not text.str.contains(midnight).all():
+        return times
+    return (times + pd.Timedelta(hours=13)).dt.normalize()  # offsets run from -10 to +13 hours
 
 
 def _from_text(table: Table, col: int, order: str | None) -> tuple[pd.Series, str | None]:

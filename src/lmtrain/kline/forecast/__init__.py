@@ -1,4 +1,4 @@
-"""What any model of future candles gets: times, calibration, baselines, scores, tables and pictures.
+"""What any model of future candles gets: times, tables, portfolios, rivals, verdicts, updates, backtests and pictures.
 
-A model supplies a `forecaster.PathSampler`, and its trained class extends `trained.ForecastModel`.
+A model supplies a `forecaster.Forecaster`, and its trained class extends `trained.ForecastModel`.
 """

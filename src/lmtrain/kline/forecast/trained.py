@@ -1,61 +1,87 @@
-"""The verbs of any model that forecasts candles, and the calibration and verdict that end its training."""
+"""The verbs of any model that forecasts candles."""
 
 import logging
-import math
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
-from dataclasses import asdict, replace
-from typing import TYPE_CHECKING, Annotated, Any
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any, Self
 
 import numpy as np
 import pandas as pd
 from pydantic import Field
 
-from lmtrain.core.batches import evenly_spaced
-from lmtrain.core.settings import Count, build, checked
-from lmtrain.errors import UserError
+from lmtrain.core.settings import Count, Natural, build, checked
+from lmtrain.core.stored import check_export_folder
+from lmtrain.errors import UserError, refuses_unknown_options
 from lmtrain.files.paths import StrPath, user_path
-from lmtrain.kline import leakage
-from lmtrain.kline.calendar import usual_period
-from lmtrain.kline.candles import Hints, Source, read
-from lmtrain.kline.candles.report import period_in_words
+from lmtrain.files.writing import check_picture_name, write_picture
+from lmtrain.kline.candles import Source
 from lmtrain.kline.candles.writing import write_table
-from lmtrain.kline.forecast import verdict
-from lmtrain.kline.forecast.calibration import Calibration
-from lmtrain.kline.forecast.forecaster import Forecaster, PathSampler, Sampling, possible_origins
-from lmtrain.kline.forecast.tables import Forecast
-from lmtrain.kline.forecast.times import Times, read_times
-from lmtrain.kline.splits import longest_symbol
+from lmtrain.kline.forecast import origins as choosing
+from lmtrain.kline.forecast import portfolio, scores, updating, verdict, walk
+from lmtrain.kline.forecast.backtest import Backtest, Strategy, forecast_returns, run_backtest
+from lmtrain.kline.forecast.forecaster import Forecaster, NextTimes, Sampling
+from lmtrain.kline.forecast.learning import Lessons
+from lmtrain.kline.forecast.moves import warn_of_faults
+from lmtrain.kline.forecast.rivals import RIVALS
+from lmtrain.kline.forecast.sessions import next_sessions
+from lmtrain.kline.forecast.tables import Forecast, Quantiles, find_stale, read_levels
+from lmtrain.kline.forecast.times import Times, next_times, read_times
+from lmtrain.kline.forecast.weights import Weights, read_weights
+from lmtrain.kline.splits import Period, Splits
 from lmtrain.kline.trained import CandleModel
-from lmtrain.kline.windows import warn_of_tiny_prices
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 log = logging.getLogger(__name__)
 
 MAX_HORIZON = 1000
-MIN_HISTORY = 16  # where the model names no lookback
-MAX_ORIGINS = 512  # unless a stride is given
+# In a data record. Without it, a run keeps the origins that gave its scores: by row, and with no borrowed history.
+BY_DATE = "scored_by_date"
+
+_with_upstream_names = partial(refuses_unknown_options, aliases={"T": "temperature", "sample_count": "paths"})
 
 
-def _ranges(horizon: Annotated[Count, Field(le=MAX_HORIZON)], stride: Count | None) -> None:
+def _ranges(horizon: Annotated[Count, Field(le=MAX_HORIZON)], stride: Count | None, seed: Natural) -> None:
     """The ranges of the verbs' own options, for `checked`."""
 
 
 class ForecastModel(CandleModel):
-    """A model that can sample future candles. A subclass writes `path_sampler`, and gets the verbs."""
+    """A model of future candles. A subclass writes the abstract methods, and gets the verbs."""
+
+    most_origins = 512  # of a walk forward, unless a stride is given
+    fault_handling = "It can throw this model's forecast far off."  # what a bad tick or a split does to it
 
     @abstractmethod
-    def path_sampler(self, sampling: Sampling) -> PathSampler:
-        """Return what samples this model's paths under these options."""
+    def forecaster(self, sampling: Sampling = Sampling()) -> Forecaster:  # noqa: B008 (it is frozen)
+        """Return this model under these options, with the `calibration` of its data record if there is one."""
 
+    @abstractmethod
+    def fit_calibration(self, splits: Splits, most_origins: int, after_batch: Callable[[], None]) -> dict[str, Any]:
+        """Return a new `calibration` for the data record. It must not look at the test split."""
+
+    @abstractmethod
+    def refit_calibration(self, period: Period, weight: float) -> dict[str, Any]:
+        """Return the calibration, moved by `weight` towards the spread of candles that the model has just learnt."""
+
+    @abstractmethod
+    def lessons(self, candles: pd.DataFrame) -> Lessons:
+        """Return the training windows of a table, for an update."""
+
+    @abstractmethod
+    def calibration_origins(self, period: Period) -> np.ndarray:
+        """Return the period's origins that a calibration can use."""
+
+    @_with_upstream_names
     def forecast(
         self,
         candles: Source,
         horizon: int | None = None,
         times: Times | None = None,
         *,
+        quantiles: Quantiles | None = None,
+        weights: Weights | None = None,
+        calendar: str | None = None,
         paths: int = 100,
         seed: int = 0,
         temperature: float = 1.0,
@@ -70,37 +96,46 @@ class ForecastModel(CandleModel):
         encoding: str | None = None,
         symbol: str | None = None,
         timezone: str | None = None,
+        adjust: bool | None = None,
     ) -> pd.DataFrame:
         """Forecast the candles that follow each symbol's history.
 
         Args:
-            candles: The history, as a file, a folder, a glob or a DataFrame.
+            candles: The history, as any source that `read_candles` takes.
             horizon: The number of candles to forecast, up to 1,000. By default, as in training.
             times: The future times, as a list or a file. By default they follow the history's own calendar.
-            paths: The number of paths to sample, up to 2,000.
+            quantiles: Further quantiles of close, such as `[0.01, 0.99]` for `close_q01` and `close_q99`.
+            weights: A portfolio, as a file or a mapping from symbol to share. Its risk is then returned instead.
+            calendar: An exchange's code, such as `XNYS`, whose sessions give the future times.
+            paths: The number of paths to sample, up to 2,000. Upstream's `sample_count` is another name for it.
             seed: The seed of the paths. A forecast depends on it and on its own history alone.
-            temperature: Divides the logits. 0 takes the likeliest token.
-            top_k: Sample from this many of the likeliest tokens.
+            temperature: Below 1 narrows the forecast, and 0 takes the likeliest. Upstream's `T` is another name.
+            top_k: Sample from this many of the likeliest tokens, or the forecaster's percentiles. 0 is no limit.
             top_p: Sample from the likeliest tokens that hold this much probability.
             lookback: The candles of history to use. By default, as in training.
-            context: The most tokens that the networks see. By default, as in training.
+            context: The most candles that the network reads at once. By default, as in training.
             unrotated: Sample fine tokens as upstream Kronos does, without the rotation that they were trained with.
-            columns, date_order, decimal, encoding, symbol, timezone: How to read the candles, as in `read_candles`.
+            columns, date_order, decimal, encoding, symbol, timezone, adjust: As in `read_candles`.
 
         Returns:
-            A row for each symbol and step, with the median candle and `close_q05` to `close_q95`.
+            A row for each symbol and step, with the median candle, `close_q05` to `close_q95`, `volatility` and more.
 
         Example:
             >>> model.forecast("candles.csv", horizon=10)
         """
-        return self._predict(candles, horizon, times, locals()).table
+        result = self._predict(candles, horizon, times, locals())
+        return result.table if weights is None else result.portfolio
 
+    @_with_upstream_names
     def predict(
         self,
         candles: Source,
         horizon: int | None = None,
         times: Times | None = None,
         *,
+        quantiles: Quantiles | None = None,
+        weights: Weights | None = None,
+        calendar: str | None = None,
         paths: int = 100,
         seed: int = 0,
         temperature: float = 1.0,
@@ -115,22 +150,24 @@ class ForecastModel(CandleModel):
         encoding: str | None = None,
         symbol: str | None = None,
         timezone: str | None = None,
+        adjust: bool | None = None,
     ) -> Forecast:
         """Forecast as `forecast` does, and keep the paths.
 
         Args:
-            candles, horizon, times: The history and the steps, as in `forecast`.
+            candles, horizon, times, quantiles, weights, calendar: What to forecast, as in `forecast`.
             paths, seed, temperature, top_k, top_p, lookback, context, unrotated: How to sample, as in `forecast`.
-            columns, date_order, decimal, encoding, symbol, timezone: How to read the candles, as in `read_candles`.
+            columns, date_order, decimal, encoding, symbol, timezone, adjust: As in `read_candles`.
 
         Returns:
-            An object with the `table` of `forecast`, a table of all `paths`, and a `figure()`.
+            An object with the `table` of `forecast`, a table of all `paths`, the `portfolio`'s risk and a `figure()`.
 
         Example:
             >>> model.predict("candles.csv", horizon=10, paths=500).figure().savefig("forecast.png")
         """
         return self._predict(candles, horizon, times, locals())
 
+    @_with_upstream_names
     def evaluate(
         self,
         source: Source | None = None,
@@ -138,6 +175,8 @@ class ForecastModel(CandleModel):
         stride: int | None = None,
         output: StrPath | None = None,
         *,
+        weights: Weights | None = None,
+        plot: StrPath | None = None,
         paths: int = 100,
         seed: int = 0,
         temperature: float = 1.0,
@@ -152,161 +191,222 @@ class ForecastModel(CandleModel):
         encoding: str | None = None,
         symbol: str | None = None,
         timezone: str | None = None,
+        adjust: bool | None = None,
     ) -> dict[str, Any]:
-        """Walk forward over candles that training has not seen, and compare the forecasts with a random walk.
+        """Walk forward over candles that training has not seen, beside a random walk, GARCH and seasonal HAR.
 
         Args:
-            source: A file, a folder, a glob or a DataFrame. By default, the test split of training.
+            source: Any that `read_candles` takes. By default, the test split of training.
             horizon: The number of candles in each forecast. By default, as in training.
-            stride: The candles between origins. By default there are at most 512 origins.
+            stride: The candles between origins. By default, enough for 2,048 origins, or 512 of a predictor.
             output: A CSV file to write each origin's forecast and outcome to.
+            weights: A portfolio, as in `forecast`, whose breaches of its value at risk are counted too.
+            plot: An image to draw coverage by quantile into, and forecast against realised volatility.
             paths, seed, temperature, top_k, top_p, lookback, context, unrotated: How to sample, as in `forecast`.
-            columns, date_order, decimal, encoding, symbol, timezone: How to read the candles, as in `read_candles`.
+            columns, date_order, decimal, encoding, symbol, timezone, adjust: As in `read_candles`.
 
         Returns:
-            The `verdict`, and `mae_ratio`, `crps_ratio`, `coverage` and more, with their 95% intervals.
+            `direction_verdict`, `risk_verdict`, the scores with their 95% intervals, `rivals`, `by_symbol` and more.
 
         Example:
             >>> print(model.describe(model.evaluate(horizon=10)))
         """
         options = dict(locals())
-        steps, forecaster, hints = self._steps(horizon), self._forecaster_for(options), self._hints(options)
-        stride = checked(_ranges, {"stride": stride})["stride"]
-        if source is None:
-            split, splits = self._held_out()
-            candles = splits.candles[split]
-        else:
-            split, candles = "file", self._read(source, hints)
-        table, metrics = self._walk_forward(forecaster, candles, split, steps, stride)
+        steps, forecaster = self._steps(horizon), self._forecaster_for(options)
+        stride, picture = checked(_ranges, {"stride": stride})["stride"], _picture_path(plot)
+        period = self._period(source, options)
+        shares = None if weights is None else read_weights(weights, period.candles["symbol"].unique())
+        table, metrics = self.walk_forward(forecaster, period, steps, stride, weights=shares)
         if output:
             write_table(table, user_path(output))
+        if picture:
+            from lmtrain.kline.forecast import pictures  # matplotlib is slow to import
+
+            write_picture(picture, pictures.risk(table))
         return metrics
+
+    @refuses_unknown_options
+    def update(
+        self,
+        candles: Source,
+        output: StrPath | None = None,
+        *,
+        seed: int = 0,
+        columns: str | None = None,
+        date_order: str | None = None,
+        decimal: str | None = None,
+        encoding: str | None = None,
+        symbol: str | None = None,
+        timezone: str | None = None,
+        adjust: bool | None = None,
+    ) -> Self:
+        """Learn from the candles that this model has not trained on, and calibrate again. This model stays as it is.
+
+        Args:
+            candles: The newest candles, best with all of their history, as any source that `read_candles` takes.
+            output: A new folder to export the updated model to.
+            seed: The seed of the batches.
+            columns, date_order, decimal, encoding, symbol, timezone, adjust: As in `read_candles`.
+
+        Returns:
+            The updated model. Its `outcome["update"]` has the scores `before` and `after`.
+
+        Example:
+            >>> model = model.update("newer.csv", "models/june")
+        """
+        hints, seed = self._hints(locals()), checked(_ranges, {"seed": seed})["seed"]
+        if output:
+            check_export_folder(user_path(output), remedy="Name a new folder.")
+        table = self._read(candles, hints)
+        warn_of_faults(table, self.fault_handling)
+        model = updating.update_and_report(self, table, seed)
+        if output:
+            model.export(output)
+        return model
+
+    @refuses_unknown_options
+    def backtest(
+        self,
+        source: Source | None = None,
+        top: int = 1,
+        cost_bps: float = 0.0,
+        *,
+        short: bool = False,
+        horizon: int | None = None,
+        refit_every: int | None = None,
+        paths: int = 100,
+        seed: int = 0,
+        columns: str | None = None,
+        date_order: str | None = None,
+        decimal: str | None = None,
+        encoding: str | None = None,
+        symbol: str | None = None,
+        timezone: str | None = None,
+        adjust: bool | None = None,
+    ) -> Backtest:
+        """Hold the symbols with the best forecasts, over candles that training has not seen. It promises no profit.
+
+        Args:
+            source: Any that `read_candles` takes. By default, the test split of training.
+            top: The number of symbols to hold, in equal parts. They are traded at the open after each forecast.
+            cost_bps: The cost of a trade, in basis points of its value.
+            short: Whether to sell short as many of the worst too.
+            horizon: The candles that are forecast, and held until the next trade. By default, as in training.
+            refit_every: Update the model with all that has come, whenever this many more candles have.
+            paths, seed: How to sample, as in `forecast`.
+            columns, date_order, decimal, encoding, symbol, timezone, adjust: As in `read_candles`.
+
+        Returns:
+            An object with the `metrics` beside those of equal weights, `positions`, `equity`, `summary` and `figure()`.
+
+        Example:
+            >>> model.backtest("candles.csv", top=2, cost_bps=5).metrics["sharpe"]
+        """
+        options = dict(locals())
+        steps, forecaster, strategy = self._steps(horizon), self._forecaster_for(options), build(Strategy, options)
+        period = self._period(source, options)
+        candles, times = period.candles, period.candles["timestamps"]
+        origins = choosing.unseen_origins(period, self.data, forecaster.scored_history, 1)
+        origins, _ = choosing.by_date(candles, origins, steps, len(origins))
+        warn_of_faults(candles[times >= times.iloc[origins].min()], "The backtest counts it as a gain or a loss.")
+
+        date_numbers = times.iloc[origins].factorize(sort=True)[0]
+        stretches = date_numbers * steps // strategy.refit_every if strategy.refit_every else 0 * date_numbers
+        model, signals = self, []
+        for stretch in np.unique(stretches):
+            rows = origins[stretches == stretch]
+            if stretch:
+                known = candles[times <= times.iloc[rows].min()].reset_index(drop=True)
+                model, _ = updating.updated(model, known, forecaster.sampling.seed)
+            signals.append(forecast_returns(model.forecaster(forecaster.sampling), candles, rows, steps))
+        return run_backtest(candles, pd.concat(signals), strategy, steps)
 
     def describe(self, metrics: dict[str, Any]) -> str:
         return verdict.describe_verdict(metrics)
 
-    def forecaster(self, sampling: Sampling = Sampling()) -> Forecaster:  # noqa: B008 (it is frozen)
-        calibration = self.data.get("calibration")
-        return Forecaster(self.path_sampler(sampling), calibration and Calibration(**calibration))
-
-    def calibrate_and_test(
-        self, held_out: Mapping[str, pd.DataFrame], most_origins: int, after_batch: Callable[[], None]
-    ) -> dict[str, Any]:
-        """Fit the calibration on the validation split, and give the verdict on the test split.
-
-        A module calls this from `finish`. It returns the run's notes, whose `calibration` belongs in the data's record.
-        """
-        log.info("Calibrating the bands on the validation split")
-        forecaster, steps = replace(self.forecaster(), after_batch=after_batch), self.spec.horizon + 1
-        origins = self._spread_origins(held_out["val"], most_origins)
-        forecaster = replace(forecaster, calibration=forecaster.fit_calibration(held_out["val"], origins, steps))
-        notes: dict[str, Any] = {"calibration": asdict(forecaster.calibration)}  # type: ignore[arg-type]
-        if "test" not in held_out:
-            return notes
-        log.info("Walking forward over the test split")
-        try:
-            _, metrics = self._walk_forward(forecaster, held_out["test"], "test", self._steps(None), None, most_origins)
-        except UserError as error:
-            return notes | {"remark": f"There is no verdict on the test split. {error}"}
-        return notes | {"forecasts": metrics, "remark": self.describe(metrics)}
-
-    def past_forecasts_figure(self, candles: pd.DataFrame) -> "Figure":
-        """Draw forecasts from four origins in the candles, beside what came."""
-        from lmtrain.kline.forecast import pictures  # matplotlib is slow to import
-
-        panels, steps = [], self.spec.horizon + 1
-        for row in self._spread_origins(candles, 4):
-            forecast = Forecast(candles, list(self.forecaster().sample_paths(candles, row[None], steps)))
-            table = forecast.table.assign(outcome=candles["close"].to_numpy()[row + 1 : row + 1 + steps])
-            panels.append((candles.iloc[row + 1 - self.spec.lookback : row + 1], table))
-        return pictures.forecasts(panels)
-
-    def _spread_origins(self, candles: pd.DataFrame, count: int) -> np.ndarray:
-        origins = possible_origins(candles, self.spec.lookback, self.spec.horizon + 1)
-        return origins[evenly_spaced(len(origins), count)]
+    def walk_forward(
+        self,
+        forecaster: Forecaster,
+        period: Period,
+        steps: int | None = None,
+        stride: int | None = None,
+        most_origins: int | None = None,
+        rivals: Collection[str] = RIVALS,
+        weights: pd.Series | None = None,
+    ) -> tuple[pd.DataFrame, dict[str, Any]]:
+        """Return the forecasts from the period's unseen origins beside what came, and their scores and verdicts."""
+        steps, candles, history = self._steps(steps), period.candles, forecaster.scored_history
+        by_date = self.is_foreign or BY_DATE in self.data or weights is not None
+        period = period if by_date or period.name == "file" else period.without_borrowing(history)
+        origins = choosing.unseen_origins(period, self.data, history, steps)
+        thin = choosing.by_date if by_date else choosing.by_row
+        origins, stride = thin(candles, origins, stride, most_origins or self.most_origins)
+        table = walk.walk_forward(forecaster, candles, origins, steps, rivals)
+        metrics = verdict.with_verdicts(scores.score_forecasts(table, stride)) | {"split": period.name}
+        if weights is not None:
+            metrics["portfolio"] = portfolio.score_portfolio(forecaster, candles, origins, steps, stride, weights)
+        return table, metrics
 
     def _predict(
         self, candles: Source, horizon: int | None, times: Times | None, options: Mapping[str, Any]
     ) -> Forecast:
         steps, forecaster = self._steps(horizon), self._forecaster_for(options)
+        levels = read_levels(options["quantiles"])
+        if times is not None and options["calendar"]:
+            raise UserError("The times and the calendar both say when the future candles are. Give one of them.")
         table = self._read(candles, self._hints(options))
-        given = None if times is None else read_times(times, table["timestamps"].max())
-        if given is not None:
+        times_after: NextTimes = partial(next_sessions, options["calendar"]) if options["calendar"] else next_times
+        if times is not None:
+            given = read_times(times, table["timestamps"].max())
             if horizon and horizon > len(given):
                 raise UserError(f"The horizon is {horizon}, and {len(given)} times are given. Give one for each step.")
-            steps = self._steps(horizon or len(given))
-            given = given[:steps]
+            steps, times_after = self._steps(horizon or len(given)), lambda _, count: given[:count]
 
-        sizes = table.groupby("symbol", sort=False).size()
-        needed = forecaster.sampler.lookback if options["lookback"] or "lookback" in self.data else MIN_HISTORY
-        if sizes.max() < needed:
-            raise UserError(
-                f"The history is too short: {sizes.max():,} candles, and this model needs {needed}. Give more of it."
-            )
-        if (sizes < needed).any():
-            log.warning(f"Too short for a history of {needed}, so left out: {', '.join(sizes.index[sizes < needed])}")
-        origins = sizes.cumsum()[sizes >= needed].to_numpy() - 1
-        return Forecast(table, list(forecaster.sample_paths(table, origins, steps, given)))
+        origins = _last_candles(table, forecaster.least_history)
+        warn_of_faults(table.groupby("symbol", sort=False).tail(forecaster.lookback), self.fault_handling)
+        weights = options["weights"]
+        shares = None if weights is None else read_weights(weights, table["symbol"].iloc[origins])
+        batches = list(forecaster.forecast(table, origins, steps, times_after))
+        return Forecast(table, batches, forecaster.sampling, levels, shares)
 
-    def _walk_forward(
-        self,
-        forecaster: Forecaster,
-        candles: pd.DataFrame,
-        split: str,
-        steps: int,
-        stride: int | None,
-        most_origins: int = MAX_ORIGINS,
-    ) -> tuple[pd.DataFrame, dict[str, Any]]:
-        origins = self._unseen_origins(candles, split, forecaster.sampler.lookback, steps)
-        stride = stride or math.ceil(len(origins) / most_origins)
-        table = verdict.walk_forward(forecaster, candles, origins[::stride], steps)
-        return table, verdict.score_forecasts(table, stride) | {"split": split}
+    def _period(self, source: Source | None, options: Mapping[str, Any]) -> Period:
+        hints = self._hints(options)
+        if source is not None:
+            return Period.alone("file", self._read(source, hints))
+        split, splits = self._held_out()
+        return splits.with_history(split)
 
     def _steps(self, horizon: int | None) -> int:
         return checked(_ranges, {"horizon": max(1, self.spec.horizon) if horizon is None else horizon})["horizon"]
 
     def _forecaster_for(self, options: Mapping[str, Any]) -> Forecaster:
         sampling = build(Sampling, options)
-        forecaster = self.forecaster(sampling)
-        if not forecaster.calibration:
+        if not self.data.get("calibration"):
             log.warning("This model's bands are not calibrated. Check their coverage with evaluate.")
         elif replace(sampling, paths=Sampling.paths, seed=Sampling.seed) != Sampling():
             log.warning("The bands were calibrated with the default sampling options, and may not hold with these.")
-        return forecaster
+        return self.forecaster(sampling)
 
-    def _read(self, source: Source, hints: Hints) -> pd.DataFrame:
-        candles = read(source, hints).log_and_get_candles().reset_index(drop=True)
-        warn_of_tiny_prices(candles)
-        ours, theirs = self.data.get("period"), usual_period(candles)
-        if ours and theirs and not 0.8 < theirs / ours < 1.25:
-            log.warning(
-                f"These candles are {period_in_words(theirs)} apart, and the model's were {period_in_words(ours)} "
-                "apart. Its forecasts and bands may not carry over."
-            )
-        return candles
 
-    def _unseen_origins(self, candles: pd.DataFrame, split: str, lookback: int, steps: int) -> np.ndarray:
-        if not len(possible := possible_origins(candles, lookback, steps)):
-            raise UserError(
-                f"There are too few candles to evaluate on: {longest_symbol(candles):,} of one symbol, and an origin "
-                f"needs {lookback} of history and {steps} after it. Give more, or lower --horizon or --lookback."
-            )
-        periods = trained = self.data.get("trained_on", [])
-        if split == "val":
-            log.warning(
-                "There is no test split. The validation split chose this model and its bands, and flatters both."
-            )
-        elif "validated_on" in self.data:
-            periods = [*trained, self.data["validated_on"]]
-        origins = possible_origins(
-            candles, lookback, steps, leakage.was_seen(candles, self.data.get("marks", ""), periods)
+def _picture_path(plot: StrPath | None) -> Path | None:
+    return check_picture_name(user_path(plot)) if plot else None
+
+
+def _last_candles(candles: pd.DataFrame, needed: int) -> np.ndarray:
+    """Return the row of each symbol's last candle. Symbols that are too short are left out, and stale ones named."""
+    sizes = candles.groupby("symbol", sort=False).size()
+    if sizes.max() < needed:
+        raise UserError(
+            f"The history is too short: {sizes.max():,} candles, and this model needs {needed}. Give more of it."
         )
-        if not len(origins):
-            raise UserError(
-                "This model, or one that it builds on, was trained or validated on these candles, so no origin is "
-                f"left to evaluate on. Give candles from after {max(last for _, last in periods)}."
-            )
-        if left_out := len(possible) - len(origins):
-            log.warning(f"Left out {left_out:,} of {len(possible):,} origins, which training or validation has seen.")
-        leakage.warn_of_overlap("the scored", candles["timestamps"].iloc[origins], trained)
-        return origins
+    if (sizes < needed).any():
+        log.warning(f"Too short for a history of {needed}, so left out: {', '.join(sizes.index[sizes < needed])}")
+    origins = sizes.cumsum()[sizes >= needed].to_numpy() - 1
+    if len(stale := candles.iloc[origins[find_stale(candles, origins)]]):
+        names = ", ".join(f"{row.symbol} ({row.timestamps})" for row in stale.head(8).itertuples())
+        more = f" and {len(stale) - 8:,} more" if len(stale) > 8 else ""
+        log.warning(
+            f"The last candle of {names}{more} is older than the others', at {candles['timestamps'].max()}. "
+            "Such a forecast starts from that old close, and is marked as stale."
+        )
+    return origins

@@ -17,12 +17,10 @@ from lmtrain.kline.windows import WindowSpec, make_valid, unscale
 from lmtrain.nn.fork import Fork
 from lmtrain.nn.sampling import sample
 
-_BATCH_NUMBERS = 2**16  # origins times paths times the predictor's width
-
 
 @dataclass(frozen=True)
 class KronosSampler:
-    """The `PathSampler` of a Kronos predictor and its tokenizer."""
+    """Samples uncalibrated paths from a Kronos predictor and its tokenizer."""
 
     predictor: KlinePredictor
     tokenizer: KlineTokenizer
@@ -30,13 +28,9 @@ class KronosSampler:
     spec: WindowSpec
     context: int  # the most tokens that either network sees
     rescale_every: int  # the most steps under one scaling
-    lookback: int
-
-    @property
-    def origins_at_once(self) -> int:
-        return max(1, _BATCH_NUMBERS // (self.sampling.paths * max(64, self.predictor.config.width)))
 
     def sample(self, history_BTC: np.ndarray, times_BT: np.ndarray) -> np.ndarray:
+        """Return valid candles (B, P, S, C) in real prices, which continue each history from its last close."""
         length = history_BTC.shape[1]
         noise = self.sampling.noise(times_BT[:, length - 1], times_BT.shape[1] - length, 2)
         return self._paths(history_BTC, fields(times_BT), noise)

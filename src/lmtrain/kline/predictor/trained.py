@@ -1,8 +1,15 @@
 """A trained Kronos predictor: what `lmtrain.load` returns for one."""
 
 import logging
+from collections.abc import Callable
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
 
 from lmtrain.core.card import CARD_FILE
 from lmtrain.core.settings import build
@@ -10,22 +17,29 @@ from lmtrain.core.stored import RECORD_FILE, read_versioned
 from lmtrain.core.weights import load_weights, weights_fingerprint
 from lmtrain.errors import UserError
 from lmtrain.kline import leakage
+from lmtrain.kline.forecast.distributions import LEAST_DRIFT
 from lmtrain.kline.forecast.forecaster import Sampling
-from lmtrain.kline.forecast.trained import MIN_HISTORY, ForecastModel
+from lmtrain.kline.forecast.learning import Lessons
+from lmtrain.kline.forecast.origins import possible_origins, spread
+from lmtrain.kline.forecast.trained import ForecastModel
+from lmtrain.kline.predictor.calibration import Calibration
+from lmtrain.kline.predictor.forecaster import KronosForecaster
 from lmtrain.kline.predictor.network import KlinePredictor
 from lmtrain.kline.predictor.sampler import KronosSampler
 from lmtrain.kline.predictor_config import PredictorConfig
+from lmtrain.kline.splits import Period, Splits
 from lmtrain.kline.tokenizer.network import KlineTokenizer
-from lmtrain.kline.tokenizer.trained import TrainedTokenizer
+from lmtrain.kline.tokenizer.trained import TrainedTokenizer, token_features
+from lmtrain.kline.windows import DatedWindows, Windows, trailing_windows
 
 log = logging.getLogger(__name__)
 
 TOKENIZER_FOLDER = "tokenizer"
-_UPSTREAM_LOOKBACK, _UPSTREAM_CONTEXT = 400, 512  # for a folder that does not say
+_UPSTREAM_LOOKBACK, _UPSTREAM_CONTEXT, _MIN_HISTORY = 400, 512, 16  # for a folder that does not say
 
 
 class TrainedPredictor(ForecastModel):
-    """A Kronos predictor with its tokenizer. Its verbs are `forecast`, `predict` and `evaluate`."""
+    """A Kronos predictor with its tokenizer. It has the verbs of the forecaster."""
 
     kind = PredictorConfig.kind
     network: KlinePredictor
@@ -95,9 +109,57 @@ class TrainedPredictor(ForecastModel):
     def has_other_tokenizer(self, than: KlineTokenizer) -> bool:
         return bool(self._tokenizer) and weights_fingerprint(self.tokenizer.network) != weights_fingerprint(than)
 
-    def path_sampler(self, sampling: Sampling) -> KronosSampler:
-        spec, is_ours = self.spec, "lookback" in self.data
+    def forecaster(self, sampling: Sampling = Sampling()) -> KronosForecaster:  # noqa: B008 (it is frozen)
+        spec, is_ours, stored = self.spec, "lookback" in self.data, self.data.get("calibration")
         lookback = sampling.lookback or (spec.lookback if is_ours else _UPSTREAM_LOOKBACK)
         context = sampling.context or (spec.length if is_ours else _UPSTREAM_CONTEXT)
-        rescale_every = min(spec.horizon + 1 if is_ours else max(context - lookback, MIN_HISTORY), context - 2)
-        return KronosSampler(self.network, self.tokenizer.network, sampling, spec, context, rescale_every, lookback)
+        rescale_every = min(spec.horizon + 1 if is_ours else max(context - lookback, _MIN_HISTORY), context - 2)
+        sampler = KronosSampler(self.network, self.tokenizer.network, sampling, spec, context, rescale_every)
+        least = lookback if sampling.lookback or is_ours else _MIN_HISTORY
+        return KronosForecaster(sampler, Calibration(**stored) if stored else None, lookback, least)
+
+    def calibration_origins(self, period: Period) -> np.ndarray:
+        """Return those that have their history in the validation split too, or anywhere in an update's file."""
+        period = period.without_borrowing(self.spec.lookback) if period.name == "val" else period
+        return possible_origins(period.candles, self.forecaster().lookback, self.spec.horizon + 1, period.is_history)
+
+    def fit_calibration(self, splits: Splits, most_origins: int, after_batch: Callable[[], None]) -> dict[str, Any]:
+        return asdict(Calibration.fit(*self._evidence(splits.with_history("val"), most_origins, after_batch)))
+
+    def refit_calibration(self, period: Period, weight: float) -> dict[str, Any]:
+        evidence, old = self._evidence(period, self.most_origins // 2, lambda: None), self.forecaster().calibration
+        if old is None:  # the model has just learnt these candles, so they cannot vouch for a drift
+            return asdict(replace(Calibration.fit(*evidence), drift=LEAST_DRIFT).refit(*evidence))
+        new_S = np.array(old.refit(*evidence).widths)
+        widths_S = weight * new_S + (1 - weight) * np.take(old.widths, np.arange(len(new_S)), mode="clip")
+        return asdict(replace(old, widths=widths_S.round(4).tolist()))
+
+    def lessons(self, candles: pd.DataFrame) -> Lessons:
+        spec, tokenizer = self.spec, self.tokenizer.network
+        windows = DatedWindows.of(Windows.over(candles, spec), candles["timestamps"])
+
+        def loss(indices: np.ndarray) -> Tensor:
+            return self.network.losses(token_rows(tokenizer, *windows[indices]), spec.horizon + 1)["loss"]
+
+        return Lessons(
+            windows.windows.starts + spec.length - 1, loss, spec.length, rate=0.02 / self.network.config.width
+        )
+
+    @torch.inference_mode()
+    def features_of(self, candles: pd.DataFrame) -> dict[str, np.ndarray]:
+        parts = []
+        for batch in trailing_windows(candles, self.spec):
+            tokens_BT7 = token_rows(self.tokenizer.network, *batch)
+            parts.append((tokens_BT7[:, -1, :2].clone(), self.network.hidden(tokens_BT7)[:, -1].clone()))
+        return token_features(*(torch.cat(part)[: len(candles)] for part in zip(*parts, strict=True)))
+
+    def _evidence(self, period: Period, most_origins: int, after_batch: Callable[[], None]) -> list[np.ndarray]:
+        forecaster = self.forecaster()
+        forecaster.calibration, forecaster.after_batch = None, after_batch
+        origins = spread(self.calibration_origins(period), most_origins)
+        return forecaster.evidence(period.candles, origins, self.spec.horizon + 1)
+
+
+def token_rows(tokenizer: KlineTokenizer, x_BTC: Tensor, calendar_BT5: Tensor) -> Tensor:
+    """Return what the predictor reads of scaled windows: each candle's two tokens and its calendar."""
+    return torch.cat([torch.stack(tokenizer.encode(x_BTC), -1), calendar_BT5.long()], -1)

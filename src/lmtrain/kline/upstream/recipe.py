@@ -16,13 +16,13 @@ from lmtrain.core.settings import (
     Positive,
     Share,
     ShareBelowOne,
+    build,
     checked,
     flatten,
     parameters,
-    suggestion,
 )
 from lmtrain.core.stored import BEST_MODEL
-from lmtrain.errors import UserError
+from lmtrain.errors import UserError, suggestion
 from lmtrain.files.paths import user_path
 from lmtrain.kline.candles import Hints, read
 from lmtrain.kline.splits import longest_symbol
@@ -144,7 +144,7 @@ class KronosYaml:
             runs["kline_predictor_classic"] = self.predictor_settings(after_tokenizer=bool(runs))
         if not runs:
             return {}
-        hints = Hints(**{name: typed[f"data.{name}"] for name in parameters(Hints) if f"data.{name}" in typed})
+        hints = build(Hints, {name.removeprefix("data."): text for name, text in typed.items() if name[:5] == "data."})
         candles = read(typed.get("data.path", str(self.data.data_path)), hints).candles
         shared = self.shared_settings(longest_symbol(candles))
         return {experiment: shared | settings for experiment, settings in runs.items()}

@@ -1,7 +1,6 @@
 """The folder that keeps prepared text between runs."""
 
 import logging
-import os
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -12,7 +11,7 @@ from filelock import FileLock, Timeout
 from lmtrain.core.stored import FORMAT_VERSION
 from lmtrain.errors import UserError, as_user_error
 from lmtrain.files.digests import digest
-from lmtrain.files.paths import user_path
+from lmtrain.files.paths import cache_folder, user_path
 from lmtrain.files.writing import read_json, write_json
 
 log = logging.getLogger(__name__)
@@ -23,7 +22,7 @@ _INDEX = "index.json"
 def cached(root: str | None, inputs: Any, build: Callable[[Path], dict[str, Any]]) -> tuple[Path, dict[str, Any]]:
     """Return the folder that `build` fills for these inputs, and the notes that it gave. Only one process builds."""
     key = digest([FORMAT_VERSION, inputs], 20)
-    folder = user_path(root or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "lmtrain")).absolute() / key
+    folder = user_path(root or cache_folder()).absolute() / key
     if not _is_whole(folder):
         with as_user_error(f"Cannot write the token cache in {folder.parent}", "Set another data.cache_dir.", OSError):
             folder.parent.mkdir(parents=True, exist_ok=True)

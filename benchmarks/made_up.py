@@ -1,0 +1,31 @@
+"""Made-up markets whose truth is known."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+AMPLITUDE, NOISE, PERIOD = 5.0, 0.5, 23.7
+
+
+def planted_cycle(path: Path, rows: int = 6000) -> Path:
+    rng = np.random.default_rng(0)
+    prices = 100 + AMPLITUDE * np.sin(2 * np.pi * np.arange(rows + 1) / PERIOD) + rng.normal(0, NOISE, rows + 1)
+    open_, close = prices[:-1], prices[1:]
+    high, low = (
+        edge(open_, close) + sign * rng.uniform(0, NOISE, rows) for edge, sign in ((np.maximum, 1), (np.minimum, -1))
+    )
+    times, volume = pd.date_range("2020-01-01", periods=rows, freq="h"), rng.lognormal(8, 0.4, rows)
+    table = {"timestamps": times, "open": open_, "high": high, "low": low, "close": close, "volume": volume}
+    pd.DataFrame(table).to_csv(path, index=False)
+    return path
+
+
+def random_walks(path: Path, rows: int, symbols: int = 1, seed: int = 0, period: str = "h") -> Path:
+    """Independent walks of constant volatility, with twelve ticks in a candle."""
+    rng, times = np.random.default_rng(seed), pd.date_range("2015-01-01", periods=rows, freq=period)
+    ticks = 100 * np.exp(rng.normal(0, 0.002, (symbols, 12 * rows)).cumsum(1)).reshape(-1, 12)
+    labels = {"symbol": np.repeat([f"S{number}" for number in range(symbols)], rows), "time": np.tile(times, symbols)}
+    prices = {"open": ticks[:, 0], "high": ticks.max(1), "low": ticks.min(1), "close": ticks[:, -1]}
+    pd.DataFrame(labels | prices | {"volume": rng.lognormal(8, 0.4, len(ticks))}).round(4).to_csv(path, index=False)
+    return path

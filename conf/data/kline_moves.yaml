@@ -1,0 +1,21 @@
+_target_: lmtrain.kline.forecaster_data.ForecasterData
+path: null # null: the sample of five US stocks
+val_path: null
+test_path: null
+columns: null # this and the next four say how to read an ambiguous file; a refusal names the one that it needs
+date_order: null # dmy, mdy or ymd
+decimal: null # point or comma
+encoding: null
+symbol: null # of files that name none
+timezone: null # for times with an offset; null: UTC
+adjust: false # whether to scale all prices by an Adj Close column
+val_ratio: 0.15
+test_ratio: 0.15
+val_start: null # a cut date, in place of the ratio
+test_start: null
+lookback: 1024 # the candles that give a symbol's usual volatility
+context: 128 # the latest of them, which the network reads one by one
+horizon: 10
+batch_size: 8
+val_limit: 128 # windows in each validation during training
+workers: 0

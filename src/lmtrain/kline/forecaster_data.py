@@ -1,0 +1,82 @@
+"""The LightningDataModule for the forecaster."""
+
+from collections.abc import Mapping
+from typing import Annotated
+
+from pydantic import Field
+
+from lmtrain.core.data import Examples
+from lmtrain.core.settings import Count, Natural, ShareBelowOne
+from lmtrain.errors import UserError
+from lmtrain.kline.data import CandleData
+from lmtrain.kline.forecast.moves import warn_of_faults
+from lmtrain.kline.forecaster.inputs import MoveWindows, Spans, check_prices
+from lmtrain.kline.forecaster.trained import TrainedForecaster
+from lmtrain.kline.splits import longest_symbol
+
+_LEAST_CONTEXT = 8
+_SCORED_WINDOWS = 1000
+
+
+class ForecasterData(CandleData):
+    """Windows of moves, split by time. A held-out origin takes its history from the splits before it.
+
+    Its arguments are the `data.` settings of docs/forecasts.md and docs/candles.md.
+    """
+
+    def __init__(
+        self,
+        path: str | None = None,
+        val_path: str | None = None,
+        test_path: str | None = None,
+        lookback: Annotated[Count, Field(ge=4, le=8192)] = 1024,
+        context: Annotated[Count, Field(ge=4, le=1024)] = 128,
+        horizon: Annotated[Count, Field(le=1000)] = 10,
+        val_ratio: ShareBelowOne = 0.15,
+        test_ratio: ShareBelowOne = 0.15,
+        val_start: str | None = None,
+        test_start: str | None = None,
+        batch_size: Count = 8,
+        val_limit: Count = 128,
+        workers: Natural = 0,
+        seed: int = 0,
+        columns: str | None = None,
+        date_order: str | None = None,
+        decimal: str | None = None,
+        encoding: str | None = None,
+        symbol: str | None = None,
+        timezone: str | None = None,
+        adjust: bool = False,
+    ) -> None:
+        super().__init__(batch_size, 32, val_limit, workers, seed)
+        self.candles = self._read_splits(locals())
+        # A short file gets a shorter context, which leaves it some windows to learn from.
+        fitting = max(_LEAST_CONTEXT, (longest_symbol(self.candles.candles["train"]) - horizon) // 2)
+        spans = Spans(lookback, min(context, lookback, fitting), horizon, self._record["period"])
+        self._record |= {"lookback": lookback, "context": spans.context, "horizon": horizon}
+        self.windows = {name: self._windows(name, spans) for name in self.candles.candles}
+        for name, windows in self.windows.items():
+            self._describe_split(
+                name, self.candles.candles[name], len(windows), spans.context + horizon, name == "train"
+            )
+        warn_of_faults(self.candles.with_history([*self.windows][-1]).candles, TrainedForecaster.fault_handling)
+
+    @property
+    def splits(self) -> Mapping[str, Examples]:
+        return self.windows
+
+    def _windows(self, name: str, spans: Spans) -> MoveWindows:
+        period = self.candles.with_history(name)
+        check_prices(period.candles)
+        is_long_enough = longest_symbol(period.candles[~period.is_history]) > spans.horizon
+        windows = (
+            MoveWindows.over(period, spans, None if name == "train" else _SCORED_WINDOWS) if is_long_enough else None
+        )
+        if not windows:
+            need = f"an origin needs {spans.context} of history and {spans.horizon} after it"
+            raise self.candles.too_short_error(name, need, "lower data.horizon")
+        if not windows.is_origin_N[windows.ends - spans.horizon].any():
+            raise UserError(
+                f"The prices of the {name} split never move, so there is nothing to forecast. Check the file."
+            )
+        return windows

@@ -1,0 +1,44 @@
+"""The LightningModule that trains the forecaster."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from lmtrain.core.module import MeanLosses
+from lmtrain.core.optim import OptimizerFactory
+from lmtrain.core.schedules import ScheduleFactory
+from lmtrain.kline.forecast_module import ForecastModule
+from lmtrain.kline.forecaster.network import KlineForecaster
+from lmtrain.kline.forecaster.trained import DRIFT_WEIGHT, TrainedForecaster
+from lmtrain.kline.forecaster_config import ForecasterConfig
+from lmtrain.kline.forecaster_data import ForecasterData
+
+_SEASON_PRIOR = 20  # candles' worth of belief that a time of day is like any other
+_ORIGINS_A_WINDOW = 16  # the final walk forward has this many for each window of `data.val_limit`
+
+
+class ForecasterModule(ForecastModule):
+    """Trains the forecaster, then calibrates it and compares it with its rivals."""
+
+    baseline = "the context's mean size and no drift"
+    network: KlineForecaster
+    data: ForecasterData
+
+    def __init__(
+        self, config: ForecasterConfig, optimizer: OptimizerFactory, schedule: ScheduleFactory, seed: int = 0
+    ) -> None:
+        super().__init__(KlineForecaster(config), MeanLosses(), optimizer, schedule, seed)
+
+    def losses(self, batch: tuple[Tensor, ...]) -> dict[str, Tensor]:
+        losses = self.network.losses(batch, DRIFT_WEIGHT)
+        prior = _SEASON_PRIOR / len(self.data.splits["train"]) * self.network.seasons.square().sum()
+        return losses | {"loss": losses["loss"] + prior}
+
+    def score(self, batch: tuple[Tensor, ...]) -> None:
+        self.metric.update(self.network.losses(batch, DRIFT_WEIGHT), len(batch[0]))
+
+    def trained_model(self) -> TrainedForecaster:
+        return TrainedForecaster(self.network, self.data_record())
+
+    def finish(self, stop_if_asked: Callable[[], None]) -> None:
+        self.calibrate_and_test(self.data.candles, _ORIGINS_A_WINDOW * self.data.val_limit, stop_if_asked)
