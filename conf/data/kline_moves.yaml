@@ -16,6 +16,6 @@ test_start: null
 lookback: 1024 # the candles that give a symbol's usual volatility
 context: 128 # the latest of them, which the network reads one by one
 horizon: 10
-batch_size: 8
+batch_size: 16
 val_limit: 128 # windows in each validation during training
 workers: 0

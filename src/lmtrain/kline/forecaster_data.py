@@ -36,7 +36,7 @@ class ForecasterData(CandleData):
         test_ratio: ShareBelowOne = 0.15,
         val_start: str | None = None,
         test_start: str | None = None,
-        batch_size: Count = 8,
+        batch_size: Count = 16,
         val_limit: Count = 128,
         workers: Natural = 0,
         seed: int = 0,

@@ -31,7 +31,7 @@ class ForecasterModule(ForecastModule):
 
     def losses(self, batch: tuple[Tensor, ...]) -> dict[str, Tensor]:
         losses = self.network.losses(batch, DRIFT_WEIGHT)
-        prior = _SEASON_PRIOR / len(self.data.splits["train"]) * self.network.seasons.square().sum()
+        prior = _SEASON_PRIOR / len(self.data.splits["train"]) * self.network.log_seasons.square().sum()
         return losses | {"loss": losses["loss"] + prior}
 
     def score(self, batch: tuple[Tensor, ...]) -> None:

@@ -23,6 +23,7 @@ _HALF_LIVES = (0.01, 1, 3, 8, 24, 72, 1e4)  # of the moving averages, in candles
 _RECENT = 5  # the one of them that the others are measured against
 _DECAYS = (torch.inf, 1, 4, 16)  # the log size ahead is a sum of curves that fade over so many steps
 _FEATURES = 24
+_SEASON_SPEED = 4  # times the other weights' rate, so that the seasons are learnt before a small file is overfitted
 _TINY = 1e-12
 
 
@@ -40,23 +41,23 @@ class Outlook(NamedTuple):
 class KlineForecaster(nn.Module):
     def __init__(self, config: ForecasterConfig) -> None:
         super().__init__()
-        self.config, width, outputs = config, config.width, len(_DECAYS) + MAX_DRIFT_STEPS
-        self.seasons = nn.Parameter(torch.zeros(sum(SEASONS.values())))  # log factors on a candle's size
+        self.config, width = config, config.width
+        self.seasons = nn.Parameter(torch.zeros(sum(SEASONS.values())))
         self.embed = nn.Linear(_FEATURES, width)
         dropouts = {"residual_dropout": config.dropout, "ff_dropout": config.dropout}
         self.transformer = Stack(Block(width, config.heads, 2 * width, **dropouts) for _ in range(config.layers))  # type: ignore[arg-type]
         self.norm = RMSNorm(width)
-        self.head = nn.Linear(width, outputs)
-        self.shortcut = nn.Linear(_FEATURES, outputs)
+        self.size_head = nn.Linear(_FEATURES + width, len(_DECAYS))
+        self.drift_head = nn.Linear(_FEATURES + width, MAX_DRIFT_STEPS)
         self._initialise()
 
     @torch.no_grad()
     def _initialise(self) -> None:
         """Start as a mean of the moving averages, in which the short ones count for the near steps alone."""
-        for weight in (*self.head.parameters(), *self.shortcut.parameters()):
+        for weight in (*self.size_head.parameters(), *self.drift_head.parameters()):
             weight.zero_()
-        self.shortcut.weight[0, :8] = torch.tensor([0, 0.05, 0.1, 0.2, 0.2, 0, 0.3, 0.1])
-        self.shortcut.weight[2, :8] = torch.tensor([0.05, 0.1, 0.1, 0.05, 0, 0, -0.3, 0])
+        self.size_head.weight[0, :8] = torch.tensor([0, 0.05, 0.1, 0.2, 0.2, 0, 0.3, 0.1])
+        self.size_head.weight[2, :8] = torch.tensor([0.05, 0.1, 0.1, 0.05, 0, 0, -0.3, 0])
 
     def forward(self, inputs: Inputs, steps: int, last: int | None = None) -> Outlook:
         """Look `steps` ahead from each of the `last` candles, or from all. The seasons reach that much further."""
@@ -67,17 +68,22 @@ class KlineForecaster(nn.Module):
             x_BTF, recent_BT1 = _features(Inputs(*(part[:, :length] for part in inputs)), seasons_BU[:, :length].exp())
         h_BLD = self.norm(self.transformer(self.embed(x_BTF), self.config.width // self.config.heads))[:, kept]
         with torch.autocast(device.type, enabled=False):
-            y = self.head(h_BLD.float()) + self.shortcut(x_BTF[:, kept])
-            weights, drifts = y.split([len(_DECAYS), MAX_DRIFT_STEPS], -1)
-            curves = (-torch.arange(steps, device=device) / y.new_tensor(_DECAYS)[:, None]).exp()
+            read = torch.cat([x_BTF[:, kept], h_BLD.float()], -1)
+            # If the drift trained the Transformer, it would learn a small file's returns by heart and spoil the sizes.
+            weights, drifts = self.size_head(read), self.drift_head(read.detach())
+            curves = (-torch.arange(steps, device=device) / read.new_tensor(_DECAYS)[:, None]).exp()
             log_sizes = recent_BT1[:, kept].log() + weights @ curves + seasons_BU[:, 1:].unfold(1, steps, 1)[:, kept]
         return Outlook(log_sizes, F.pad(drifts, (0, steps - MAX_DRIFT_STEPS)), h_BLD)
+
+    @property
+    def log_seasons(self) -> Tensor:
+        return _SEASON_SPEED * self.seasons
 
     def seasonal_factors(self, seasons_BU6: Tensor) -> Tensor:
         """Return the log of the factor by which each candle's time changes its size."""
         starts = torch.tensor(np.cumsum([0, *SEASONS.values()])[:-1], device=seasons_BU6.device)
         # Unlike indexing, an embedding sums its gradient in one order on any number of threads.
-        return F.embedding(seasons_BU6 + starts, self.seasons[:, None]).sum((-1, -2))
+        return F.embedding(seasons_BU6 + starts, self.log_seasons[:, None]).sum((-1, -2))
 
     def compare(self, windows: Inputs, context: int) -> tuple[Outlook, Tensor, Tensor]:
         """Return the outlook from each candle of the context, and the real sizes and scaled returns that followed."""
