@@ -27,16 +27,14 @@ def default_run(out: Path, path: Path | None, *overrides: str) -> tuple[Path, di
     return run, train(run, "experiment=kline_forecaster", *([f"data.path={path}"] if path else []), *overrides)
 
 
-def market(out: Path, path: Path | None, with_chronos: bool) -> float:
+def market(out: Path, path: Path | None, run: Path, results: dict, with_chronos: bool) -> float:
     """Report on one file, or on the sample stocks, and return the pinball loss over HAR's."""
-    run, results = default_run(out, path)
     model, metrics, name = lmtrain.load(run), results["forecasts"], run.name
     print(f"\n{results['remark']}")
     report(f"{name}: whole process, seconds", results["seconds"], 180)
     report(f"{name}: peak memory, GB", results["gigabytes"], 1.5)
     report(f"{name}: pinball / HAR's", metrics["rivals"]["har"]["pinball_ratio"], 1.005)
     report(f"{name}: pinball / GARCH's", metrics["rivals"]["garch"]["pinball_ratio"], 1)
-    print(f"  {metrics['rivals']}")
     report(f"{name}: coverage of the 90% band", metrics["coverage"], 0.87, at_least=True)
     report(f"{name}: coverage of the 90% band", metrics["coverage"], 0.93)
 
@@ -118,7 +116,9 @@ def main() -> None:
     arguments.out.mkdir(parents=True)
     if arguments.only != "made_up":
         usual = [*(arguments.data / f"{name}.csv" for name in ("xauusd_1h", "btcusdt_1m", "fx_daily")), None]
-        ratios = [market(arguments.out, path, not arguments.no_chronos) for path in arguments.files or usual]
+        # All runs come first, because a child's peak memory starts from its parent's, which Chronos-2 swells.
+        runs = {path: default_run(arguments.out, path) for path in arguments.files or usual}
+        ratios = [market(arguments.out, path, *run, not arguments.no_chronos) for path, run in runs.items()]
         report("on average: pinball / HAR's", np.mean(ratios), 1)
     if arguments.only != "markets":
         made_up(arguments.out)

@@ -27,5 +27,7 @@ def random_walks(path: Path, rows: int, symbols: int = 1, seed: int = 0, period:
     ticks = 100 * np.exp(rng.normal(0, 0.002, (symbols, 12 * rows)).cumsum(1)).reshape(-1, 12)
     labels = {"symbol": np.repeat([f"S{number}" for number in range(symbols)], rows), "time": np.tile(times, symbols)}
     prices = {"open": ticks[:, 0], "high": ticks.max(1), "low": ticks.min(1), "close": ticks[:, -1]}
-    pd.DataFrame(labels | prices | {"volume": rng.lognormal(8, 0.4, len(ticks))}).round(4).to_csv(path, index=False)
+    pd.DataFrame(labels | prices | {"volume": rng.lognormal(8, 0.4, len(ticks))}).to_csv(
+        path, index=False, float_format="%.4f"
+    )
     return path

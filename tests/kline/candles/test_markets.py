@@ -87,5 +87,9 @@ def test_a_daily_index_keeps_its_dates_in_any_zone(zone):
 
 
 @pytest.mark.parametrize("header", ["Date,Close", "DATE,Price", "timestamps,Adj Close"])
-def test_closes_alone_are_flat_candles(header):
-    assert read(f"{header}\n2024-01-02,10.5\n2024-01-03,11\n")[PRICES].to_numpy().tolist() == [[10.5] * 4, [11] * 4]
+@pytest.mark.parametrize("date", ["2024-01-0{}", "{} Jan 2024"])
+def test_closes_alone_are_flat_candles(header, date):
+    assert read(f"{header}\n{date.format(2)},10.5\n{date.format(3)},11\n")[PRICES].to_numpy().tolist() == [
+        [10.5] * 4,
+        [11] * 4,
+    ]

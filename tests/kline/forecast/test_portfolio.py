@@ -70,6 +70,7 @@ def test_weights_come_back_however_they_are_saved(seed):
         ("EURUSD,0.5\nEURUSD,0.5", "row 2.*comes twice"),
         ("symbol,weight\nEURUSD,half", "row 2.*is not a weight"),
         ("EURUSD,60\nGBPUSD,40", "come to 100 times the capital"),
+        ("symbol,weight", "Give a row for each symbol"),
         ("a,b,c\n1,2,3", "no columns named symbol and weight"),
     ],
 )

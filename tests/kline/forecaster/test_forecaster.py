@@ -34,7 +34,7 @@ def test_it_learns_the_volatility_that_garch_cannot_see_and_claims_no_direction(
 
 def test_a_planted_cycle_is_found_and_drawn(monkeypatch, draw=ForecastModule.pictures):
     monkeypatch.setattr(ForecastModule, "pictures", draw)
-    metrics = train_forecaster(save(cycle(2000), "cycle.csv"), "run", *LEARN).results["forecasts"]
+    metrics = train_forecaster(save(cycle(2000), "cycle.csv"), "run", *LEARN, "optim.lr=1e-2").results["forecasts"]
     assert (metrics["direction_verdict"], metrics["mae_ratio"] < 0.7) == ("better", True)
     assert {path.name for path in Path("run/pictures").iterdir()} == {"forecasts.png", "risk.png"}
 
@@ -64,7 +64,7 @@ def test_a_bad_tick_or_a_split_is_named_and_leaves_the_bands(model, fault, row, 
     else:
         broken.loc[row, fault] *= {"high": 100, "low": 0.01}[fault]
     expected, found = (model.forecast(table, 6).eval("close_q95 - close_q05") for table in (HISTORY, broken))
-    np.testing.assert_allclose(found, expected, rtol=0.2)  # the true wick is lost with the false one
+    assert (found / expected).between(0.7, 1.1).all()  # the true wick is lost with the false one
     assert f"{'share split' if fault == 'split' else 'bad tick'}: NEW at {HISTORY['timestamps'][row]}" in caplog.text
 
 

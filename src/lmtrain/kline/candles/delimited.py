@@ -37,8 +37,7 @@ class TextSheet(Sheet):
         self.name, self._file, self._decimal = name, file, decimal
         self._encoding = encoding or self._detect_encoding()
         head = list(islice(self._lines(), HEAD_ROWS))
-        sample = [line[:2000].strip() for line in head[-20:]]
-        self.separator = guess_delimiter(sample, _SEPARATORS, _count_numbers, line_by_line=True)
+        self.separator = _find_separator([line[:2000].strip() for line in head[-20:]])
         form = f"{self._encoding.replace('_', '-')} text, with {_SEPARATORS[self.separator]}"
         super().__init__(name, form, [row for _, row in self._rows(head)])
         self._is_a_row_a_line = len(self.head) == len(head)
@@ -161,6 +160,14 @@ class _Unclosed(io.RawIOBase):
 
     def read(self, size: int = -1) -> bytes:
         return self._file.read(size)
+
+
+def _find_separator(lines: list[str]) -> str:
+    """Spaces must give a whole candle to beat another separator, as `4 Dec 2012,1.31` has more numbers by spaces."""
+    others = [separator for separator in _SEPARATORS if separator != " "]
+    has_candle = any(_numbers_in_lines([line], " ") >= 4 for line in lines)
+    candidates = _SEPARATORS if has_candle or not any(_numbers_in_lines(lines, one) for one in others) else others
+    return guess_delimiter(lines, candidates, _count_numbers, line_by_line=True)
 
 
 def _count_numbers(rows: Iterable[list[str]]) -> int:

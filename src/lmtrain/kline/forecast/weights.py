@@ -49,7 +49,7 @@ def _two_columns(sheet: Sheet) -> Table:
         filled = [col for col, cell in enumerate(row) if cell]
         symbols = [col for col in filled if role_of(row[col]) == "symbol"]
         weights = [col for col in filled if "weight" in row[col].lower()]
-        if symbols and len(weights) == 1:
+        if symbols and len(weights) == 1 and sheet.head[number + 1 :]:
             return sheet.table(number + 1, row, [symbols[0], weights[0]], [])
         if len(filled) == 2 and _share(row[filled[1]]) is not None:
             return sheet.table(number, [""] * len(row), filled, [])

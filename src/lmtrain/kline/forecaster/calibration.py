@@ -16,7 +16,7 @@ _NORMAL_KNOTS = normal_quantiles(KNOTS)
 
 _SURE = 3.0  # standard errors, from which a drift starts to count. The same candles chose the checkpoint.
 _BLOCKS = 32
-_SKEW_PRIOR, _TAIL_PRIOR = 300, 30  # the independent outcomes at which a skew, or the tails, are half believed
+_SKEW_PRIOR, _TAIL_PRIOR = 3000, 30  # the independent outcomes at which a skew, or the tails, are half believed
 
 
 class Errors(NamedTuple):
