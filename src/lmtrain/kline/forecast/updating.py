@@ -22,7 +22,6 @@ Model = TypeVar("Model", bound="ForecastModel")
 
 MIN_CALIBRATED = 200  # origins. Neighbours share most of their outcomes, so fewer give bands that are mostly luck.
 _OLD_CALIBRATION = 2000  # the origins that it counts for, beside the new ones
-_MOST_SCORED = 512
 _REPORTED = ("pinball", "crps_ratio", "mae_ratio", "coverage", "breach_05", "risk_ratio", "best_rival")
 
 
@@ -83,7 +82,7 @@ def _rehearse(model: "ForecastModel", candles: pd.DataFrame, seed: int) -> dict[
     period, report = Period("file", candles, np.logical_or(is_earlier, is_seen)), {}
     for name, one in (("before", model), ("after", rehearsed)):
         # HAR is the stronger rival, and GARCH would take longer than the update.
-        _, metrics = one.walk_forward(one.forecaster(), period, most_origins=_MOST_SCORED, rivals=["har"])
+        _, metrics = one.walk_forward(one.forecaster(), period, most_origins=one.most_origins // 4, rivals=["har"])
         report[name] = {key: metrics[key] for key in _REPORTED}
     return report | {"scored_from": str(cut), "origins": metrics["origins"]}
 
