@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 import pandas as pd
 
+from lmtrain.core.batches import evenly_spaced
 from lmtrain.errors import UserError
 from lmtrain.kline import leakage
 from lmtrain.kline.forecast.learning import learn
@@ -22,6 +23,7 @@ Model = TypeVar("Model", bound="ForecastModel")
 
 MIN_CALIBRATED = 200  # origins. Neighbours share most of their outcomes, so fewer give bands that are mostly luck.
 _OLD_CALIBRATION = 2000  # the origins that it counts for, beside the new ones
+_MOST_SYMBOLS = 24  # that a rehearsal is scored on, as each takes a fit of HAR
 _REPORTED = ("pinball", "crps_ratio", "mae_ratio", "coverage", "breach_05", "risk_ratio", "best_rival")
 
 
@@ -79,7 +81,10 @@ def _rehearse(model: "ForecastModel", candles: pd.DataFrame, seed: int) -> dict[
         rehearsed, _ = updated(model, candles[is_earlier].reset_index(drop=True), seed)
     except UserError:  # too few candles come before the cut
         return unscored
-    period, report = Period("file", candles, np.logical_or(is_earlier, is_seen)), {}
+    symbols = candles["symbol"][times.index[times >= cut]].unique()
+    is_scored = candles["symbol"].isin(symbols[evenly_spaced(len(symbols), _MOST_SYMBOLS)]).to_numpy()
+    is_history = np.logical_or(is_earlier, is_seen)[is_scored]
+    period, report = Period("file", candles[is_scored].reset_index(drop=True), is_history), {}
     for name, one in (("before", model), ("after", rehearsed)):
         # HAR is the stronger rival, and GARCH would take longer than the update.
         _, metrics = one.walk_forward(one.forecaster(), period, most_origins=one.most_origins // 4, rivals=["har"])
