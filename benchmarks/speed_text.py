@@ -138,7 +138,7 @@ def training_tokens(data: Path, peers: Path, out: Path, steps: int = 30) -> None
 def _decode(network, prompts: list[list[int]], steps: int, temperature: float = 0) -> None:
     """With no end token, so that every row goes the whole way."""
     pick = partial(sample, temperature=temperature, generator=torch.Generator().manual_seed(0))
-    assert len(list(continue_prompts(network, prompts, CONTEXT, -1, steps, pick))) == steps
+    assert len(list(continue_prompts(network, prompts, CONTEXT, (), steps, pick))) == steps
 
 
 def generated_tokens(data: Path, peers: Path, out: Path, steps: int = 128) -> None:

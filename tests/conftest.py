@@ -1,4 +1,5 @@
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -59,6 +60,19 @@ def test_data():
     if not folder:
         pytest.skip("LMTRAIN_TEST_DATA is not set")
     return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def llama_cpp():
+    if not (shutil.which("llama-completion") or os.environ.get("LMTRAIN_TEST_ALL")):
+        pytest.skip("llama.cpp is not on the path")
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    if not os.environ.get("LMTRAIN_TEST_ALL"):
+        pytest.skip("LMTRAIN_TEST_ALL is not set, and this test downloads a model")
+    return "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @pytest.fixture(scope="session")

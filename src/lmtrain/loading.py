@@ -6,26 +6,22 @@ from pathlib import Path
 from typing import Any
 
 from lmtrain.core.card import CARD_FILE, CARD_HEADER
+from lmtrain.core.hub import pinned_name
 from lmtrain.core.stored import RECORD_FILE, TrainedModel, locate, read_checkpoint, read_versioned
 from lmtrain.errors import UserError
-from lmtrain.files.paths import StrPath, make_importable
+from lmtrain.files.paths import StrPath, absolute, make_importable, user_path
 from lmtrain.files.writing import read_json
-from lmtrain.tasks import TASKS, Stage
+from lmtrain.tasks import TASKS, Stage, Task
 
 log = logging.getLogger(__name__)
 
 
 def load_model(model: StrPath, config_dir: StrPath | None = None, **parts: StrPath | None) -> TrainedModel:
     """Open a model. `parts` name other models for it to build on, by the names of its task's stages."""
-    path = locate(model)
-    record = read_checkpoint(path) if path.is_file() else read_versioned(path / RECORD_FILE) or _foreign_record(path)
-    task = TASKS.get(str(record.get("kind")))
-    if task is None:
-        known = ", ".join(TASKS)
-        raise UserError(
-            f"{path} holds a model of kind {record.get('kind')}, and this lmtrain knows {known}. Upgrade it."
-        )
+    path = locate(model, lambda folder: pkgutil.resolve_name(_identify(folder)[1].trained).check_folder(folder))
+    record, task = _identify(path)
     loaded = pkgutil.resolve_name(task.trained).open(record, path, config_dir and make_importable(config_dir))
+    loaded.location = absolute(str(model)) if user_path(model).exists() else pinned_name(str(model), path)
     outcome, stages = record.get("outcome", {}), {stage.name: stage for stage in task.stages}
     for name, part in parts.items():
         if part is not None and name not in stages:
@@ -43,6 +39,17 @@ def load_part(model: StrPath, stage: Stage) -> TrainedModel:
     if part.kind != stage.kind:
         raise UserError(f"The {stage.name} that you named is a {part.kind}. Name a {stage.kind}'s run or folder.")
     return part
+
+
+def _identify(path: Path) -> tuple[dict[str, Any], Task]:
+    record = read_checkpoint(path) if path.is_file() else read_versioned(path / RECORD_FILE) or _foreign_record(path)
+    task = TASKS.get(str(record.get("kind")))
+    if task is None:
+        known = ", ".join(TASKS)
+        raise UserError(
+            f"{path} holds a model of kind {record.get('kind')}, and this lmtrain knows {known}. Upgrade it."
+        )
+    return record, task
 
 
 def _foreign_record(folder: Path) -> dict[str, Any]:

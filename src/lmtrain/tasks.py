@@ -41,6 +41,10 @@ class Task:
     options: str | None = None  # a dataclass of further top-level settings
     converts_types: bool = True  # whether the `model.` settings are checked against their annotations
     builder: str = "lmtrain.core.build"  # the Python module whose `build_data` and `build_module` make the objects
+    # A function from the settings and the model in `init_from` to defaults that suit them, by dotted name.
+    suited_defaults: str | None = None
+    # The defaults that a run keeps if it began before this `identity.REVISION`.
+    defaults_before: Mapping[int, Mapping[str, Any]] = field(default_factory=dict)
     keeps_table: str | None = None  # a function that saves data from memory, and returns the settings that read it
 
 
@@ -50,6 +54,7 @@ _LANGUAGE_MODEL = Task(
     module="lmtrain.text.modules.LanguageModule",
     data="lmtrain.text.data.TextData",
     trained="lmtrain.text.trained_causal.TrainedLanguageModel",
+    suited_defaults="lmtrain.text.recipes.suited_defaults",
 )
 _OWN_NETWORK = Task(
     "custom",
@@ -69,6 +74,10 @@ _ENTRIES = (
             "optim": {"_target_": "lmtrain.core.optim.adamw", "lr": 1e-4, "betas": [0.9, 0.99], "weight_decay": 0.0}
         },
         recognises=lambda keys: "model_type" in keys,
+        defaults={"data.words": "standard"},  # which llama.cpp knows
+        defaults_before={3: {"data.words": "bounded"}},
+        options="lmtrain.text.recipes.Options",
+        builder="lmtrain.text.recipes",
     ),
     replace(_LANGUAGE_MODEL, kind="transformer_lm_classic", config="lmtrain.text.config.ClassicConfig"),
     replace(

@@ -71,7 +71,7 @@ def test_evaluate_reads_text_as_it_is_told(verb, language_model, tmp_path):
 
 def test_a_verb_of_another_model_is_refused(verb, trained, language_model):
     assert "cannot generate. It can: encode, decode, features, evaluate, export." in verb("generate", trained, "a")[0]
-    assert "cannot fill. It can: generate, evaluate, export." in verb("fill", language_model, "<mask>")[0]
+    assert "cannot fill. It can: generate, chat, score, evaluate, export." in verb("fill", language_model, "<mask>")[0]
     assert "takes no --beam" in verb("evaluate", trained, "--beam", "2")[0]
 
 

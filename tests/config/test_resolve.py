@@ -11,6 +11,7 @@ from texts import text_overrides, train_text
 
 import lmtrain
 from lmtrain import UserError
+from lmtrain.config import identity
 from lmtrain.config.settings import Section
 
 ADAMW, MUON = "lmtrain.core.optim.adamw", "lmtrain.core.optim.muon"
@@ -94,12 +95,14 @@ def test_a_fine_tune_of_the_first_release_is_known_as_pretrained_by_its_tokenize
     assert lmtrain.load(first.path / "best_model").is_pretrained
 
 
-def test_a_run_of_the_first_release_resumes_on_the_recipe_that_it_began_with(pretrained, text_file):
+def test_a_run_of_the_first_release_resumes_on_the_recipe_that_it_began_with(pretrained, text_file, monkeypatch):
     """That release dropped the YAML's rate, and gave Muon to a fine-tune of a fine-tune."""
+    monkeypatch.setattr(identity, "REVISION", 1)
     first = fine_tune(pretrained, text_file, "defaults: [transformer_lm]")
     again = (f"init_from={first.path / 'best_model'}", *LIKE_ITS_SOURCE)
     second = train_text("transformer_lm", text_file, "second", *again, "optim=muon_decay")
     forget_revision(first), forget_revision(second)
+    monkeypatch.setattr(identity, "REVISION", 3)
     assert config(train_text("transformer_lm", text_file, "second", *again, "trainer.max_steps=3")).optim.lr == 3e-3
     with_rate = "defaults: [transformer_lm]\noptim: {lr: 3e-5}"
     assert config(fine_tune(pretrained, text_file, with_rate, "trainer.max_steps=3")).optim.lr == 1e-4

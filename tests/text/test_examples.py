@@ -14,7 +14,9 @@ def file(request):
     lengths = np.random.default_rng(request.param).integers(1, 30, 20)
     tokens = np.insert(np.arange(1, lengths.sum() + 1), [0, *lengths.cumsum()], 0)
     tokens.astype("<u2").tofile("tokens")
-    return TokenFile(Path("tokens"), 1000, 0)
+    file = TokenFile(Path("tokens"), 1000, 0)
+    file.write_ends(np.flatnonzero(np.fromfile("tokens", "<u2") == 0))
+    return file
 
 
 def scored(batch):

@@ -22,7 +22,7 @@ def test_a_batch_past_the_context_equals_full_passes_over_each_row_alone(config)
         return new
 
     end = alone(PROMPTS[1], None)[4]  # so that some rows end early
-    steps = list(continue_prompts(network, PROMPTS, 12, end, 20, lambda logits: logits.argmin(-1)))
+    steps = list(continue_prompts(network, PROMPTS, 12, {end}, 20, lambda logits: logits.argmin(-1)))
     assert [[step[row] for step in steps if row in step] for row in range(4)] == [alone(row, end) for row in PROMPTS]
 
 
@@ -55,7 +55,7 @@ def test_a_bad_option_is_refused_at_once(language_model, options):
 
 
 def test_an_unknown_option_is_refused_with_the_known_ones(language_model):
-    with pytest.raises(UserError, match=r"no option max_new_tokens\. The options are max_tokens"):
+    with pytest.raises(UserError, match=r"no option max_new_tokens\. Did you mean max_tokens\? The options are"):
         lmtrain.load(language_model).generate("the", max_new_tokens=2)
 
 

@@ -35,8 +35,7 @@ def evaluate(
     """Print the metrics on a file, or on the model's own held-out split, as JSON."""
     loaded = load(model, tokenizer, config_dir=config_dir)
     options |= {"output": output} if output else {}
-    if unused := options.keys() - inspect.signature(loaded.evaluate).parameters.keys():
-        raise UserError(f"A {loaded.kind} model takes no --{min(unused).replace('_', '-')}. Leave it out.")
+    _refuse_unused(loaded, "evaluate", options)
     protect_scored(loaded, file, output, options.get("plot"), weights=options.get("weights"))
     metrics = loaded.evaluate(file, **options)
     print(json.dumps(metrics))
@@ -44,12 +43,21 @@ def evaluate(
 
 
 @app.command(epilog="Example: lmtrain export runs/btc my_tokenizer")
+@with_flags({"dtype": (str, "For a .gguf file: f32, f16 (the default) or q8_0.")})
 def export(
     model: Model,
-    folder: Path,
+    folder: Annotated[Path, typer.Argument(help="A folder, or for llama.cpp a file that ends in .gguf.")],
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Write into a folder that is not empty.")] = False,
     tokenizer: Tokenizer = None,
     config_dir: ConfigDir = None,
+    **options: Any,
 ) -> None:
-    """Write the model as a folder that other tools load."""
-    print(f"Wrote {load(model, tokenizer, config_dir=config_dir).export(folder, overwrite)}", file=sys.stderr)
+    """Write the model in a form that other tools load."""
+    loaded = load(model, tokenizer, config_dir=config_dir)
+    _refuse_unused(loaded, "export", options)
+    print(f"Wrote {loaded.export(folder, overwrite, **options)}", file=sys.stderr)
+
+
+def _refuse_unused(model: Any, verb: str, options: dict[str, Any]) -> None:
+    if unused := options.keys() - inspect.signature(getattr(model, verb)).parameters.keys():
+        raise UserError(f"A {model.kind} model takes no --{min(unused).replace('_', '-')}. Leave it out.")

@@ -176,7 +176,7 @@ def _write_figure(result: Any, plot: Path | None) -> None:
 
 
 def _write_table(table: "DataFrame", output: Path | None) -> None:
-    from lmtrain.kline.candles.writing import write_table
+    from lmtrain.files.tables import write_table
 
     write_table(table, output)
     if output:

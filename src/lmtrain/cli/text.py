@@ -1,32 +1,113 @@
 """The verbs of the language models."""
 
 import itertools
+import json
 import sys
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 import typer
 
 from lmtrain import load
-from lmtrain.cli.common import TRUNCATION, Flags, Model, Output, app, find_verb, with_flags, write_pieces
+from lmtrain.cli.common import (
+    ENCODING,
+    TRUNCATION,
+    Flags,
+    Model,
+    Output,
+    app,
+    find_verb,
+    refuse_overwrite,
+    with_flags,
+    write_pieces,
+)
+from lmtrain.errors import UserError
+from lmtrain.files.paths import find_files, user_path
+from lmtrain.files.text import read_lines
 
 TEXT_TABLES: Flags = {"text_column": (str, "For a table of text: its column, if not the one of training.")}
 
 
+_SAMPLING: Flags = TRUNCATION | {
+    "seed": (int, "The same seed gives the same text."),
+    "stop": (list[str], "End before this text. It may be given several times."),
+    "repetition_penalty": (float, "Above 1, makes the tokens that have come less likely to come again."),
+}
+MaxTokens = Annotated[int, typer.Option(help="Stop after this many, if the text has not ended.")]
+Temperature = Annotated[float, typer.Option(help="Lower is tamer, and 0 takes the likeliest token.")]
+
+
 @app.command(epilog='Example: lmtrain generate runs/plays "ROMEO:" --seed 1')
-@with_flags(TRUNCATION)
+@with_flags(_SAMPLING)
 def generate(
     model: Model,
-    prompt: Annotated[str, typer.Argument(metavar="[PROMPT]", show_default=False)] = "",
-    max_tokens: Annotated[int, typer.Option(help="Stop after this many, if the text has not ended.")] = 200,
-    temperature: Annotated[float, typer.Option(help="Lower is tamer, and 0 takes the likeliest token.")] = 0.8,
-    seed: Annotated[int | None, typer.Option(help="The same seed gives the same text.")] = None,
+    prompt: Annotated[str, typer.Argument(metavar="[PROMPT]", help="- reads standard input.", show_default=False)] = "",
+    prompts: Annotated[str | None, typer.Option(help="A file with a prompt on each line, or -.")] = None,
+    max_tokens: MaxTokens = 200,
+    temperature: Temperature = 0.8,
     output: Output = None,
-    **truncation: Any,
+    **options: Any,
 ) -> None:
-    """Print the prompt, and the model's continuation as it comes."""
-    stream = find_verb(load(model), "generate", method="stream")
-    pieces = stream(prompt, max_tokens=max_tokens, temperature=temperature, seed=seed, **truncation)
-    write_pieces(itertools.chain([prompt], pieces, ["\n"]), output)
+    """Print the prompt, and the model's continuation as it comes. With --prompts, print a line of JSON for each."""
+    options |= {"max_tokens": max_tokens, "temperature": temperature}
+    if prompts is None:
+        prompt = _or_standard_input(prompt)
+        pieces = find_verb(load(model), "generate", method="stream")(prompt, **options)
+        write_pieces(itertools.chain([prompt], pieces, ["\n"]), output)
+        return
+    if prompt:
+        raise UserError("A prompt and --prompts both say what to continue. Give one of them.")
+    path = None if prompts == "-" else user_path(prompts)
+    refuse_overwrite(output, lambda: filter(None, [path]))
+    lines = [line.removesuffix("\r") for line in read_lines(path, "utf-8")]
+    texts = find_verb(load(model), "generate")(lines, **options)
+    rows = ({"prompt": line, "completion": text[len(line) :]} for line, text in zip(lines, texts, strict=True))
+    write_pieces((json.dumps(row, ensure_ascii=False) + "\n" for row in rows), output)
+
+
+@app.command(epilog='Example: lmtrain chat runs/support "Where is my card?"')
+@with_flags(_SAMPLING)
+def chat(
+    model: Model,
+    message: Annotated[str | None, typer.Argument(metavar="[MESSAGE]", help="- reads standard input.")] = None,
+    system: Annotated[str | None, typer.Option(help="The system message.")] = None,
+    max_tokens: MaxTokens = 512,
+    temperature: Temperature = 0.2,
+    **options: Any,
+) -> None:
+    """Print the answer to a message. Without one, hold a conversation, with a message on each line of input."""
+    loaded, messages = load(model), []
+    answer = find_verb(loaded, "chat", method="stream_chat")
+    loaded.chat_tokenizer  # noqa: B018 (it refuses a model without a template, before the user has typed)
+    for text in _typed_lines() if message is None else [_or_standard_input(message)]:
+        messages.append({"role": "user", "content": text})
+        shown, kept = itertools.tee(answer(messages, system, max_tokens=max_tokens, temperature=temperature, **options))
+        write_pieces(itertools.chain(shown, ["\n"]), None)
+        messages.append({"role": "assistant", "content": "".join(kept)})
+
+
+@app.command(epilog="Example: lmtrain score runs/plays lines.txt -o scores.csv")
+@with_flags(ENCODING | TEXT_TABLES)
+def score(model: Model, file: str, output: Output = None, **options: Any) -> None:
+    """Write the loss and the perplexity of each line of a text file, or of each document or conversation."""
+    from lmtrain.files.tables import write_table
+    from lmtrain.text.corpus.readers import SUFFIXES
+
+    refuse_overwrite(output, lambda: find_files(file, SUFFIXES))
+    write_table(find_verb(load(model), "score")(user_path(file), **options), output)
+
+
+def _or_standard_input(text: str) -> str:
+    """A pipe's last line feed is not part of what its writer means, as in `echo`."""
+    return "\n".join(line.removesuffix("\r") for line in read_lines(None, "utf-8")) if text == "-" else text
+
+
+def _typed_lines() -> Iterator[str]:
+    lines, sign = read_lines(None, "utf-8"), "> " * sys.stdin.isatty()
+    print("Ctrl-D ends the conversation.\n" * bool(sign) + sign, end="", file=sys.stderr, flush=True)
+    for line in lines:
+        yield from filter(None, [line.strip()])
+        print(sign, end="", file=sys.stderr, flush=True)
 
 
 @app.command(epilog='Example: lmtrain fill runs/plays "to be or <mask> to be"')

@@ -18,10 +18,18 @@ from lmtrain.files.paths import user_path
 
 # Raised when the same command would resolve to other settings, so that a run that began earlier keeps its own.
 # In revision 1, YAML did not count as given, a fine-tune forgot that it was pretrained, and no path was identifying.
-REVISION = 2
+# Up to revision 2, a pretrained tokenizer took special tokens for text, and llama.cpp did not know our own.
+REVISION = 3
 
 # These never change the result. The models that a run names count through the fingerprints of their weights.
-_INCIDENTAL = ("run_dir", "init_from", "checkpoint_every", "data.workers", "trainer.log_every_n_steps")
+_INCIDENTAL = (
+    "run_dir",
+    "init_from",
+    "checkpoint_every",
+    "data.workers",
+    "trainer.log_every_n_steps",
+    "activation_checkpointing",
+)
 # A path whose name has one of these words is one that the run writes to, so its content says nothing about the run.
 _OUTPUTS = {"cache", "dump", "log", "logs", "out", "output", "plot", "report", "results", "save"}
 

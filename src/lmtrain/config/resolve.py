@@ -3,9 +3,10 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from lmtrain.config.identity import revision_of
-from lmtrain.config.settings import BUDGETS, Origin, Request, Section, Settings, Values
+from lmtrain.config.settings import BUDGETS, SECTIONS, Origin, Request, Section, Settings, Values
 from lmtrain.config.validation import find_task, validate_settings
 from lmtrain.core.build import import_target
 from lmtrain.core.settings import flatten, parameters
@@ -25,16 +26,18 @@ def resolve_settings(request: Request) -> Settings:
     revision = revision_of(values["run_dir"])
     if revision == 1:  # a run resumes on the recipe that it began with, when only the command line counted as given
         request = replace(request, origins={name: Origin.TYPED for name in request.origins if request.is_typed(name)})
-    values = _with_task_defaults(values, task, request)
+    values = _with_task_defaults(values, task, request, revision)
     values = _with_one_budget(values, request)
 
-    source = load_model(values["init_from"], request.config_dir) if values["init_from"] else None
+    source = load_model(values["init_from"], request.config_dir).as_opened_in(revision) if values["init_from"] else None
     if source and source.kind != task.kind:
         raise UserError(f"init_from holds a {source.kind}, and this is a {task.kind}. Set experiment={source.kind}.")
     if source:
         values = _inherit(values, source.inherited_settings(), request)
     if source and (source.is_foreign if revision == 1 else source.is_pretrained):
         values = _with_fine_tuning_defaults(values, task, request)
+    if task.suited_defaults:
+        values = _in_place_of_ours(values, import_target(task.suited_defaults)(values, source), request)
 
     parts, stages = {}, {}
     for stage in task.stages:
@@ -47,9 +50,25 @@ def resolve_settings(request: Request) -> Settings:
     return Settings(request.experiment, task.kind, values, source, parts, stages, request.swept or {}, revision)
 
 
-def _with_task_defaults(values: Section, task: Task, request: Request) -> Section:
-    unset = [name for name in task.defaults if request.origin(name) is Origin.DEFAULT]
-    return values.updated({name: task.defaults[name] for name in unset})
+def _with_task_defaults(values: Section, task: Task, request: Request, revision: int) -> Section:
+    unset = [name for name in task.defaults if request.origin(name) is Origin.DEFAULT and _is_taken(name, values)]
+    values = values.updated({name: task.defaults[name] for name in unset})
+    for change in sorted(task.defaults_before, reverse=True):
+        values = _in_place_of_ours(values, task.defaults_before[change] if revision < change else {}, request)
+    return values
+
+
+def _in_place_of_ours(values: Section, defaults: Mapping[str, Any], request: Request) -> Section:
+    """Replace the values that come from conf/. One that is null stays so, as a budget that has given way."""
+    ours = [name for name in defaults if request.origin(name) in (Origin.DEFAULT, Origin.EXPERIMENT)]
+    ours = [name for name in ours if _is_taken(name, values)]
+    return values.updated({name: defaults[name] for name in ours if values.get(name, True) is not None})
+
+
+def _is_taken(name: str, values: Section) -> bool:
+    """Whether the section's target takes the setting, as a user's subclass with its own arguments may not."""
+    section, _, argument = name.partition(".")
+    return section not in SECTIONS or argument in parameters(import_target(values[section]["_target_"]))
 
 
 def _with_one_budget(values: Section, request: Request) -> Section:

@@ -102,6 +102,10 @@ class Settings:
     def task(self) -> Task:
         return TASKS[self.kind]
 
+    def forget_source(self) -> None:
+        """Let the model in `init_from` be freed once its weights are copied. Every caller up the stack holds it."""
+        object.__setattr__(self, "source", None)
+
     def __getitem__(self, name: str) -> Any:
         """Return a setting or a section by its dotted name."""
         return self.values[name]

@@ -82,7 +82,7 @@ def validate_settings(request: Request) -> Section:
     targets = {name: import_target(values[f"{name}._target_"]) for name in SECTIONS}
     targets |= {"trainer": resolve_hardware, "early_stopping": EarlyStopping}
     top_level = [TopLevel, *map(_settings_of, task.stages), *([import_target(task.options)] if task.options else [])]
-    known = {name for target in top_level for name in parameters(target)}
+    known = {name for target in top_level for name in setting_names(target)}
     known |= {name for section, target in targets.items() for name in setting_names(target, f"{section}.")}
     known |= {f"trainer.{name}" for name in trainer_setting_names()}
     if issubclass(targets["data"], TaskData):

@@ -90,6 +90,7 @@ class TaskModule(LightningModule, ABC):
     baseline = "the baseline"  # in words, the trivial method that earns the score `baseline_{monitor}`
     headline: str | None = None  # a score that says more than the monitor, for summaries and sweeps
     headline_rises = False  # likewise
+    light_best = False  # whether the best checkpoint goes without the optimiser's state, which is twice the weights
     data: TaskData
 
     def __init__(
@@ -122,6 +123,10 @@ class TaskModule(LightningModule, ABC):
     def next_verb(self, run_dir: str, data: Any) -> list[str]:
         """Return the arguments of an `lmtrain` command that the summary suggests for the finished run."""
         return []
+
+    def about_weights(self) -> str:
+        """Return words to follow the count of parameters at the start of a run."""
+        return ""
 
     def for_trainer(self) -> tuple[LightningModule, list[Callback]]:
         """Return the module to give to Lightning, and its callbacks. Only a plain one's adapter returns another."""

@@ -1,6 +1,5 @@
 """What a stored model is, and how to find and open one without running code from its files."""
 
-import re
 import zipfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -10,6 +9,7 @@ from typing import Any, Self, TypeVar
 
 import torch
 
+from lmtrain.core import hub
 from lmtrain.core.card import CARD_FILE, model_card
 from lmtrain.core.weights import load_weights, read_safetensors, write_safetensors
 from lmtrain.errors import UserError, as_user_error
@@ -39,9 +39,11 @@ class TrainedModel(ABC):
         network: The plain torch module, in evaluation mode.
         data: The data's settings and fingerprint, and what was fitted to it. Empty for another tool's folder.
         outcome: The experiment, the best step and its scores, once the run has ended.
+        location: A whole path or a hub name by which `lmtrain.load` finds these weights again.
     """
 
     kind: str
+    location: str | None = None
 
     def __init__(self, network: Any, data: dict[str, Any]) -> None:
         self.network = network
@@ -63,6 +65,10 @@ class TrainedModel(ABC):
     @abstractmethod
     def describe(self, metrics: dict[str, Any]) -> str:
         """Say in a sentence what `evaluate` found, beside the baseline."""
+
+    @classmethod  # noqa: B027 (it is optional)
+    def check_folder(cls, folder: Path) -> None:
+        """Refuse a model folder that `from_folder` could not open, by its settings alone."""
 
     @classmethod
     def open(cls, record: dict[str, Any], path: Path, config_dir: Path | None) -> Self:
@@ -96,6 +102,8 @@ class TrainedModel(ABC):
             >>> lmtrain.load("runs/plays").export("my_model")
         """
         folder = user_path(folder)
+        if folder.suffix.lower() == ".gguf":
+            raise UserError(f"A {self.kind} model has no GGUF form. Name a folder.")
         check_export_folder(folder, overwrite, "Name a new folder, or pass --overwrite (overwrite=True in Python).")
         with atomic_folder(folder, "config.json") as temporary:
             self.save_network(temporary)
@@ -126,6 +134,10 @@ class TrainedModel(ABC):
     def inherited_settings(self) -> dict[str, dict[str, Any]]:
         """Return the settings that a fine-tune takes from this model, by section."""
         return {"model": self.network.config.sizes}
+
+    def as_opened_in(self, revision: int) -> Self:
+        """Return this model as a run that began under an earlier `identity.REVISION` had it."""
+        return self
 
     @property
     def is_foreign(self) -> bool:
@@ -171,8 +183,11 @@ def scored_on(metrics: dict[str, Any], given_data: str) -> str:
     return {"file": given_data, "val": "the validation split", "test": "the test split"}[metrics["split"]]
 
 
-def locate(model: StrPath) -> Path:
-    """Find the checkpoint file or model folder for a run folder, a checkpoint, an exported folder or a hub name."""
+def locate(model: StrPath, check: Callable[[Path], None] = lambda folder: None) -> Path:
+    """Find the checkpoint file or model folder for a run folder, a checkpoint, an exported folder or a hub name.
+
+    `check` may refuse a hub's model by its settings, before its weights are downloaded.
+    """
     path = user_path(model)
     if (path / BEST_CHECKPOINT).is_file():
         return path / BEST_CHECKPOINT
@@ -182,17 +197,9 @@ def locate(model: StrPath) -> Path:
         return path / BEST_MODEL
     if path.is_dir():
         raise UserError(f"{path} holds neither {BEST_CHECKPOINT} nor config.json. {_WHAT_TO_NAME}")
-    if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", str(model), re.ASCII) and not path.parent.exists():
-        return _download(str(model))
+    if hub.is_hub_name(str(model)) and not (len(path.parts) > 1 and Path(path.parts[0]).exists()):
+        return hub.download(str(model), check)
     raise UserError(f"There is no model at {path}. {_WHAT_TO_NAME}")
-
-
-def _download(name: str) -> Path:
-    from huggingface_hub import snapshot_download  # slow to import, and seldom needed
-
-    remedy = "Check the name and the connection, or download the model and name its folder."
-    with as_user_error(f"{name} is not a folder here, and the Hugging Face hub did not give it", remedy):
-        return Path(snapshot_download(name, allow_patterns=["*.json", "*.safetensors"]))
 
 
 def read_checkpoint(path: Path, remedy: str = _WHAT_TO_NAME) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """A network's weights as named tensors: storing, checking and renaming them."""
 
 import hashlib
+import os
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
@@ -19,7 +20,7 @@ def weights_fingerprint(network: nn.Module) -> str:
     """Return a digest of the weights that is the same from a checkpoint as from its export."""
     digest = hashlib.sha256()
     for weight in network.state_dict().values():
-        digest.update(weight.cpu().flatten().view(torch.uint8).numpy().tobytes())
+        digest.update(weight.cpu().flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()[:12]
 
 
@@ -32,7 +33,14 @@ def read_safetensors(path: Path) -> Weights:
 
 def write_safetensors(path: Path, weights: Weights) -> None:
     with atomic_write(path) as file:
-        file.write(safetensors.torch.save(weights, {"format": "pt"}))
+        mode = Path(file.name).stat().st_mode
+        try:  # this writes from the tensors' own memory, where `save` would copy them twice
+            safetensors.torch.save_file(weights, file.name, {"format": "pt"})
+        except safetensors.SafetensorError as error:
+            raise OSError(str(error)) from error
+        Path(file.name).chmod(mode)  # safetensors puts a private file of its own there
+        with Path(file.name).open("r+b") as written:
+            os.fsync(written.fileno())
 
 
 def load_weights(network: nn.Module, weights: Weights, source: StrPath) -> None:
@@ -71,7 +79,7 @@ def split_weights(weights: Weights, names: Callable[[str], list[str]], rows: Map
     split: Weights = {}
     for name, weight in weights.items():
         sizes = next((sizes for piece, sizes in rows.items() if piece in name), len(weight) // len(names(name)))
-        split |= {theirs: part.clone() for theirs, part in zip(names(name), weight.split(sizes), strict=True)}
+        split |= dict(zip(names(name), weight.split(sizes), strict=True))
     return split
 
 

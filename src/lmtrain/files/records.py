@@ -35,12 +35,15 @@ def numbered(rows: Iterable[Any], name: object) -> Iterator[tuple[str, Any]]:
 
 def _json_lines(path: Path, encoding: str, columns: ChooseColumns) -> Records:
     remedy = "Fix or delete it: each line must be one whole JSON object."
+    is_first = True
     for number, line in enumerate(split_at("\n", read_chunks(path, encoding)), 1):
         if not line.strip():
             continue
         where = f"Line {number:,} of {path}"
-        if line.lstrip().startswith("["):
-            raise UserError(f"{where} starts a JSON array. Save the file as JSON Lines, with one object on each line.")
+        if is_first and line.lstrip().startswith("["):
+            yield from _json_array(path, encoding)
+            return
+        is_first = False
         try:
             row = json.loads(line)
         except json.JSONDecodeError as error:
@@ -48,6 +51,15 @@ def _json_lines(path: Path, encoding: str, columns: ChooseColumns) -> Records:
             raise UserError(f"{where} is not JSON: {cause}. {remedy}") from None
         if not isinstance(row, dict):
             raise UserError(f"{where} is not an object. {remedy}")
+        yield where, row
+
+
+def _json_array(path: Path, encoding: str) -> Records:
+    with as_user_error(f"{path} starts a JSON array, and is not one", "Save an object on each line.", ValueError):
+        rows = json.loads("".join(read_chunks(path, encoding)))
+    for where, row in numbered(rows, path):
+        if not isinstance(row, dict):
+            raise UserError(f"{where} is not an object. Give the array an object for each row.")
         yield where, row
 
 

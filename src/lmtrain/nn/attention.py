@@ -3,6 +3,7 @@
 Shapes: B batch, T time, D width, H heads, K head size. `...` is (B, T), or one axis of packed tokens.
 """
 
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 
@@ -18,13 +19,23 @@ PLAIN_ATTENTION_UP_TO = 512  # tokens; its memory grows with their square
 PLAIN_DECODING_FROM = 8  # rows; fewer do not repay the extra calls
 
 
-def rotary_frequencies(head_size: int, device: torch.device | None = None, base: float = 10_000) -> Tensor:
-    return 1.0 / base ** (torch.arange(0, head_size, 2, device=device) / head_size)
+def rotary_frequencies(
+    head_size: int, device: torch.device | None = None, base: float = 10_000, scaling: Sequence[float] | None = None
+) -> Tensor:
+    """With Llama 3's `scaling`, the channels that turn only a few times in the original context turn more slowly."""
+    frequencies = 1.0 / base ** (torch.arange(0, head_size, 2, device=device) / head_size)
+    if scaling is None:
+        return frequencies
+    factor, few_turns, many_turns, original_context = scaling
+    kept = ((original_context * frequencies / (2 * torch.pi) - few_turns) / (many_turns - few_turns)).clamp(0, 1)
+    return torch.lerp(frequencies / factor, frequencies, kept)
 
 
-def rotation_at(positions_T: Tensor, head_size: int, base: float = 10_000) -> Rotation:
+def rotation_at(
+    positions_T: Tensor, head_size: int, base: float = 10_000, scaling: Sequence[float] | None = None
+) -> Rotation:
     """Return the cosines and signed sines that `rotate` needs, as (T, 1, K). They serve every head and block."""
-    angles = positions_T[:, None, None] * rotary_frequencies(head_size, positions_T.device, base)
+    angles = positions_T[:, None, None] * rotary_frequencies(head_size, positions_T.device, base, scaling)
     cos, sin = angles.cos(), angles.sin()
     return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
 

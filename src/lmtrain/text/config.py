@@ -1,6 +1,6 @@
 """The settings of the text networks. The vocabulary's size is not among them: the data decides it."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
@@ -32,7 +32,7 @@ class ClassicConfig(TextConfig):
 
 @dataclass(frozen=True)
 class TransformerConfig(TextConfig):
-    """The causal Transformer's settings. With `qk_norm` the network is a Qwen3, and without it a Llama."""
+    """The causal Transformer's settings: a Qwen3 with `qk_norm`, a Qwen2 with `qkv_bias`, and else a Llama."""
 
     kind = "transformer_lm"
     training_only: ClassVar[tuple[str, ...]] = ("dropout", "init_std")
@@ -45,9 +45,17 @@ class TransformerConfig(TextConfig):
     init_std: Positive | None = None  # draw every matrix from N(0, this); None: each block starts as the identity
     head_size: Annotated[Count, Field(multiple_of=2)] | None = None  # None: the width over the heads
     norm_eps: Positive = 1e-5
+    _: KW_ONLY
+    qkv_bias: bool = False  # as in Qwen2
+    rope_scaling: tuple[Positive, Positive, Positive, Positive] | None = None  # Llama 3's: see `rotary_frequencies`
+    transformers: str | None = None  # from `init_from`: the config of an architecture that transformers runs for us
 
     def __post_init__(self) -> None:
+        if self.transformers and self.kind == TransformerConfig.kind:
+            return
         super().__post_init__()
+        if self.qkv_bias and self.qk_norm:
+            raise UserError("No other tool runs model.qkv_bias with model.qk_norm. Set model.qk_norm=false.")
         if self.heads % (self.kv_heads or 1):
             raise UserError(f"model.kv_heads={self.kv_heads} must divide model.heads={self.heads}.")
 

@@ -12,6 +12,7 @@ from lmtrain.core.data import TaskData
 from lmtrain.core.settings import Count, Natural, ShareBelowOne
 from lmtrain.core.stored import TrainedModel
 from lmtrain.errors import UserError
+from lmtrain.text.chat.token_files import describe_losses
 from lmtrain.text.corpus.prepare import Corpus, PreparedCorpus
 from lmtrain.text.examples import UNSCORED, Examples, Masked, scoring_batch_size
 from lmtrain.text.tokenizer import TextTokenizer
@@ -47,6 +48,8 @@ class TextData(Corpus, TaskData):
         assert isinstance(source, TrainedTextModel)
         if self.tokenizer != "bpe":
             log.warning(f"A fine-tune keeps its model's tokenizer, so data.tokenizer={self.tokenizer} is not used.")
+        if source.network_config().get("transformers") and self.context > source.positions:
+            raise UserError(f"The model in init_from has {source.positions:,} positions. Lower data.context to that.")
         self._inherited, self.tokenizer = source.tokenizer, INHERITED
         self._lineage = {"pretrained": source.is_pretrained}
 
@@ -93,6 +96,7 @@ class TextData(Corpus, TaskData):
             f"Data: {prepared.origins['train']}",
             *map(self._describe_split, self.spans),
             *([f"  Lines dropped: {self.filter.report(prepared.dropped)}"] if self.mode == "lines" else []),
+            *([f"  Conversations: {describe_losses(prepared.dropped)}"] if self.mode == "chats" else []),
             f"Tokenizer: {origin}; {prepared.tokenizer.size:,} tokens, {bytes_a_token:.2f} bytes a token",
             f"Token cache: {prepared.folder}",
         ]
@@ -100,6 +104,9 @@ class TextData(Corpus, TaskData):
     def _describe_split(self, split: str) -> str:
         examples = self.spans[split]
         file = examples.tokens
+        if self.mode == "chats":
+            answers = f"{file.counts().sum():,} of them the assistant's"
+            return f"  {split:5} {len(examples):9,} conversations, {len(file):,} tokens, {answers}"
         facts = [f"  {split:5} {len(file):13,} tokens", f"{len(examples):,} samples of up to {self.context}"]
         if self.mode != "packed":
             facts.insert(1, f"{len(file.ends()) - 1:,} {self.mode}")
@@ -115,6 +122,11 @@ class MaskedTextData(TextData):
     """The same samples with some tokens masked, for `MaskedModule`."""
 
     mask_ratio: Annotated[ShareBelowOne, Field(gt=0)] = 0.3  # in training; scores always hide the usual 15%
+
+    def __post_init__(self) -> None:
+        if self.mode == "chats":
+            raise UserError("data.mode=chats teaches a model to answer, which needs experiment=transformer_lm.")
+        super().__post_init__()
 
     @property
     def splits(self) -> dict[str, Any]:

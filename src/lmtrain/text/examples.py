@@ -40,6 +40,8 @@ class Examples:
             return cls(tokens, starts, np.minimum(context, len(tokens) - starts))
         ends = tokens.ends()
         starts, lengths = ends[:-1], np.diff(ends)
+        if mode == "chats":  # each fits the context, and no end token comes before it
+            return cls(tokens, starts + 1, lengths - 1)
         if mode == "documents" and training:
             return cls(tokens, starts, np.minimum(context, lengths))
         further = [
@@ -58,9 +60,11 @@ class Examples:
         if self.shifting:  # by the golden ratio, which keeps each pass's cuts far from all the earlier ones
             starts = starts + (passes * 0.6180339887 % 1 * lengths).astype(np.int64)
         steps = np.arange(lengths.max() + 1)
-        tokens = self.tokens[(starts[:, None] + steps) % len(self.tokens)]  # the first and last are both the end token
-        real = steps[:-1] < lengths[:, None]
-        parts = np.where(real, tokens[:, :-1], self.tokens.end), lengths, np.where(real, tokens[:, 1:], UNSCORED)
+        # In a ring, the first and last are both the end token.
+        places = (starts[:, None] + steps) % (len(self.tokens) + (not self.shifting))
+        tokens, real = self.tokens[places], steps[:-1] < lengths[:, None]
+        scored = real & self.tokens.is_scored(places[:, 1:])
+        parts = np.where(real, tokens[:, :-1], self.tokens.end), lengths, np.where(scored, tokens[:, 1:], UNSCORED)
         return Batch(*map(torch.from_numpy, parts))
 
 

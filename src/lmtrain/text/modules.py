@@ -1,24 +1,33 @@
 """The LightningModules that train the text networks."""
 
 import re
+from collections.abc import Mapping
+from dataclasses import asdict
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lmtrain.core.batches import evenly_spaced
 from lmtrain.core.module import Pictures, TaskModule
 from lmtrain.core.optim import OptimizerFactory
 from lmtrain.core.schedules import ScheduleFactory
+from lmtrain.core.stored import TrainedModel
+from lmtrain.core.weights import load_weights, weights_fingerprint
+from lmtrain.errors import UserError
 from lmtrain.nn.fast.loss import cross_entropy
 from lmtrain.text.config import RecursiveConfig, TextConfig
 from lmtrain.text.data import TextData
-from lmtrain.text.examples import Batch
+from lmtrain.text.examples import UNSCORED, Batch
+from lmtrain.text.losses import scored_states
+from lmtrain.text.networks.lora import Lora, add_adapters, is_adapter
 from lmtrain.text.networks.transformer import TextNetwork
-from lmtrain.text.scoring import TextScores, scored_states
+from lmtrain.text.scoring import TextScores
 from lmtrain.text.tokenizer import TextTokenizer
-from lmtrain.text.trained import BASELINE, new_network
-from lmtrain.text.trained_causal import TrainedLanguageModel
+from lmtrain.text.trained import BASELINE, TrainedTextModel, new_network
+from lmtrain.text.trained_causal import Sampling, TrainedLanguageModel
 from lmtrain.text.trained_masked import MASK, TrainedMaskedModel
 
 
@@ -70,7 +79,8 @@ class TextModule(TaskModule):
     def excerpt(self, data: TextData, tokens: int) -> str:
         """Return the start of the validation split's middle example."""
         examples = data.spans["val"]
-        row = examples[np.array([len(examples) // 2])].targets[0, :tokens].tolist()
+        targets_T = examples[np.array([len(examples) // 2])].targets[0]
+        row = targets_T[targets_T != UNSCORED][:tokens].tolist()
         return self.tokenizer.decode(row).strip("\ufffd")
 
     def suggested_prompt(self, data: TextData) -> str:
@@ -83,6 +93,35 @@ class LanguageModule(TextModule):
     """Trains a causal Transformer on `TextData`."""
 
     headline = "bits_per_byte"
+    lora = Lora()
+    _base: dict[str, Any] | None = None  # where the frozen weights are, and their fingerprint
+
+    def start_from(self, source: TrainedModel) -> None:
+        assert isinstance(source, TrainedTextModel)
+        load_weights(self.network, source.weights_for(self.network), "The model in init_from")
+        self.light_best = source.is_pretrained or bool(self.lora.rank)
+        if self.lora.rank:
+            self._base = {"location": source.location, "fingerprint": weights_fingerprint(source.network)}
+            add_adapters(self.network, self.lora, self.seed)
+
+    def about_weights(self) -> str:
+        trained = sum(weight.numel() for weight in self.parameters() if weight.requires_grad)
+        return f", of which LoRA trains {trained:,}" if self._base else ""
+
+    def shardable_layers(self) -> list[nn.Module]:
+        if self._base:
+            raise UserError("trainer.strategy=fsdp does not take LoRA. Leave it out: several devices then run DDP.")
+        return super().shardable_layers()
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        if self._base:
+            adapters = {name: weight for name, weight in checkpoint["state_dict"].items() if is_adapter(name)}
+            checkpoint |= {"state_dict": adapters, "base": self._base, "lora": asdict(self.lora)}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        frozen = {name: weight for name, weight in self.state_dict().items() if self._base and not is_adapter(name)}
+        return super().load_state_dict({**frozen, **state_dict} if frozen else state_dict, strict, assign)
 
     def compile_blocks(self, steady_shapes: bool = False) -> bool:
         """Compile the loss too, as its logits are a step's largest tensor. A masked model has too few to gain."""
@@ -94,12 +133,29 @@ class LanguageModule(TextModule):
         return TrainedLanguageModel(self.network, self.tokenizer, self.data.record())
 
     def samples(self) -> dict[str, str]:
+        if self.data.mode == "chats":
+            return self._answers()
         prompts = ["", self.excerpt(self.data, min(12, self.data.context // 2))]
         texts = self.trained_model().generate(prompts, max_tokens=64, seed=0)
         return dict(zip(("from_nothing", "from_validation_text"), texts, strict=True))
 
     def next_verb(self, run_dir: str, data: TextData) -> list[str]:
-        return ["generate", run_dir, self.suggested_prompt(data)]
+        return ["chat", run_dir] if data.mode == "chats" else ["generate", run_dir, self.suggested_prompt(data)]
+
+    def _answers(self) -> dict[str, str]:
+        """Answer a few held-out prompts. That of step 0 is the answer before training."""
+        chats, decode = self.data.spans["val"], self.tokenizer.decode
+        tokens_BT, _, targets_BT = chats[evenly_spaced(len(chats), 3)]
+        firsts = (targets_BT != UNSCORED).int().argmax(1).tolist()
+        prompts = [tokens_T[: first + 1].tolist() for tokens_T, first in zip(tokens_BT, firsts, strict=True)]
+        wanted = [
+            takewhile(UNSCORED.__ne__, row[first:]) for row, first in zip(targets_BT.tolist(), firsts, strict=True)
+        ]
+        answers = self.trained_model().continue_tokens(prompts, Sampling(48, temperature=0), is_chat=True)
+        return {
+            f"chat_{number}": f"{decode(prompt)}{answer}\n\nThe held-out answer:\n{decode(reference)}"
+            for number, (prompt, answer, reference) in enumerate(zip(prompts, answers, wanted, strict=True), 1)
+        }
 
 
 class RecursiveModule(LanguageModule):

@@ -1,24 +1,16 @@
-"""How well a network predicts text. Shapes: N a batch's real tokens, S those with a target, D width, V vocabulary."""
+"""How well a network predicts text. Shapes: S the tokens with a target, D width, V vocabulary."""
 
 import math
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torchmetrics import Metric
 
 from lmtrain.text.config import MaskedConfig, RecursiveConfig, TextConfig
-from lmtrain.text.examples import UNSCORED, Batch
-from lmtrain.text.networks.transformer import Hidden, TextNetwork, real_part
+from lmtrain.text.examples import Batch
+from lmtrain.text.losses import scored_states, token_losses
+from lmtrain.text.networks.transformer import TextNetwork
 from lmtrain.text.tokenizer import TextTokenizer
-
-
-def scored_states(network: TextNetwork, batch: Batch) -> tuple[Tensor, Tensor, Hidden]:
-    """Return the states and targets of the scored tokens, and all that the network gave."""
-    hidden = network.hidden(batch.tokens, batch.lengths)
-    targets_N = real_part(batch.targets, batch.lengths)
-    scored_S = (targets_N != UNSCORED).nonzero()[:, 0]
-    return hidden.states_ND.index_select(0, scored_S), targets_N[scored_S], hidden
 
 
 class TextScores(Metric):
@@ -46,14 +38,12 @@ class TextScores(Metric):
 
     def update(self, network: TextNetwork, batch: Batch) -> None:
         states_SD, targets_S, hidden = scored_states(network, batch)
-        logits_SV = network.logits(states_SD)
-        self.nats += torch.stack(
-            [F.cross_entropy(logits_SV, targets_S, reduction="sum"), self.unigram_V[targets_S].sum()]
-        )
+        nats_S, best_S = token_losses(network, states_SD, targets_S)
+        self.nats += torch.stack([nats_S.sum(), self.unigram_V[targets_S].sum()])
         self.tokens += len(targets_S)
         self.bytes += self.bytes_V[targets_S].sum()
         if self.masked:
-            self.hits += torch.stack([logits_SV.argmax(-1) == targets_S, self.unigram_V.argmin() == targets_S]).sum(1)
+            self.hits += torch.stack([best_S == targets_S, self.unigram_V.argmin() == targets_S]).sum(1)
         if hidden.depth_N is not None:
             self.depth_counts += hidden.depth_N.bincount(minlength=self.recursions + 1)
 

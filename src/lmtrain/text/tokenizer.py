@@ -5,16 +5,18 @@ import itertools
 import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Self
+from typing import Any, Literal, Self
 
 import numpy as np
 from tokenizers import Tokenizer
 
-from lmtrain.core.byte_level import END, StoredTokenizer, train_bpe
+from lmtrain.core.byte_level import END, StoredTokenizer, standard_words, train_bpe
 from lmtrain.core.stored import BEST_MODEL
 from lmtrain.errors import UserError, as_user_error
 from lmtrain.files.paths import user_path
 from lmtrain.files.text import check_characters
+
+Words = Literal["bounded", "standard"]  # the rule that cuts a text into words for the BPE
 
 FILE = "tokenizer.json"
 _OTHER_ENDS = ("<|end_of_text|>", "</s>", "<eos>", "<|im_end|>")
@@ -27,36 +29,53 @@ _BYTE_OF |= {chr(256 + place): byte for place, byte in enumerate(sorted({*range(
 
 
 class TextTokenizer(StoredTokenizer):
+    conventions: dict[str, Any] | None = None  # those of a `ModelTokenizer`
+
     def __init__(self, definition: str) -> None:
         super().__init__(definition)
         vocabulary = self._backend.get_vocab()
         self.size = max(vocabulary.values()) + 1
-        self.end_name = next(name for name in (END, *_OTHER_ENDS) if name in vocabulary)
-        self.end = vocabulary[self.end_name]
+        self.start: list[int] = []  # what goes before every prompt
+        self.ends = self._find_ends()  # any of them stops generation, and the first ends each document
+        self.end = self.ends[0]
+        self.end_name = self._backend.id_to_token(self.end)
         self.token_bytes = [b""] * self.size
         added = self._backend.get_added_tokens_decoder()
         for name, token in vocabulary.items():
             if token not in added:
-                self.token_bytes[token] = bytes(map(_BYTE_OF.__getitem__, name))
+                self.token_bytes[token] = self._spell(name)
             elif not added[token].special:
                 self.token_bytes[token] = name.encode()
         self._lacking = bytes(byte for letter, byte in _BYTE_OF.items() if letter not in vocabulary)
 
-    @classmethod
-    def train(cls, texts: Iterable[str], vocab_size: int, min_frequency: int) -> Self:
-        return cls(train_bpe(texts, vocab_size, min_frequency).to_str())
+    def _find_ends(self) -> list[int]:
+        return [next(end for end in map(self._backend.token_to_id, (END, *_OTHER_ENDS)) if end is not None)]
+
+    def _spell(self, name: str) -> bytes:
+        return bytes(map(_BYTE_OF.__getitem__, name))
+
+    @property
+    def positions(self) -> int | None:
+        """The context of the pretrained model that it came with."""
+        return None
 
     @classmethod
-    def named(cls, name: str) -> Self:
+    def train(cls, texts: Iterable[str], vocab_size: int, min_frequency: int, words: Words = "bounded") -> Self:
+        texts = list(texts)
+        rule = standard_words(texts) if words == "standard" else None
+        return cls(train_bpe(texts, vocab_size, min_frequency, rule).to_str())
+
+    @classmethod
+    def named(cls, name: str, words: Words = "bounded") -> Self:
         """Load `bytes`, a `tokenizer.json`, a folder or run that has one, or a hub name."""
         if name == "bytes":
-            return cls.train([], vocab_size=0, min_frequency=0)
+            return cls.train([], vocab_size=0, min_frequency=0, words=words)
         remedy = "Use data.tokenizer=bpe, or a byte-level one such as openai-community/gpt2."
         return cls._read(_locate(name), name, None, remedy)
 
     @classmethod
     def of_model(cls, path: Path, size: int) -> Self:
-        """Load a pretrained network's tokenizer, with exactly the tokens that it has embeddings for."""
+        """Load an export's tokenizer, with exactly the tokens that its network has embeddings for."""
         tokenizer = cls._read(path, str(path), size, "Name a model that has a byte-level one, such as SmolLM2.")
         if tokenizer.size != size:
             raise UserError(
@@ -81,10 +100,14 @@ class TextTokenizer(StoredTokenizer):
         return self.encode_batch([check_characters(text, "The text")])[0]
 
     def encode_batch(self, texts: list[str]) -> list[list[int]]:
-        for text in itertools.filterfalse(self._can_spell, texts if self._lacking else ()):  # it would drop them
-            stray = next(itertools.filterfalse(self._can_spell, text))
-            raise UserError(f"The text holds {stray!a}, for which this model has no token. Remove it from the text.")
+        self.check_spelling(texts, "The text")
         return [encoding.ids for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def check_spelling(self, texts: list[str], where: str) -> None:
+        """Refuse a character that the tokenizer would drop."""
+        for text in itertools.filterfalse(self._can_spell, texts if self._lacking else ()):
+            stray = next(itertools.filterfalse(self._can_spell, text))
+            raise UserError(f"{where} holds {stray!a}, for which this model has no token. Remove it from the text.")
 
     def _can_spell(self, text: str) -> bool:
         return len((encoded := text.encode()).translate(None, self._lacking)) == len(encoded)

@@ -1,9 +1,8 @@
 """What every trained text model can do: be stored, be opened, and score text."""
 
+import copy
 import logging
-import os
 from collections import Counter
-from collections.abc import Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
 from typing import Any, Self
@@ -13,19 +12,24 @@ import torch
 from lmtrain.core.batches import scoring_batches
 from lmtrain.core.byte_level import is_ours, read_definition
 from lmtrain.core.settings import build
-from lmtrain.core.stored import WEIGHTS_FILE, TrainedModel
-from lmtrain.core.weights import write_safetensors
-from lmtrain.errors import UserError
+from lmtrain.core.stored import BEST_MODEL, WEIGHTS_FILE, TrainedModel, locate
+from lmtrain.core.weights import Weights, load_weights, weights_fingerprint, write_safetensors
+from lmtrain.errors import UserError, as_user_error
 from lmtrain.files.writing import read_json, write_json, write_text
+from lmtrain.loading import load_model
 from lmtrain.text import tokenizer
+from lmtrain.text.chat.token_files import conversations_of, describe_losses, write_chats
 from lmtrain.text.config import ClassicConfig, MaskedConfig, RecursiveConfig, TextConfig, TransformerConfig
-from lmtrain.text.corpus import readers, sources
+from lmtrain.text.corpus import sources
 from lmtrain.text.corpus.line_filter import LineFilter
 from lmtrain.text.corpus.prepare import Corpus, PreparedCorpus, documents_of
 from lmtrain.text.corpus.spool import Spool
 from lmtrain.text.corpus.token_files import write_tokens
 from lmtrain.text.examples import Batch, Examples, Masked, scoring_batch_size
 from lmtrain.text.formats import transformers_folder
+from lmtrain.text.model_tokenizer import ModelTokenizer, open_tokenizer
+from lmtrain.text.networks.borrowed import BorrowedNetwork
+from lmtrain.text.networks.lora import Lora, add_adapters, merged_weights
 from lmtrain.text.networks.recursions import MixtureOfRecursions
 from lmtrain.text.networks.transformer import ClassicTransformer, MaskedTransformer, TextNetwork, Transformer
 from lmtrain.text.tokenizer import TextTokenizer
@@ -33,7 +37,7 @@ from lmtrain.text.tokenizer import TextTokenizer
 log = logging.getLogger(__name__)
 
 BASELINE = "guessing by token frequency alone (a unigram model)"
-_FOREIGN_CONTEXT = 2048  # the most that a model of transformers is given, as a longer one takes gigabytes
+_FOREIGN_CONTEXT = 2048  # the most that a model of transformers is scored with, as a longer one takes gigabytes
 INHERITED = "init_from"  # what a fine-tune records as its `tokenizer` setting
 _NETWORKS: dict[type[TextConfig], Any] = {
     TransformerConfig: Transformer,
@@ -44,6 +48,8 @@ _NETWORKS: dict[type[TextConfig], Any] = {
 
 
 def new_network(config: TextConfig, vocab_size: int) -> TextNetwork:
+    if isinstance(config, TransformerConfig) and config.transformers:
+        return BorrowedNetwork(config, vocab_size)
     nearest = next(base for base in type(config).__mro__ if base in _NETWORKS)  # the config may be a user's subclass
     return _NETWORKS[nearest](config, vocab_size)
 
@@ -57,22 +63,71 @@ class TrainedTextModel(TrainedModel):
         self.tokenizer = tokenizer
         self.context: int = data["context"]
 
+    @property
+    def positions(self) -> int:
+        """The most tokens that it reads at once. A fine-tune on shorter samples keeps a pretrained model's reach."""
+        return max(self.context, self.tokenizer.positions or 0)
+
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> Self:
         config = next(config for config in _NETWORKS if config.kind == record["kind"])
-        vocabulary = TextTokenizer(record["tokenizer"])
+        vocabulary = open_tokenizer(record["tokenizer"], record.get("conventions"))
         return cls(new_network(build(config, record["model"]), vocabulary.size), vocabulary, record["data"])
 
     @classmethod
+    def from_checkpoint(cls, checkpoint: dict[str, Any], path: Path) -> Self:
+        if "base" not in checkpoint:
+            return super().from_checkpoint(checkpoint, path)
+        base = _open_base(checkpoint["base"], path)
+        with as_user_error(f"{path} does not describe a model", "Restore it from a copy."):
+            model, lora = cls.from_record(checkpoint), build(Lora, checkpoint["lora"])
+        adapted = copy.deepcopy(model.network)
+        add_adapters(adapted, lora)
+        adapters = {name.removeprefix("network."): weight for name, weight in checkpoint["state_dict"].items()}
+        load_weights(adapted, base.weights_for(model.network) | adapters, path)
+        model.network.eval().load_state_dict(merged_weights(adapted))
+        return model
+
+    @classmethod
+    def check_folder(cls, folder: Path) -> None:
+        if "model_type" in read_json(folder / "config.json"):
+            transformers_folder.read_config(folder)
+
+    @classmethod
     def from_folder(cls, folder: Path, record: dict[str, Any]) -> Self:
-        settings = read_json(folder / "config.json")
-        if "model_type" in settings:
-            context = min(settings.get("max_position_embeddings", _FOREIGN_CONTEXT), _FOREIGN_CONTEXT)
-            return cls(*transformers_folder.read(folder), record.get("data") or {"context": context, "mode": "packed"})
-        return super().from_folder(folder, record | {"tokenizer": read_definition(folder / tokenizer.FILE)})
+        if "model_type" not in read_json(folder / "config.json"):
+            return super().from_folder(folder, record | {"tokenizer": read_definition(folder / tokenizer.FILE)})
+        config, size = transformers_folder.read_config(folder)
+        if "data" in record and not record.get("conventions"):  # our own tokenizer, or an export of the first release
+            vocabulary = TextTokenizer.of_model(folder / tokenizer.FILE, size)
+        else:
+            vocabulary = transformers_folder.read_tokenizer(folder, size)
+        data = {"context": min(vocabulary.positions or _FOREIGN_CONTEXT, _FOREIGN_CONTEXT), "mode": "packed"}
+        return cls(transformers_folder.read_network(folder, config, size), vocabulary, record.get("data") or data)
+
+    def as_opened_in(self, revision: int) -> Self:
+        if revision < 3 and self.is_foreign and self.tokenizer.conventions:
+            folder = locate(str(self.location))
+            self.tokenizer = TextTokenizer.of_model(folder / tokenizer.FILE, self.tokenizer.size)
+        return self
+
+    def weights_for(self, network: TextNetwork) -> Weights:
+        """Return the weights for a network that may also have ChatML's two tokens.
+
+        The end of a turn starts as the end of a text, which lets even a frozen embedding learn to stop.
+        """
+        weights = self.network.state_dict()
+        for name, wanted in network.state_dict().items():
+            if name in weights and wanted.ndim and (old := weights[name]).size(0) == self.tokenizer.size < len(wanted):
+                new = old.mean(0, keepdim=True).repeat_interleave(len(wanted) - len(old) - 1, 0)
+                weights[name] = torch.cat([old, new, old[self.tokenizer.end, None]])
+        return weights
+
+    def record(self) -> dict[str, Any]:
+        return super().record() | ({"conventions": self.tokenizer.conventions} if self.tokenizer.conventions else {})
 
     def save_network(self, folder: Path) -> None:
-        if type(self.network) is Transformer:
+        if type(self.network) in (Transformer, BorrowedNetwork):
             transformers_folder.write(folder, self.network, self.tokenizer, self.context)
             return
         write_safetensors(folder / WEIGHTS_FILE, self.network.state_dict())
@@ -81,7 +136,7 @@ class TrainedTextModel(TrainedModel):
 
     def inherited_settings(self) -> dict[str, dict[str, Any]]:
         data = {} if self.is_foreign else {"context": self.context, "mode": self.data["mode"]}
-        return super().inherited_settings() | {"data": data}
+        return super().inherited_settings() | {"data": {} if data.get("mode") == "chats" else data}
 
     @property
     def is_pretrained(self) -> bool:
@@ -93,8 +148,8 @@ class TrainedTextModel(TrainedModel):
         """Measure how well the model predicts text, beside a unigram model.
 
         Args:
-            source: A path, a list of documents, a DataFrame, a Dataset, or a string of several lines. No line filter
-                applies to it. By default, the test split of training, or else its validation split.
+            source: A path, a list of documents or chats, a DataFrame, a Dataset, or a string of several lines. No
+                line filter applies to it. By default, the test split of training, or else its validation split.
             encoding: The text encoding of the files.
             text_column: The column of a table that holds the text. By default, as in training.
 
@@ -108,13 +163,38 @@ class TrainedTextModel(TrainedModel):
         if source is None:
             split, examples = self._held_out()
             return self._score(examples) | {"split": split}
-        mode, found = self.data["mode"], _source(source, encoding, text_column or self.data.get("text_column", "text"))
+        column = text_column or self.data.get("text_column", "text")
+        found = sources.source_of(source, encoding, column)
+        mode: Any = "packed" if self.data["mode"] == "chats" else self.data["mode"]
         with TemporaryDirectory() as folder, TemporaryFile(dir=folder) as scratch:
+            if self.holds_chats(found, text_column):
+                losses = Counter[str]()
+                file = write_chats(
+                    Path(folder, "given"), conversations_of(found), self.chat_tokenizer, self.positions, losses
+                )
+                if losses.total():
+                    log.warning(f"Conversations: {describe_losses(losses)}.")
+                return self._score(Examples.of(file, "chats", self.positions)) | {"split": "file"}
             spool = Spool.write(scratch, documents_of(found, mode, LineFilter(), set(), Counter()))
             if not len(spool):
                 raise UserError(f"There is no text in {found.name}. Give some to score.")
             file = write_tokens(Path(folder, "tokens"), spool, self.tokenizer)
             return self._score(Examples.of(file, mode, self.context)) | {"split": "file"}
+
+    @property
+    def chat_tokenizer(self) -> ModelTokenizer:
+        if not (isinstance(self.tokenizer, ModelTokenizer) and self.tokenizer.template_source):
+            raise UserError(
+                "This model has no chat template, so it has not learnt to hold a conversation. Fine-tune it on some, "
+                "with init_from= and data.path=chats.jsonl, or use generate."
+            )
+        return self.tokenizer
+
+    def holds_chats(self, source: sources.Source, text_column: str | None) -> bool:
+        """A model of chats takes a record for a conversation even if it has a text as well."""
+        return source.holds_chats(
+            text_column or ("" if self.data["mode"] == "chats" else self.data.get("text_column", "text"))
+        )
 
     def _held_out(self) -> tuple[str, Examples]:
         def prepare() -> PreparedCorpus:
@@ -138,19 +218,17 @@ class TrainedTextModel(TrainedModel):
         return {name: value.item() for name, value in metric.compute().items()} | {"tokens": int(metric.tokens)}
 
 
-def _source(source: Any, encoding: str, column: str) -> sources.Source:
-    longest_name = max(map(len, os.fsencode(source).split(b"/"))) if isinstance(source, str) else 0
-    if isinstance(source, str) and ("\n" in source or longest_name > 255):  # so it cannot be a path
-        return sources.from_texts("the string", [source])
-    if isinstance(source, str | os.PathLike):
-        parts = sources.from_path(source, column, encoding)
-        found = parts.get("test") or parts.get("val") or parts["train"]
-        if len(parts) > 1:
-            log.info(f"Scoring {found.name}")
-        return found
-    columns = (
-        source if isinstance(source, Mapping) else getattr(source, "columns", getattr(source, "column_names", None))
-    )
-    if columns is not None:  # a dict, a DataFrame or a Dataset
-        source = source[readers.find_column(map(str, columns), column, "The table")]
-    return sources.from_texts("the texts", list(source.dropna() if hasattr(source, "dropna") else source))
+def _open_base(base: dict[str, str], path: Path) -> TrainedTextModel:
+    """Open the model that a checkpoint's adapters belong to."""
+    remedy = f"The run's {BEST_MODEL} folder needs no other model."
+    try:
+        if locate(base["location"]).resolve() == path.resolve():
+            raise UserError("This run has taken its place.")
+        model = load_model(base["location"])
+    except UserError as error:
+        raise UserError(
+            f"{path} holds adapters for {base['location']}, which does not open. {error} {remedy}"
+        ) from None
+    if not isinstance(model, TrainedTextModel) or weights_fingerprint(model.network) != base["fingerprint"]:
+        raise UserError(f"{path} holds adapters for {base['location']}, whose weights have changed since. {remedy}")
+    return model

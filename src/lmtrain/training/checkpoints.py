@@ -211,7 +211,7 @@ class CheckpointCallback(Callback):
                 raise divergence_error(trainer, "the weights are")
             for logger in trainer.loggers:  # or a kill could leave a gap in the curves
                 logger.save()
-            trainer.save_checkpoint(self.folder / name, weights_only=False)
+            trainer.save_checkpoint(self.folder / name, weights_only=name == BEST_CHECKPOINT and self.module.light_best)
 
     @contextmanager
     def _saving(self) -> Iterator[None]:

@@ -1,5 +1,6 @@
 """One rank's share of a run: Lightning's `fit`, then the final scores of the best checkpoint."""
 
+import gc
 import logging
 from collections.abc import Mapping
 from contextlib import suppress
@@ -33,7 +34,9 @@ def fit(settings: Settings, plan: Plan, data: TaskData, parts: Mapping[str, Trai
     """Train from `first_step` to the end of the plan, and write the results however the run ends."""
     # Under a launcher, this rank got the data before the plan was made.
     data.batches_per_step = plan.batching.batches_per_step(data.batch_size)
+    gc.collect()  # the plan's module is in a cycle with its Trainer, and may hold gigabytes
     rank = _Rank(settings, plan, build_module(settings, data, parts), first_step)
+    settings.forget_source()
     with signals.deferred() as rank.checkpoints.signals:
         try:
             rank.train()
@@ -109,7 +112,7 @@ class _Rank:
         outcome: dict[str, Any] = {"status": "finished", "still_improving": history.recent_gain() > STILL_IMPROVING}
         if self.trainer.global_step < self.trainer.max_steps:
             outcome |= {"status": "stopped_early", "stop_reason": self.checkpoints.stop_reason or "a callback asked"}
-        if self.settings.source and history.rows[0]["step"] == 0:
+        if self.settings["init_from"] and history.rows[0]["step"] == 0:
             rows = {"before": history.rows[0], "after": history.best, "last": history.rows[-1]}
             outcome["fine_tune"] = {name: row[history.monitor] for name, row in rows.items()}
         return outcome
@@ -118,6 +121,9 @@ class _Rank:
         """Load the best weights, let the module finish them, and score them on the whole of each held-out split."""
         log.info("Scoring the best checkpoint on the whole of each held-out split")
         trainer, module, best_step = self.trainer, self.module, int(self.history.best["step"])
+        module.zero_grad()
+        for optimizer in trainer.optimizers:  # its state is twice the weights, and has been saved
+            optimizer.state.clear()
         trainer.strategy.load_model_state_dict(read_checkpoint(self.run.path / BEST_CHECKPOINT))
         if not module.is_sharded:
             with module.to(trainer.strategy.root_device).as_loaded():  # Lightning has left it on the CPU
@@ -167,7 +173,7 @@ class _Rank:
     def _announce(self) -> None:
         settings, plan, trainer, device = self.settings, self.plan, self.trainer, self.trainer.strategy.root_device
         is_plain = self.lightning_module is not self.module
-        if settings.source:
+        if settings["init_from"]:
             rate = "" if is_plain or "lr" not in settings["optim"] else f", at a rate of {settings['optim.lr']:g}"
             log.info(f"Fine-tuning {settings['init_from']}, with its sizes{rate}")
         if plan.previous and plan.previous["steps"] < trainer.max_steps:
@@ -177,7 +183,7 @@ class _Rank:
             != plan.batching.effective["data.batch_size"]
         ):
             log.info("The batch is divided in another way than before, and the run keeps its effective batch")
-        log.info(f"{settings.experiment}: {count_parameters(self.module):,} parameters")
+        log.info(f"{settings.experiment}: {count_parameters(self.module):,} parameters{self.module.about_weights()}")
         log.info(f"Device: {trainer.world_size} x {hardware.device_name(device)}; precision {trainer.precision}")
         for line in self.data.describe():
             log.info(line)

@@ -7,8 +7,8 @@ from samples import random_candles, random_tokenizer, save, train
 
 import lmtrain
 from lmtrain import UserError
+from lmtrain.files.tables import write_table
 from lmtrain.kline.candles import CHANNELS, COLUMNS, PRICES
-from lmtrain.kline.candles.writing import write_table
 from lmtrain.kline.tokenizer.scoring import TokenizerScores
 
 

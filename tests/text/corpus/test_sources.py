@@ -178,7 +178,7 @@ def test_an_unreachable_hub_is_named_with_a_way_on(monkeypatch):
         ("a.jsonl", b'{"text": "a"}\n{"body": "b"}', "Line 2 of a.jsonl has no column 'text'; it has 'body'"),
         ("a.jsonl", b'{"text": 5}', "holds 5, which is not text"),
         ("a.jsonl", b'{"text": "\\ud83d"}', "half a character"),
-        ("a.json", b'[{"text": "a"}]', "starts a JSON array"),
+        ("a.json", b'[{"text": "a"}', "starts a JSON array, and is not one"),
         ("a.json", b'"a"', "not an object"),
         ("a.txt", "a cup of tea".encode("utf-16-le"), "full of NULs"),
         ("a.tsv", b'id\ttext\n1\t"so\n2\tb\n3\tend"', "line 2 of a.tsv: a quote at the start"),

@@ -78,9 +78,10 @@ def test_a_model_of_transformers_keeps_its_logits_and_is_fine_tuned(language_mod
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model_type": "gpt2"}, "holds a gpt2 model"),
-        ({"rope_parameters": {"rope_type": "llama3"}}, "rope_type=llama3"),
-        ({"attention_bias": True}, "attention_bias=True"),
+        ({"model_type": "t5"}, "holds a t5 model"),
+        ({"rope_parameters": {"rope_type": "llama3"}}, "no usable 'factor'"),
+        ({"quantization_config": {}}, "quantised"),
+        ({"attention_bias": True}, "lacks model.layers.0.self_attn.k_proj.bias"),
         ({"num_hidden_layers": 3}, "lacks model.layers.2"),
     ],
 )

@@ -16,9 +16,9 @@ from lmtrain.core.settings import Count, Natural, build, checked
 from lmtrain.core.stored import check_export_folder
 from lmtrain.errors import UserError, refuses_unknown_options
 from lmtrain.files.paths import StrPath, user_path
+from lmtrain.files.tables import write_table
 from lmtrain.files.writing import check_picture_name, write_picture
 from lmtrain.kline.candles import Source
-from lmtrain.kline.candles.writing import write_table
 from lmtrain.kline.forecast import origins as choosing
 from lmtrain.kline.forecast import portfolio, scores, updating, verdict, walk
 from lmtrain.kline.forecast.backtest import Backtest, Strategy, forecast_returns, run_backtest

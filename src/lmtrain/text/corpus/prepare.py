@@ -15,11 +15,13 @@ from pydantic import Field
 
 from lmtrain.core.settings import Count, Natural, Positive, ShareBelowOne
 from lmtrain.errors import UserError
-from lmtrain.files.digests import file_digest
+from lmtrain.files.digests import digest, file_digest
 from lmtrain.files.splits import SPLITS, CorpusLocation, pick
 from lmtrain.files.text import split_at
 from lmtrain.files.writing import write_text
 from lmtrain.text import tokenizer
+from lmtrain.text.chat.conversations import Conversation
+from lmtrain.text.chat.token_files import conversations_of, deal_out, write_chats
 from lmtrain.text.corpus import sample, sources
 from lmtrain.text.corpus.line_filter import LineFilter
 from lmtrain.text.corpus.readers import Document
@@ -27,11 +29,12 @@ from lmtrain.text.corpus.sources import Source
 from lmtrain.text.corpus.spool import Spool
 from lmtrain.text.corpus.token_cache import cached
 from lmtrain.text.corpus.token_files import TokenFile, write_tokens
-from lmtrain.text.tokenizer import TextTokenizer
+from lmtrain.text.model_tokenizer import for_chats, open_tokenizer
+from lmtrain.text.tokenizer import TextTokenizer, Words
 
 log = logging.getLogger(__name__)
 
-Mode = Literal["packed", "lines", "documents"]
+Mode = Literal["packed", "lines", "documents", "chats"]
 
 
 @dataclass
@@ -42,7 +45,7 @@ class PreparedCorpus:
     origins: dict[str, str]  # of the splits that were not cut from the training text
     fingerprint: str
     token_counts: list[int]  # in the training split
-    dropped: dict[str, int]  # lines, by rule
+    dropped: dict[str, int]  # lines or conversations, by cause
 
 
 @dataclass(eq=False)
@@ -66,6 +69,7 @@ class Corpus(CorpusLocation):
     filter: LineFilter = field(default_factory=LineFilter)
     context: Annotated[Count, Field(ge=2)] = 128
     cache_dir: str | None = None
+    words: Words = field(default="bounded", kw_only=True)
 
     def prepare(self, given: TextTokenizer | None = None) -> PreparedCorpus:
         """Return the cached tokens, after building them if need be. `given` replaces the tokenizer of the settings."""
@@ -74,9 +78,9 @@ class Corpus(CorpusLocation):
         if self.mode != "lines" and self.filter != LineFilter():
             log.warning(f"data.filter is for data.mode=lines, and does nothing to data.mode={self.mode}.")
         if given is None and self.tokenizer != "bpe":
-            given = TextTokenizer.named(self.tokenizer)
+            given = TextTokenizer.named(self.tokenizer, self.words)
         self.check_hub_settings()
-        found = self._sources()
+        found = self.sources()
         digests = {split: source.digest() for split, source in found.items()}
         for split in found.keys() - {"train"}:
             if digests[split] == digests["train"]:
@@ -84,21 +88,25 @@ class Corpus(CorpusLocation):
                     f"{found[split].name} is the training text over again. Hold out other text for {split}."
                 )
 
+        has_mask = self.mode == "chats"
+
         def build(folder: Path) -> dict[str, Any]:
             log.info(f"Turning {found['train'].name} into tokens")
-            notes = self._build(folder, found, given)
+            notes = (self._build_chats if has_mask else self._build)(folder, found, given)
             if digests != {split: source.digest() for split, source in found.items()}:
                 raise UserError("The text changed while it was being read. Run again once it is complete.")
             return notes
 
-        unused = ("path", "val_path", "test_path", "cache_dir", "tokenizer", "context")
+        unused = ("path", "val_path", "test_path", "cache_dir", "tokenizer", *(() if has_mask else ("context",)))
         settings = {name: value for name, value in self.settings_of(Corpus).items() if name not in unused}
-        folder, notes = cached(self.cache_dir, [digests, settings, given and given.definition], build)
-        stored = TextTokenizer((folder / tokenizer.FILE).read_text("utf-8"))
-        splits = {split: TokenFile(folder / f"{split}.bin", stored.size, stored.end) for split in notes.pop("splits")}
+        inputs = [digests, settings, given and (given.definition, given.conventions)]
+        folder, notes = cached(self.cache_dir, inputs, build)
+        stored = open_tokenizer((folder / tokenizer.FILE).read_text("utf-8"), notes.pop("conventions"))
+        names = notes.pop("splits")
+        splits = {split: TokenFile(folder / f"{split}.bin", stored.size, stored.end, has_mask) for split in names}
         return PreparedCorpus(folder, stored, splits, {split: source.name for split, source in found.items()}, **notes)
 
-    def _sources(self) -> dict[str, Source]:
+    def sources(self) -> dict[str, Source]:
         held_out = {
             split: pick(sources.from_path(path, self.text_column, self.encoding), split, path)
             for split, path in self.held_out_paths.items()
@@ -125,14 +133,33 @@ class Corpus(CorpusLocation):
             for split, spool in spools.items():
                 files[split] = write_tokens(folder / f"{split}.bin", spool, chosen, self._token_rules(split, dropped))
                 self._refuse_empty(len(files[split]), f"the {split} split", dropped)
-        write_text(folder / tokenizer.FILE, chosen.definition)
-        content = "".join([chosen.definition, *(split + file_digest(file.path) for split, file in files.items())])
-        return {
-            "splits": list(files),
-            "fingerprint": hashlib.sha256(content.encode()).hexdigest()[:12],
-            "token_counts": files["train"].counts().tolist(),
-            "dropped": dropped,
+        content = "".join(split + file_digest(file.path) for split, file in files.items())
+        return _finish(folder, chosen, files, content, dropped)
+
+    def _build_chats(self, folder: Path, found: dict[str, Source], given: TextTokenizer | None) -> dict[str, Any]:
+        ratios = {"test": self.test_ratio} if self.test_ratio else {}
+        ratios = {split: ratio for split, ratio in (ratios | {"val": self.val_ratio}).items() if split not in found}
+        if next(found["train"].records(), None) is None:
+            raise UserError(f"There is no conversation in {found['train'].name}. Name a table or JSON file of some.")
+        dealt = deal_out(found["train"], ratios)
+
+        def chats(split: str) -> Iterator[tuple[str, Conversation]]:
+            if split in found and split != "train":
+                return conversations_of(found[split])
+            return itertools.compress(conversations_of(found["train"]), dealt == split)
+
+        if given is None:
+            with TemporaryFile(dir=folder) as scratch:
+                turns = ([f"{turn['role']}\n{turn['content']}"] for _, chat in chats("train") for turn in chat.messages)
+                given = self._train_tokenizer(Spool.write(scratch, turns))
+        chosen, losses = for_chats(given), Counter[str]()
+        splits = [split for split in SPLITS if split in found or split in ratios]
+        files = {
+            split: write_chats(folder / f"{split}.bin", chats(split), chosen, self.context, losses) for split in splits
         }
+        # Not of the tokens, because some templates write today's date, and the run must resume tomorrow.
+        content = "".join(split + digest(repr(chat), 16) for split in splits for _, chat in chats(split))
+        return _finish(folder, chosen, files, content + chosen.template_source, losses)  # type: ignore[operator]
 
     def _hold_out(self, spools: dict[str, Spool]) -> dict[str, Spool]:
         size, whole = spools["train"].size, self.mode != "packed"
@@ -154,7 +181,7 @@ class Corpus(CorpusLocation):
                 f"No document has over {self.tokenizer_min_chars} characters, so the tokenizer has nothing to learn "
                 "from. Lower data.tokenizer_min_chars."
             )
-        return TextTokenizer.train(texts, self.vocab_size, self.min_frequency)
+        return TextTokenizer.train(texts, self.vocab_size, self.min_frequency, self.words)
 
     def _token_rules(self, split: str, dropped: Counter[str]) -> Callable[[int], bool]:
         kept = 0
@@ -177,6 +204,20 @@ class Corpus(CorpusLocation):
             )
         if not amount:
             raise UserError(f"There is no text in {name}. Name a file that holds some.")
+
+
+def _finish(
+    folder: Path, chosen: TextTokenizer, files: dict[str, TokenFile], content: str, dropped: Counter[str]
+) -> dict[str, Any]:
+    """Store the tokenizer, and return the notes of the cache's entry."""
+    write_text(folder / tokenizer.FILE, chosen.definition)
+    return {
+        "splits": list(files),
+        "conventions": chosen.conventions,
+        "fingerprint": hashlib.sha256((chosen.definition + content).encode()).hexdigest()[:12],
+        "token_counts": files["train"].counts().tolist(),
+        "dropped": dropped,
+    }
 
 
 def documents_of(

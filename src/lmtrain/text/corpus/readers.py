@@ -8,7 +8,7 @@ from typing import Any
 from lmtrain.errors import UserError
 from lmtrain.files.delimited import guess_delimiter, quoting_advice, read_rows, unreadable_row
 from lmtrain.files.paths import suffix_of
-from lmtrain.files.records import RECORD_FORMATS, Records, dataset_records, numbered, read_records
+from lmtrain.files.records import RECORD_FORMATS, ChooseColumns, Records, dataset_records, numbered, read_records
 from lmtrain.files.text import check_characters, read_chunks, split_at
 
 Document = Iterable[str]  # in chunks of any size
@@ -29,7 +29,15 @@ def read_documents(path: Path, column: str, encoding: str) -> Iterator[Document]
     elif suffix in RECORD_FORMATS:
         yield from _documents(read_records(path, encoding, lambda names: [find_column(names, column, path)]), column)
     else:
-        yield from _table(split_at("\n", read_chunks(path, encoding)), path, column)
+        yield from _documents(_table(path, encoding, column, lambda names: [find_column(names, column, path)]), column)
+
+
+def read_rows_of(path: Path, column: str, encoding: str) -> Records:
+    """Yield each row of a file with all its fields. A text file has none."""
+    if format_of(path) in RECORD_FORMATS:
+        yield from read_records(path, encoding)
+    elif format_of(path) in _TABLES:
+        yield from _table(path, encoding, column, list)
 
 
 def dataset_documents(dataset: Any, name: str, column: str) -> Iterator[Document]:
@@ -42,7 +50,7 @@ def cell_documents(cells: Iterable[Any], name: str) -> Iterator[Document]:
 
 def find_column(names: Iterable[str], column: str, where: str | Path) -> str:
     names = list(names)
-    if not (alike := _alike(names, column)):
+    if not (alike := alike_columns(names, column)):
         found = ", ".join(repr(name[:30]) for name in names[:12]) or "none"
         raise UserError(
             f"{where} has no column {column!r}; it has {found}. "
@@ -51,19 +59,20 @@ def find_column(names: Iterable[str], column: str, where: str | Path) -> str:
     return column if column in alike else alike[0]
 
 
-def _alike(names: Iterable[str], column: str) -> list[str]:
+def alike_columns(names: Iterable[str], column: str) -> list[str]:
     return [name for name in names if name.strip().casefold() == column.casefold()]
 
 
-def _table(lines: Iterator[str], path: Path, column: str) -> Iterator[Document]:
+def _table(path: Path, encoding: str, column: str, columns: ChooseColumns) -> Records:
+    lines = split_at("\n", read_chunks(path, encoding))
     number, header = next(((number, line) for number, line in enumerate(lines, 1) if line.strip(" ,;\t")), (0, ""))
     if not header:
         return
     candidates = "\t,;" if format_of(path) == ".tsv" else ",;\t"
-    delimiter = guess_delimiter([header], candidates, lambda rows: (bool(_alike(rows[0], column)), len(rows[0])))
+    delimiter = guess_delimiter([header], candidates, lambda rows: (bool(alike_columns(rows[0], column)), len(rows[0])))
     spaced = f"{delimiter} " in header  # as typed by hand
     names = next(csv.reader([header], delimiter=delimiter, skipinitialspace=spaced))
-    place = names.index(find_column(names, column, path))
+    places = {name: names.index(name) for name in columns(names)}
     for line, row in read_rows((f"{line}\n" for line in lines), path, delimiter, spaced, number + 1):
         if not any(map(str.strip, row)):
             continue
@@ -72,7 +81,7 @@ def _table(lines: Iterator[str], path: Path, column: str) -> Iterator[Document]:
             raise UserError(f"Line {line:,} of {path} has {len(row)} fields, not {len(names)}. {advice}")
         if delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in row):
             raise unreadable_row(path, line, delimiter, "a quote at the start of a text takes in the rows below")
-        yield [row[place]]
+        yield f"Line {line:,} of {path}", {name: row[place] for name, place in places.items()}
 
 
 def _documents(records: Records, column: str) -> Iterator[Document]:

@@ -2,8 +2,9 @@
 
 import hashlib
 import logging
+import os
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -13,7 +14,9 @@ from lmtrain.errors import UserError
 from lmtrain.files import datasets
 from lmtrain.files.digests import file_digest
 from lmtrain.files.paths import StrPath, files_below, find_files, suffix_of, user_path
+from lmtrain.files.records import dataset_records, numbered
 from lmtrain.files.splits import by_split, not_held_out
+from lmtrain.text.chat.conversations import is_chat
 from lmtrain.text.corpus import readers
 from lmtrain.text.corpus.readers import Document
 
@@ -25,7 +28,15 @@ class Source:
     name: str
     documents: Callable[[], Iterator[Document]]
     digest: Callable[[], str]  # of the content, as a file's size and time can stay the same when it changes
+    records: Callable[[], Iterator[tuple[str, Any]]]  # each with all its fields, after the words that locate it
     files: Collection[Path] = ()
+
+    def holds_chats(self, column: str) -> bool:
+        """Whether its first record is a conversation. One that has the column of text as well counts as text."""
+        _, record = next(self.records(), ("", None))
+        if isinstance(record, Mapping):
+            return is_chat(record) and not readers.alike_columns(record, column)
+        return isinstance(record, list) and all(isinstance(message, Mapping) for message in record)
 
     @property
     def is_one_text(self) -> bool:
@@ -33,7 +44,12 @@ class Source:
 
 
 def from_texts(name: str, texts: Collection[Any]) -> Source:
-    return Source(name, lambda: readers.cell_documents(texts, name), lambda: _digest(repr(list(texts))))
+    return Source(
+        name,
+        lambda: readers.cell_documents(texts, name),
+        lambda: _digest(repr(list(texts))),
+        partial(numbered, texts, name),
+    )
 
 
 def from_path(path: StrPath, column: str, encoding: str, without: Collection[Path] = ()) -> dict[str, Source]:
@@ -47,6 +63,28 @@ def from_path(path: StrPath, column: str, encoding: str, without: Collection[Pat
 
 def from_hub(name: str, subset: str | None, split: str | None, column: str) -> dict[str, Source]:
     return _from_dataset(datasets.from_hub(name, subset, split), column, lambda part: part._fingerprint)
+
+
+def source_of(source: Any, encoding: str, column: str) -> Source:
+    """Return what a verb is given: a path, a string of several lines, a table, or a list of texts or conversations."""
+    longest_name = max(map(len, os.fsencode(source).split(b"/"))) if isinstance(source, str) else 0
+    if isinstance(source, str) and ("\n" in source or longest_name > 255):  # so it cannot be a path
+        return from_texts("the string", [source])
+    if isinstance(source, str | os.PathLike):
+        parts = from_path(source, column, encoding)
+        found = parts.get("test") or parts.get("val") or parts["train"]
+        if len(parts) > 1:
+            log.info(f"Scoring {found.name}")
+        return found
+    columns = (
+        source if isinstance(source, Mapping) else getattr(source, "columns", getattr(source, "column_names", None))
+    )
+    if columns is not None and is_chat(columns) and not readers.alike_columns(map(str, columns), column):
+        rows = zip(*(source[name] for name in columns), strict=True)
+        return from_texts("the table", [dict(zip(columns, row, strict=True)) for row in rows])
+    if columns is not None:  # a dict, a DataFrame or a Dataset
+        source = source[readers.find_column(map(str, columns), column, "The table")]
+    return from_texts("the texts", list(source.dropna() if hasattr(source, "dropna") else source))
 
 
 def _text_files(path: StrPath) -> list[Path]:
@@ -67,13 +105,19 @@ def _from_files(files: list[Path], column: str, encoding: str) -> Source:
         name=str(files[0]) + (f" and {len(files) - 1:,} more" if len(files) > 1 else ""),
         documents=lambda: (document for file in files for document in readers.read_documents(file, column, encoding)),
         digest=lambda: _digest_files(files),
+        records=lambda: (row for file in files for row in readers.read_rows_of(file, column, encoding)),
         files=files,
     )
 
 
 def _from_dataset(parts: datasets.Parts, column: str, digest: Callable[[Any], str]) -> dict[str, Source]:
     return {
-        split: Source(name, partial(readers.dataset_documents, part, name, column), partial(digest, part))
+        split: Source(
+            name,
+            partial(readers.dataset_documents, part, name, column),
+            partial(digest, part),
+            partial(dataset_records, part, name),
+        )
         for split, (name, part) in parts.items()
     }
 

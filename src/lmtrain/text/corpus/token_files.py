@@ -1,7 +1,11 @@
-"""Tokens on disk: each split is one flat file, with an end token before, between and after its documents."""
+"""Tokens on disk: each split is one flat file, with an end token before, between and after its documents.
+
+Their places are kept beside it, because a pretrained model's end token can also stand inside a document.
+"""
 
 import os
-from collections.abc import Callable, Iterator
+from array import array
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,6 +23,11 @@ class TokenFile:
     path: Path
     vocab_size: int
     end: int
+    has_mask: bool = False  # whether a file beside it has a byte for each token, which is 1 if the token is scored
+
+    @property
+    def mask_path(self) -> Path:
+        return self.path.with_suffix(".mask")
 
     @property
     def dtype(self) -> np.dtype:
@@ -33,17 +42,21 @@ class TokenFile:
         return np.asarray(np.memmap(self.path, self.dtype, "r")[places], np.int64)
 
     def ends(self) -> np.ndarray:
-        return np.concatenate([start + np.flatnonzero(chunk == self.end) for start, chunk in self._chunks()])
+        return np.fromfile(self.path.with_suffix(".ends"), "<i8")
+
+    def write_ends(self, ends: Sequence[int]) -> None:
+        np.asarray(ends, "<i8").tofile(self.path.with_suffix(".ends"))
+
+    def is_scored(self, places: np.ndarray) -> np.ndarray:
+        return np.asarray(np.memmap(self.mask_path, bool, "r")[places]) if self.has_mask else np.ones_like(places, bool)
 
     def counts(self) -> np.ndarray:
         """Count how often each token is the one to predict."""
-        counts = np.sum([np.bincount(chunk, minlength=self.vocab_size) for _, chunk in self._chunks()], axis=0)
-        counts[self.end] -= 1
+        counts = np.zeros(self.vocab_size, np.int64)
+        for start in range(1, len(self) + 1, _CHUNK_TOKENS):
+            chunk = np.fromfile(self.path, self.dtype, _CHUNK_TOKENS, offset=start * self.dtype.itemsize)
+            counts += np.bincount(chunk[self.is_scored(start + np.arange(len(chunk)))], minlength=self.vocab_size)
         return counts
-
-    def _chunks(self) -> Iterator[tuple[int, np.ndarray]]:
-        for start in range(0, len(self) + 1, _CHUNK_TOKENS):
-            yield start, np.fromfile(self.path, self.dtype, _CHUNK_TOKENS, offset=start * self.dtype.itemsize)
 
 
 def write_tokens(
@@ -52,18 +65,20 @@ def write_tokens(
     """Tokenize the spool into a file. `keep` judges each document by its tokens, the end token included."""
     token_file = TokenFile(path, tokenizer.size, tokenizer.end)
     with path.open("wb") as file:
-        length = 0
+        length, ends = 0, array("q", [0])
         file.write(np.array([tokenizer.end], token_file.dtype).data)
         for tokens, ends_document in _encoded(spool, tokenizer):
             tokens += [tokenizer.end] * ends_document
             length += len(tokens)
             if not ends_document or keep(length):
                 file.write(np.array(tokens, token_file.dtype).data)
+                ends.extend([ends[-1] + length] * ends_document)
             elif length > len(tokens):  # its earlier pieces are written already
                 file.seek((len(tokens) - length) * token_file.dtype.itemsize, os.SEEK_CUR)
             length *= not ends_document
         file.truncate()
         os.fsync(file.fileno())
+    token_file.write_ends(ends)
     return token_file
 
 

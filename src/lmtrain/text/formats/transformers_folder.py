@@ -1,10 +1,12 @@
-"""The folders of Hugging Face's transformers, for a Llama or a Qwen3. Its names and unfused matrices stop here."""
+"""The folders of Hugging Face's transformers, whose names and unfused matrices stop here."""
 
+import json
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from lmtrain.core.byte_level import read_definition
 from lmtrain.core.settings import checked
 from lmtrain.core.stored import WEIGHTS_FILE
 from lmtrain.core.weights import (
@@ -15,14 +17,17 @@ from lmtrain.core.weights import (
     stack_weights,
     write_safetensors,
 )
-from lmtrain.errors import UserError
+from lmtrain.errors import UserError, as_user_error
 from lmtrain.files.writing import read_json, write_json, write_text
 from lmtrain.text import tokenizer
 from lmtrain.text.config import TransformerConfig
-from lmtrain.text.networks.transformer import Transformer
+from lmtrain.text.model_tokenizer import ModelTokenizer
+from lmtrain.text.networks.borrowed import BorrowedNetwork, causal_class
+from lmtrain.text.networks.lora import merged_weights
+from lmtrain.text.networks.transformer import TextNetwork, Transformer
 from lmtrain.text.tokenizer import TextTokenizer
 
-_CLASSES = {"llama": "LlamaForCausalLM", "qwen3": "Qwen3ForCausalLM"}
+_CLASSES = {"llama": "LlamaForCausalLM", "qwen2": "Qwen2ForCausalLM", "qwen3": "Qwen3ForCausalLM"}
 _SETTINGS = {
     "hidden_size": "width",
     "num_hidden_layers": "layers",
@@ -36,6 +41,7 @@ _SETTINGS = {
 }
 _DEFAULTS = {"num_key_value_heads": None, "head_dim": None, "rms_norm_eps": 1e-6, "tie_word_embeddings": False}
 _FIXED = {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False, "use_sliding_window": False}
+_SCALING = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
 # Each of our layers, and those of transformers that are stacked in it.
 _OUTER_LAYERS = {"embed": "model.embed_tokens", "norm": "model.norm", "head": "lm_head"}
 _BLOCK_LAYERS = {
@@ -50,29 +56,83 @@ _BLOCK_LAYERS = {
 }
 
 
-def write(folder: Path, network: Transformer, vocabulary: TextTokenizer, context: int) -> None:
-    config, end = network.config, vocabulary.end
-    model_type = "qwen3" if config.qk_norm else "llama"
-    settings = {"architectures": [_CLASSES[model_type]], "model_type": model_type, "dtype": "float32"} | _FIXED
-    settings |= {theirs: config.sizes[ours] for theirs, ours in _SETTINGS.items()}
-    settings |= {"vocab_size": vocabulary.size, "max_position_embeddings": context}
-    write_json(folder / "config.json", settings | {"bos_token_id": end, "eos_token_id": end})
-    write_safetensors(folder / WEIGHTS_FILE, _their_weights(network))
+def write(folder: Path, network: TextNetwork, vocabulary: TextTokenizer, context: int) -> None:
+    """A pretrained model gets back the files that it came with, but for the type and the number of its weights."""
+    files = vocabulary.conventions or _own_conventions(vocabulary, context)
+    if isinstance(network, BorrowedNetwork):
+        network.model.save_pretrained(folder, state_dict=merged_weights(network.model))
+    else:
+        write_safetensors(folder / WEIGHTS_FILE, their_weights(network))
+    config = files["config"] if "model_type" in files["config"] else _settings_of(network.config) | files["config"]
+    config = {name: value for name, value in config.items() if name not in ("torch_dtype", "auto_map")}
+    if context > (vocabulary.positions or 0) and not isinstance(network, BorrowedNetwork):
+        config["max_position_embeddings"] = context
+    write_json(folder / "config.json", config | {"dtype": "float32", "vocab_size": vocabulary.size})
+    if files["generation"]:
+        write_json(folder / "generation_config.json", files["generation"])
     write_text(folder / tokenizer.FILE, vocabulary.definition)
+    write_json(folder / "tokenizer_config.json", files["settings"])
+    if isinstance(template := files["settings"].get("chat_template"), str):
+        write_text(folder / "chat_template.jinja", template)
+
+
+def _own_conventions(vocabulary: TextTokenizer, context: int) -> dict[str, Any]:
     ends = dict.fromkeys(("bos_token", "eos_token", "pad_token"), vocabulary.end_name)
     options = {"split_special_tokens": True, "clean_up_tokenization_spaces": False, "model_max_length": context}
-    write_json(folder / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast"} | ends | options)
+    return {
+        "config": dict.fromkeys(("bos_token_id", "eos_token_id"), vocabulary.end),
+        "generation": {},
+        "settings": {"tokenizer_class": "PreTrainedTokenizerFast"} | ends | options,
+    }
 
 
-def read(folder: Path) -> tuple[Transformer, TextTokenizer]:
+def model_type_of(config: Any) -> str:
+    return "qwen3" if config.qk_norm else "qwen2" if config.qkv_bias else "llama"
+
+
+def _settings_of(config: Any) -> dict[str, Any]:
+    settings = {"architectures": [_CLASSES[model_type_of(config)]], "model_type": model_type_of(config)} | _FIXED
+    if config.rope_scaling:
+        scaling = zip(_SCALING, (*config.rope_scaling[:3], int(config.rope_scaling[3])), strict=True)
+        settings["rope_scaling"] = {"rope_type": "llama3", **dict(scaling)}
+    return settings | {"bos_token_id": None} | {theirs: config.sizes[ours] for theirs, ours in _SETTINGS.items()}
+
+
+def read_config(folder: Path) -> tuple[TransformerConfig, int]:
+    """Return the network's settings and its size of vocabulary, or refuse the model. It needs no weights."""
     settings = read_json(folder / "config.json")
     try:
         config, size = _config_of(settings), int(settings["vocab_size"])
     except (KeyError, TypeError, ValueError) as error:
         raise UserError(f"{folder / 'config.json'} has no usable {error}. Copy or download it again.") from error
     except UserError as error:
-        raise UserError(f"{folder} cannot be used: {error}") from None
-    vocabulary = TextTokenizer.of_model(folder / tokenizer.FILE, size)
+        raise UserError(f"{folder} cannot be used. {error}") from None
+    if not (folder / tokenizer.FILE).exists():
+        raise UserError(f"{folder} has no {tokenizer.FILE}. Save its tokenizer again with transformers.")
+    return config, size
+
+
+def read_tokenizer(folder: Path, size: int) -> ModelTokenizer:
+    def optional(name: str) -> dict[str, Any]:
+        return read_json(folder / name) if (folder / name).exists() else {}
+
+    settings = optional("special_tokens_map.json") | optional("tokenizer_config.json")
+    if (template := folder / "chat_template.jinja").exists():
+        settings["chat_template"] = read_definition(template)
+    conventions = {"config": optional("config.json"), "generation": optional("generation_config.json")}
+    definition = read_definition(folder / tokenizer.FILE)
+    with as_user_error(f"Cannot use the tokenizer in {folder}", "Copy or download the model again."):
+        vocabulary = ModelTokenizer(definition, conventions | {"settings": settings, "size": size})
+    if vocabulary.size > size:
+        raise UserError(
+            f"{folder} has {vocabulary.size:,} tokens for {size:,} embeddings. Use files that belong together."
+        )
+    return vocabulary
+
+
+def read_network(folder: Path, config: TransformerConfig, size: int) -> TextNetwork:
+    if config.transformers:
+        return BorrowedNetwork(config, size, folder).eval()
     files = [folder / WEIGHTS_FILE]
     if not files[0].exists():
         files = sorted(folder.glob("model-*.safetensors")) or files
@@ -81,33 +141,39 @@ def read(folder: Path) -> tuple[Transformer, TextTokenizer]:
         stored.pop("lm_head.weight", None)
     with torch.device("meta"):
         network = Transformer(config, size)
-    check_weights(stored, _their_weights(network), files[0])
+    check_weights(stored, their_weights(network), files[0])
     network.load_state_dict(stack_weights(stored, _names, network.state_dict()), assign=True)
-    return network.float().eval(), vocabulary
+    return network.float().eval()
 
 
 def _config_of(settings: dict[str, Any]) -> TransformerConfig:
-    if settings["model_type"] not in _CLASSES:
-        raise UserError(f"it holds a {settings['model_type']} model. Name a {' or '.join(_CLASSES)} model.")
-    rope = settings.get("rope_parameters") or settings.get("rope_scaling") or {}
+    if "quantization_config" in settings:
+        raise UserError("Its weights are quantised. Name the model that it was made from.")
+    model_type, rope = settings["model_type"], settings.get("rope_parameters") or settings.get("rope_scaling") or {}
+    rope_type = rope.get("rope_type", rope.get("type", "default"))
+    is_ours = all(settings.get(name, value) == value for name, value in _FIXED.items())
+    is_causal = _CLASSES.get(model_type) in (settings.get("architectures") or _CLASSES.values())
+    if not (is_ours and is_causal and rope_type in ("default", "llama3")):
+        _, theirs = causal_class(settings)
+        sizes = {ours: getattr(theirs, name, 1) for name, ours in [*_SETTINGS.items()][:3]}
+        return TransformerConfig(**sizes, transformers=json.dumps(settings))  # type: ignore[arg-type]
     settings = _DEFAULTS | {"rope_theta": rope.get("rope_theta", 10_000.0)} | settings
-    found = _FIXED | settings | {"rope_type": rope.get("rope_type", rope.get("type", "default"))}
-    for name, value in (_FIXED | {"rope_type": "default"}).items():
-        if found[name] != value:
-            raise UserError(f"it has {name}={found[name]}, and lmtrain has only {value}. Name another model.")
     ours = {ours: settings[theirs] for theirs, ours in _SETTINGS.items()}
-    return TransformerConfig(**checked(TransformerConfig, ours), qk_norm=settings["model_type"] == "qwen3")
+    ours["rope_scaling"] = [rope[name] for name in _SCALING] if rope_type == "llama3" else None
+    return TransformerConfig(
+        **checked(TransformerConfig, ours), qk_norm=model_type == "qwen3", qkv_bias=model_type == "qwen2"
+    )
 
 
-def _their_weights(network: Transformer) -> Weights:
+def their_weights(network: TextNetwork) -> Weights:
     sizes = network.config.sizes
     qkv_rows = [sizes[heads] * sizes["head_size"] for heads in ("heads", "kv_heads", "kv_heads")]
-    return split_weights(network.state_dict(), _names, {"qkv": qkv_rows})
+    return split_weights(merged_weights(network), _names, {"qkv": qkv_rows})
 
 
 def _names(name: str) -> list[str]:
-    layer = name.removesuffix(".weight")
+    layer, _, part = name.rpartition(".")
     if layer in _OUTER_LAYERS:
-        return [f"{_OUTER_LAYERS[layer]}.weight"]
+        return [f"{_OUTER_LAYERS[layer]}.{part}"]
     _, number, layer = layer.split(".", 2)
-    return [f"model.layers.{number}.{part}.weight" for part in _BLOCK_LAYERS[layer]]
+    return [f"model.layers.{number}.{theirs}.{part}" for theirs in _BLOCK_LAYERS[layer]]

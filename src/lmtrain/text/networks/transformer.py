@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
-from lmtrain.nn.attention import Rotation, Scope, rotary_frequencies, rotation_at
+from lmtrain.nn.attention import Attention, Rotation, Scope, rotary_frequencies, rotation_at
 from lmtrain.nn.block import Block
 from lmtrain.nn.cache import Cache
 from lmtrain.nn.fast.linear import linear
@@ -57,6 +58,10 @@ class TextNetwork(nn.Module):
         """Return the layers that run exactly once a batch, whatever it holds."""
         raise NotImplementedError
 
+    def recompute_activations(self) -> None:
+        """Keep only each block's input for the backward pass, which then runs the block again."""
+        raise NotImplementedError
+
     def new_caches(self, rows: int, capacity: int) -> Caches | None:
         return defaultdict(lambda: Cache(rows, capacity, self.device))
 
@@ -73,6 +78,7 @@ class Transformer(TextNetwork):
     config: TransformerConfig
     causal = True
     extra_embeddings = 0
+    _recomputes = False
 
     def __init__(self, config: TransformerConfig, vocab_size: int) -> None:
         super().__init__(config, vocab_size)
@@ -94,7 +100,7 @@ class Transformer(TextNetwork):
 
     def new_blocks(self, count: int) -> nn.ModuleList:
         config = self.config
-        return nn.ModuleList(
+        blocks = nn.ModuleList(
             Block(
                 config.width,
                 config.heads,
@@ -109,12 +115,22 @@ class Transformer(TextNetwork):
             )
             for _ in range(count)
         )
+        for layer in blocks.modules():
+            if config.qkv_bias and isinstance(layer, Attention):
+                layer.qkv.bias = nn.Parameter(torch.zeros(layer.qkv.out_features))
+        return blocks
+
+    def recompute_activations(self) -> None:
+        self._recomputes = True
 
     def hidden(self, tokens_BT: Tensor, lengths_B: Tensor, caches: Caches | None = None) -> Hidden:
         scope, position_N = self.scope_and_positions(Packing(lengths_B), caches)
         x_ND, rotation = self.embed(real_part(tokens_BT, lengths_B)), self.rotation(position_N)
         for block in self.blocks:
-            x_ND = block(x_ND, rotation, scope)
+            if self._recomputes and self.training:
+                x_ND = checkpoint(block, x_ND, rotation, scope, use_reentrant=False)
+            else:
+                x_ND = block(x_ND, rotation, scope)
         return Hidden(x_ND)
 
     def logits(self, states_ND: Tensor) -> Tensor:
@@ -129,7 +145,7 @@ class Transformer(TextNetwork):
         return scope, scope.slot_N
 
     def rotation(self, position_N: Tensor) -> Rotation:
-        return rotation_at(position_N, self.config.sizes["head_size"], self.config.rope_theta)
+        return rotation_at(position_N, self.config.sizes["head_size"], self.config.rope_theta, self.config.rope_scaling)
 
 
 class MaskedTransformer(Transformer):

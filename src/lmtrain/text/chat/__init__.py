@@ -1,0 +1,1 @@
+"""Conversations: the forms that they come in, their template, and their tokens."""

@@ -1,0 +1,121 @@
+"""A tokenizer with its model's conventions: special tokens that are special in a text, end tokens, a chat template."""
+
+import json
+import re
+from copy import deepcopy
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from lmtrain.errors import UserError
+from lmtrain.text.tokenizer import TextTokenizer
+
+if TYPE_CHECKING:
+    from lmtrain.text.chat.conversations import Conversation
+    from lmtrain.text.chat.template import ChatTemplate
+
+
+def open_tokenizer(definition: str, conventions: dict[str, Any] | None = None) -> TextTokenizer:
+    return ModelTokenizer(definition, conventions) if conventions else TextTokenizer(definition)
+
+
+class ModelTokenizer(TextTokenizer):
+    """A tokenizer that gives the ids that transformers gives.
+
+    Its `conventions` hold the network's `size` of vocabulary, and transformers' three files: `config`, `generation`
+    and the tokenizer's `settings`. They are kept whole, so that an export loses nothing that we do not read.
+    """
+
+    conventions: dict[str, Any]
+
+    def __init__(self, definition: str, conventions: dict[str, Any]) -> None:
+        self.conventions, settings = conventions, conventions["settings"]
+        self.is_byte_level = '"ByteLevel"' in json.dumps(json.loads(definition)["decoder"])
+        super().__init__(definition)
+        self._backend.encode_special_tokens = bool(settings.get("split_special_tokens"))
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self.token_bytes += [b""] * (conventions["size"] - self.size)
+        self.size = len(self.token_bytes)
+        self._lacking = self._lacking if self.is_byte_level else b""
+        marked = self._backend.encode("a")
+        self.start = marked.ids[: marked.special_tokens_mask.index(0)]
+
+    def __reduce__(self) -> tuple:
+        return type(self), (self.definition, self.conventions)
+
+    @cached_property
+    def names(self) -> dict[str, str]:
+        """The special tokens by their roles, such as `bos_token`."""
+        roles = {role: token for role, token in self.conventions["settings"].items() if role.endswith("_token")}
+        named = {role: token.get("content") if isinstance(token, dict) else token for role, token in roles.items()}
+        return {role: name for role, name in named.items() if isinstance(name, str)}
+
+    @property
+    def positions(self) -> int | None:
+        config = self.conventions["config"]
+        return config.get("max_position_embeddings") or config.get("n_positions")
+
+    @property
+    def template_source(self) -> str | None:
+        source = self.conventions["settings"].get("chat_template")
+        return (
+            next((one["template"] for one in source if one["name"] == "default"), None)
+            if isinstance(source, list)
+            else source
+        )
+
+    @cached_property
+    def template(self) -> "ChatTemplate":
+        from lmtrain.text.chat.template import ChatTemplate  # Jinja is slow to import
+
+        assert self.template_source
+        return ChatTemplate(self.template_source, self.definition, self.names)
+
+    def encode_prompt(self, conversation: "Conversation", where: str) -> list[int]:
+        self.check_spelling([message["content"] for message in conversation.messages], where)
+        return self.template.encode_prompt(conversation, where)
+
+    def encode_answers(self, conversation: "Conversation", where: str) -> tuple[np.ndarray, np.ndarray]:
+        self.check_spelling([message["content"] for message in conversation.messages], where)
+        return self.template.encode_answers(conversation, where)
+
+    def _find_ends(self) -> list[int]:
+        """Return the tokens at which transformers stops generating, with the tokenizer's own first."""
+        own = self._backend.token_to_id(self.names.get("eos_token", ""))
+        stated = [self.conventions[file].get("eos_token_id") for file in ("generation", "config")]
+        found = next((ends for ends in (*stated, own) if ends not in (None, [])), None)
+        if found is None:
+            raise UserError("The model names no end token. Set eos_token_id in its config.json.")
+        return sorted(found if isinstance(found, list) else [found], key=lambda end: end != own)
+
+    def _spell(self, name: str) -> bytes:
+        if self.is_byte_level:
+            return super()._spell(name)
+        byte = re.fullmatch("<0x([0-9A-F]{2})>", name)  # as SentencePiece writes them
+        return bytes.fromhex(byte[1]) if byte else name.replace("\u2581", " ").encode()
+
+
+def for_chats(tokenizer: TextTokenizer) -> ModelTokenizer:
+    """Return a tokenizer whose end tokens include its template's end of turn. One with no template gets ChatML."""
+    from lmtrain.text.chat.template import CHATML, TURN_END, TURN_START  # Jinja is slow to import
+
+    own = {"tokenizer_class": "PreTrainedTokenizerFast", "pad_token": tokenizer.end_name}
+    conventions = deepcopy(tokenizer.conventions) or {"config": {}, "generation": {}, "settings": own}
+    if isinstance(tokenizer, ModelTokenizer) and tokenizer.template_source:
+        definition, size, turn_end = tokenizer.definition, tokenizer.size, tokenizer.template.turn_end
+        if turn_end in tokenizer.ends:
+            return tokenizer
+    else:
+        backend = Tokenizer.from_str(tokenizer.definition)
+        backend.add_special_tokens([TURN_START, TURN_END])
+        definition, turn_end = backend.to_str(), backend.get_vocab()[TURN_END]
+        size = max(tokenizer.size, backend.get_vocab_size())
+        template = "{{ bos_token }}" * bool(tokenizer.start) + CHATML
+        conventions["settings"] |= {"chat_template": template, "eos_token": TURN_END, "split_special_tokens": False}
+        conventions["settings"].pop("added_tokens_decoder", None)  # transformers would trust it over the definition
+    conventions["generation"]["eos_token_id"] = [*dict.fromkeys([turn_end, *tokenizer.ends])]
+    conventions["config"]["eos_token_id"] = turn_end
+    return ModelTokenizer(definition, conventions | {"size": size})

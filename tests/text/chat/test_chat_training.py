@@ -1,0 +1,185 @@
+import io
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from chats import pretrained, quiz, their_answer, train_chats, turns, write_chats
+from samples import command
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from texts import SOUNDS, sentences, write
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import lmtrain
+from lmtrain import UserError
+from lmtrain.core.weights import weights_fingerprint
+
+LEARN = ("trainer.max_steps=120", "eval_every=60", "checkpoint_every=60", "data.batch_size=8", "optim.lr=1e-2")
+GPT2 = {"initializer_range": 0.1, "resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
+QUESTIONS = [turns(f"at 7 the {animal}") for animal in SOUNDS]
+ANSWERS = [f"it {sound}" for sound in SOUNDS.values()]
+
+
+@pytest.fixture(scope="module")
+def chat_file(tmp_path_factory):
+    return write_chats(tmp_path_factory.mktemp("data") / "chats.jsonl", quiz(300))
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    return pretrained(tmp_path_factory.mktemp("base"))
+
+
+@pytest.fixture(scope="module")
+def run(chat_file, base, tmp_path_factory):
+    return train_chats(chat_file, tmp_path_factory.mktemp("chat"), f"init_from={base}", "lora.rank=8", *LEARN)
+
+
+def answers_in_transformers(folder):
+    network, vocabulary = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+    return [their_answer(network, vocabulary, question, 12) for question in QUESTIONS]
+
+
+def fingerprint(run):
+    return weights_fingerprint(lmtrain.load(run.path / "checkpoints/last.ckpt").network)
+
+
+def test_adapters_learn_to_answer_and_the_merged_export_answers_alike(run, base):
+    assert lmtrain.load(run).chat(QUESTIONS, temperature=0) == ANSWERS
+    assert answers_in_transformers(run.path / "best_model") == ANSWERS
+    assert weights_fingerprint(lmtrain.load(run).network) == weights_fingerprint(
+        lmtrain.load(run.path / "best_model").network
+    )
+    assert torch.equal(lmtrain.load(run).network.embed.weight, lmtrain.load(base).network.embed.weight)
+    assert lmtrain.load(run).evaluate()["loss"] == pytest.approx(run.metrics["val/loss"], rel=1e-3)
+    for name in ("best", "last"):
+        weights = torch.load(run.path / f"checkpoints/{name}.ckpt", weights_only=True)["state_dict"]
+        assert {name.rpartition(".")[2] for name in weights} == {"lora_a", "lora_b"}
+
+
+def test_tensorboard_has_the_answers_before_and_after(run):
+    board = EventAccumulator(str(run.path / "tensorboard")).Reload()
+    texts = {
+        event.step: event.tensor_proto.string_val[0].decode() for event in board.Tensors("samples/chat_1/text_summary")
+    }
+    answer = texts[0].split("\n")[-2].strip()
+    assert (texts[0].count(answer), texts[120].count(answer)) == (1, 2)
+
+
+@pytest.mark.parametrize("start", ["nothing", "own", "gpt2"])
+def test_a_model_without_a_template_learns_chatml(start, chat_file, language_model):
+    source = {
+        "own": language_model,
+        "gpt2": start == "gpt2" and pretrained("theirs", "gpt2", None, spare=0, **GPT2),
+    }.get(start)
+    run = train_chats(chat_file, "run", *LEARN, f"init_from={source}" if source else "model.width=32")
+    assert lmtrain.load(run).chat(QUESTIONS, temperature=0) == ANSWERS
+    assert lmtrain.load(run.path / "best_model").chat(QUESTIONS, temperature=0) == ANSWERS
+    assert answers_in_transformers(run.path / "best_model") == ANSWERS
+
+
+def test_the_loss_is_that_of_transformers_on_the_answers_of_each_conversation_alone(base):
+    chats = [turns("the cat", "purrs"), turns("the owl and then the bee", "hoots", "and then", "hums at 3")]
+    network, vocabulary, nats = AutoModelForCausalLM.from_pretrained(base), AutoTokenizer.from_pretrained(base), []
+    for chat in chats:
+        made = vocabulary.apply_chat_template(
+            chat, return_dict=True, return_assistant_tokens_mask=True, return_tensors="pt"
+        )
+        labels = made["input_ids"].masked_fill(made["assistant_masks"] == 0, -100)
+        nats.append((network(made["input_ids"], labels=labels).loss.item(), made["assistant_masks"].sum().item()))
+    model, (losses, tokens) = lmtrain.load(base), np.array(nats).T
+    np.testing.assert_allclose(model.score(chats)[["loss", "tokens"]].to_numpy(), nats, 1e-5)
+    assert model.evaluate(write_chats("a.jsonl", chats))["loss"] == pytest.approx(np.average(losses, weights=tokens))
+
+
+def test_the_run_says_what_it_cut_and_dropped(base):
+    odd = [
+        turns("the cat"),
+        turns("the cat " * 40, "purrs"),
+        turns("the dog", "barks " * 40),
+        turns("a", "b", "c " * 40),
+    ]
+    run = train_chats(write_chats("a.jsonl", quiz(30) + odd), "run", f"init_from={base}", "data.context=50")
+    (line,) = (line for line in (run.path / "train.log").read_text().splitlines() if "Conversations:" in line)
+    assert {*line.partition("Conversations: ")[2].split(", ")} == {
+        "1 dropped for having no answer",
+        "1 dropped for having no answer within data.context=50",
+        "1 cut at data.context=50",
+    }
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gpt2"])
+def test_adapters_resume_exactly_with_or_without_recomputing(chat_file, model_type):
+    start = (
+        f"init_from={pretrained(model_type=model_type, spare=0, template=None)}",
+        "lora.rank=2",
+        "schedule=constant",
+    )
+    whole = train_chats(chat_file, "whole", *start)
+    train_chats(chat_file, "parts", *start, "trainer.max_steps=5")
+    assert fingerprint(train_chats(chat_file, "parts", *start, "activation_checkpointing=true")) == fingerprint(whole)
+    assert whole.results["fine_tune"]["after"] < whole.results["fine_tune"]["before"]
+
+
+@pytest.mark.slow
+def test_adapters_on_two_ranks_learn_what_one_does(chat_file, base):
+    start = (f"init_from={base}", "lora.rank=2")
+    one = train_chats(chat_file, "one", *start)
+    two = train_chats(chat_file, "two", *start, "trainer.devices=2", "data.batch_size=2")
+    assert two.metrics["val/loss"] == pytest.approx(one.metrics["val/loss"], rel=1e-4)
+    assert command("lmtrain", "chat", "two", "hello", "--max-tokens", 2).returncode == 0
+
+
+def test_adapters_refuse_a_base_that_has_changed_or_gone(chat_file):
+    run = train_chats(chat_file, "run", f"init_from={pretrained()}", "lora.rank=2", "trainer.max_steps=1")
+    pretrained(initializer_range=0.1)
+    with pytest.raises(UserError, match=r"weights have changed since\. The run's best_model"):
+        lmtrain.load(run)
+    shutil.rmtree("theirs")
+    with pytest.raises(UserError, match="which does not open"):
+        lmtrain.load(run)
+    assert lmtrain.load(run.path / "best_model").chat("hello", max_tokens=3, seed=0)
+    with pytest.raises(UserError, match="Name one with init_from"):
+        train_chats(chat_file, "other", "lora.rank=2")
+
+
+def test_a_chat_model_is_fine_tuned_on_text_with_its_special_tokens(run):
+    texts = write_chats("a.jsonl", [{"text": f"<|turn|>{line}</s>a"} for line in sentences(50)])
+    tuned = train_chats(
+        texts, "run", f"init_from={run}", "data.mode=documents", "data.val_path=" + write("b.txt", "a</s>b")
+    )
+    assert "50 documents" in (tuned.path / "train.log").read_text()
+    assert lmtrain.load(tuned).data["token_counts"][1:3] == [100, 50]
+
+
+def test_the_command_answers_a_message_or_holds_a_conversation(run, verb, monkeypatch):
+    assert verb("chat", run, "at 7 the owl", "--temperature", 0)[:2] == (0, "it hoots\n")
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"at 7 the owl\r\n\nat 7 the cat\n")))
+    second = lmtrain.load(run).chat(turns("at 7 the owl", "it hoots", "at 7 the cat"), temperature=0, max_tokens=9)
+    assert verb("chat", run, "--temperature", 0, "--max-tokens", 9)[:2] == (0, f"it hoots\n{second}\n")
+
+
+def test_generate_takes_prompts_stops_and_standard_input(language_model, verb, monkeypatch):
+    greedy = ("--temperature", 0, "--stop", " a", "--stop", "\n")
+    status, out, _ = verb("generate", language_model, "--prompts", write("p.txt", "the owl\r\nthe bee\n"), *greedy)
+    assert (status, [json.loads(line)["completion"] for line in out.splitlines()]) == (0, [" hoots", " hums"])
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"the dog\n")))
+    assert verb("generate", language_model, "-", *greedy)[1] == "the dog barks\n"
+
+
+def test_score_gives_each_line_its_own_loss(language_model, verb):
+    lines = ["the owl hoots at 3", "", "the owl barks at 3", "=1+1", "the cat purrs and then " * 20]
+    assert verb("score", language_model, write("a.txt", lines), "-o", "s.csv")[0] == 0
+    table, model = pd.read_csv("s.csv"), lmtrain.load(language_model)
+    assert table["loss"][0] < table["loss"][2] < table["loss"][3]
+    assert (table["text"][3], table["tokens"][1], table["tokens"][4]) == (
+        "'=1+1",
+        0,
+        len(model.tokenizer.encode(lines[4])) - 1,
+    )
+    assert model.score(lines[2:3])["perplexity"][0] == pytest.approx(np.exp(table["loss"][2]), rel=1e-4)
+    assert "would overwrite" in verb("score", language_model, Path("a.txt"), "-o", "a.txt")[0]
