@@ -87,7 +87,7 @@ def answers(data: Path, out: Path) -> None:
 def memory(data: Path, out: Path) -> None:
     texts = queries(data, "train", 400)["text"].to_numpy().reshape(20, 20)
     chats = write_chats(out / "long.jsonl", [asked(row[0]) for row in texts], map(" ".join, texts))
-    settings = (*START, chats, "data.context=128", "data.batch_size=4", "trainer.max_steps=6", "eval_every=3")
+    settings = (*START, chats, "data.context=128", "data.batch_size=4", "trainer.max_steps=4", "eval_every=2")
     report("LoRA: peak memory, GB", train(out / "lora", *settings, "lora.rank=8")["gigabytes"], 1.8)
     report("LoRA: checkpoints, MB", sum(file.stat().st_size for file in out.glob("lora/checkpoints/*")) / 1e6, 50)
     report("all weights: peak memory, GB", train(out / "full", *settings)["gigabytes"], 3.5)

@@ -20,7 +20,7 @@ TEXT = ("data.path=animals.txt", "data.context=16", "data.vocab_size=280", "mode
 RUNS = {
     "kline_tokenizer": CANDLES,
     "kline_predictor": CANDLES,
-    "kline_forecaster": CANDLES,
+    "kline_forecaster": (*CANDLES, "optim.lr=3e-2"),
     "transformer_lm": (*TEXT, "model.layers=1"),
     "transformer_lm_classic": (*TEXT, "model.layers=1", "data.mode=packed", "data.hub=null", "data.split=null"),
     "transformer_mlm": (*TEXT, "model.layers=1"),

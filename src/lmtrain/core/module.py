@@ -255,11 +255,12 @@ class TaskModule(LightningModule, ABC):
         # With dropout a function of the micro-batch's number, a resume has no random state to restore.
         seed = derive_seed(self.seed, batch_idx, self.global_rank)
         (torch.default_generator if self.device.type == "cpu" else torch).manual_seed(seed)
+        if batch_idx % self.trainer.accumulate_grad_batches == 0:
+            self.finished_step, self._step_losses = None, []
+            self.zero_grad()  # Lightning would keep the last step's gradients through this forward pass
         losses, weight = self.losses(batch), self.data.loss_weight(batch_idx)
         if weight != 1:
             losses = {name: weight * loss for name, loss in losses.items()}
-        if batch_idx % self.trainer.accumulate_grad_batches == 0:
-            self.finished_step, self._step_losses = None, []
         self._step_losses.append({name: loss.detach() for name, loss in losses.items()})
         if self.logs_itself:
             self.log("train/loss", losses["loss"], prog_bar=True)

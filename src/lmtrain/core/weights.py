@@ -63,11 +63,15 @@ def check_weights(found: Weights, expected: Weights, source: StrPath) -> None:
         elif weight.shape != expected[name].shape:
             problems.append(f"has {name} of shape {tuple(weight.shape)}, not {tuple(expected[name].shape)}")
         # A mask may hold infinities, and then the network's own has them too.
-        elif not weight.isfinite().all() and (expected[name].is_meta or expected[name].isfinite().all()):
+        elif not _is_finite(weight) and (expected[name].is_meta or expected[name].isfinite().all()):
             problems.append(f"has values in {name} that are not finite")
     if problems:
         more = f"; and {len(problems) - 3} more" if len(problems) > 3 else ""
         raise UserError(f"{source} {'; '.join(problems[:3])}{more}. Use weights and a config that were saved together.")
+
+
+def _is_finite(weight: Tensor) -> bool:
+    return bool(weight.sum().isfinite() or weight.isfinite().all())  # the sum needs no copy of a large embedding
 
 
 def split_weights(weights: Weights, names: Callable[[str], list[str]], rows: Mapping[str, list[int]] = {}) -> Weights:

@@ -101,7 +101,8 @@ class Corpus(CorpusLocation):
         settings = {name: value for name, value in self.settings_of(Corpus).items() if name not in unused}
         inputs = [digests, settings, given and (given.definition, given.conventions)]
         folder, notes = cached(self.cache_dir, inputs, build)
-        stored = open_tokenizer((folder / tokenizer.FILE).read_text("utf-8"), notes.pop("conventions"))
+        kept = (folder / tokenizer.FILE).read_text("utf-8"), notes.pop("conventions")
+        stored = given if given and kept == (given.definition, given.conventions) else open_tokenizer(*kept)
         names = notes.pop("splits")
         splits = {split: TokenFile(folder / f"{split}.bin", stored.size, stored.end, has_mask) for split in names}
         return PreparedCorpus(folder, stored, splits, {split: source.name for split, source in found.items()}, **notes)
