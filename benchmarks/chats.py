@@ -91,8 +91,6 @@ def memory(data: Path, out: Path) -> None:
     report("LoRA: peak memory, GB", train(out / "lora", *settings, "lora.rank=8")["gigabytes"], 1.8)
     report("LoRA: checkpoints, MB", sum(file.stat().st_size for file in out.glob("lora/checkpoints/*")) / 1e6, 50)
     report("all weights: peak memory, GB", train(out / "full", *settings)["gigabytes"], 3.5)
-    recomputed = train(out / "recomputed", *settings, "lora.rank=8", "activation_checkpointing=true")
-    report("LoRA with activation checkpointing: peak memory, GB", recomputed["gigabytes"], 1.8)
 
 
 def speed(data: Path, out: Path) -> None:
@@ -145,10 +143,10 @@ def style(data: Path, out: Path) -> None:
 
 
 def banking(data: Path, out: Path) -> None:
-    table, test = queries(data, "train", 3000), queries(data, "test", 100)
+    table, test = queries(data, "train", 1500), queries(data, "test", 100)
     chats = write_chats(out / "banking.jsonl", map(asked, table["text"]), table["category"])
     results = train(out / "banking", *START, chats, "lora.rank=8", "epochs=1", "data.val_ratio=0.02", "eval_every=100")
-    print(f"One pass of LoRA over 3,000 queries took {results['seconds']:.0f} s")
+    print(f"One pass of LoRA over 1,500 queries took {results['seconds']:.0f} s")
     for name, model in (("before", MODEL), ("after", out / "banking/best_model")):
         task = model, [*map(asked, test["text"])], 16
         said = {"lmtrain": in_lmtrain(*task), "transformers": in_transformers(*task)}

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from lmtrain.core import build
 from lmtrain.core import settings as checking
@@ -27,6 +27,8 @@ _PRETRAINED_ON_CHATS = {
     "checkpoint_every": 100,
 }
 _LORA_RATE = 5e-4
+# Bytes of activations. Eight long conversations would take ten gigabytes of them, even in a small pretrained model.
+_KEPT_WITH_LORA, _KEPT_WITH_CHATS = 2e8, 1e9
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ class Options:
     """The further top-level settings of `transformer_lm`."""
 
     lora: Lora = field(default_factory=Lora)
-    activation_checkpointing: bool = False
+    activation_checkpointing: Literal["auto"] | bool = "auto"
 
 
 def suited_defaults(values: Values, source: TrainedTextModel | None) -> dict[str, Any]:
@@ -63,6 +65,8 @@ def build_module(values: Values, data: TextData, parts: Values) -> TaskModule:
     module, options = build.build_module(values, data, parts), checking.build(Options, values)
     assert isinstance(module, LanguageModule)
     module.lora = options.lora
-    if options.activation_checkpointing:
+    if options.activation_checkpointing is True:
         module.network.recompute_activations()
+    elif options.activation_checkpointing and (options.lora.rank or data.mode == "chats"):
+        module.network.recompute_activations(_KEPT_WITH_LORA if options.lora.rank else _KEPT_WITH_CHATS)
     return module

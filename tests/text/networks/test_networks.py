@@ -176,3 +176,16 @@ def test_the_default_has_under_60_percent_of_a_plain_transformers_weights():
         return sum(weight.numel() for name, weight in new_network(config, 50).named_parameters() if "embed" not in name)
 
     assert size(RecursiveConfig()) < 0.6 * size(TransformerConfig(layers=RecursiveConfig().sizes["layers"]))
+
+
+def test_recomputing_more_blocks_saves_fewer_tensors_and_changes_no_gradient():
+    def backward(past_bytes):
+        network, saved = random_network(TransformerConfig(width=16, heads=2, dropout=0.1)).train(), []
+        network.recompute_activations(past_bytes)
+        with torch.autograd.graph.saved_tensors_hooks(lambda one: saved.append(one.numel()) or one, lambda one: one):
+            network(torch.arange(20).view(2, 10)).square().sum().backward()
+        return sum(saved), torch.cat([weight.grad.flatten() for weight in network.parameters()])
+
+    sizes, gradients = zip(*map(backward, (0, 20_000, 1e9)), strict=True)
+    assert sizes[0] < sizes[1] < sizes[2]
+    assert all(torch.equal(one, gradients[0]) for one in gradients)

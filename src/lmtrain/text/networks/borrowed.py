@@ -87,8 +87,9 @@ class BorrowedNetwork(TextNetwork):
     def new_caches(self, rows: int, capacity: int) -> Any:
         return {0: Pasts()}
 
-    def recompute_activations(self) -> None:
-        self.model.gradient_checkpointing_enable({"use_reentrant": False})
+    def recompute_activations(self, past_bytes: float = 0) -> None:
+        if not past_bytes:  # transformers recomputes every block or none
+            self.model.gradient_checkpointing_enable({"use_reentrant": False})
 
 
 def _weights_in(module: nn.Module) -> int:

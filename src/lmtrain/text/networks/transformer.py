@@ -3,6 +3,7 @@
 Shapes: B batch, T time, N the real tokens of a batch, packed row after row, D width, V vocabulary.
 """
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 
@@ -58,8 +59,11 @@ class TextNetwork(nn.Module):
         """Return the layers that run exactly once a batch, whatever it holds."""
         raise NotImplementedError
 
-    def recompute_activations(self) -> None:
-        """Keep only each block's input for the backward pass, which then runs the block again."""
+    def recompute_activations(self, past_bytes: float = 0) -> None:
+        """Keep only a block's input for the backward pass, which then runs the block again.
+
+        With `past_bytes`, only on the CPU, and only the blocks whose activations would take more memory than that.
+        """
         raise NotImplementedError
 
     def new_caches(self, rows: int, capacity: int) -> Caches | None:
@@ -78,7 +82,7 @@ class Transformer(TextNetwork):
     config: TransformerConfig
     causal = True
     extra_embeddings = 0
-    _recomputes = False
+    _kept_bytes = math.inf
 
     def __init__(self, config: TransformerConfig, vocab_size: int) -> None:
         super().__init__(config, vocab_size)
@@ -120,17 +124,23 @@ class Transformer(TextNetwork):
                 layer.qkv.bias = nn.Parameter(torch.zeros(layer.qkv.out_features))
         return blocks
 
-    def recompute_activations(self) -> None:
-        self._recomputes = True
+    def recompute_activations(self, past_bytes: float = 0) -> None:
+        self._kept_bytes = past_bytes
+
+    def _keeps_activations(self, blocks: int, x_ND: Tensor) -> bool:
+        if not self.training or (self._kept_bytes and not x_ND.is_cpu):
+            return True
+        floats_a_token = 8 * self.config.width + 3 * self.config.sizes["ff_width"]  # about what a block saves
+        return 4 * blocks * len(x_ND) * floats_a_token <= self._kept_bytes
 
     def hidden(self, tokens_BT: Tensor, lengths_B: Tensor, caches: Caches | None = None) -> Hidden:
         scope, position_N = self.scope_and_positions(Packing(lengths_B), caches)
         x_ND, rotation = self.embed(real_part(tokens_BT, lengths_B)), self.rotation(position_N)
-        for block in self.blocks:
-            if self._recomputes and self.training:
-                x_ND = checkpoint(block, x_ND, rotation, scope, use_reentrant=False)
-            else:
+        for count, block in enumerate(self.blocks, 1):
+            if self._keeps_activations(count, x_ND):
                 x_ND = block(x_ND, rotation, scope)
+            else:
+                x_ND = checkpoint(block, x_ND, rotation, scope, use_reentrant=False)
         return Hidden(x_ND)
 
     def logits(self, states_ND: Tensor) -> Tensor:
