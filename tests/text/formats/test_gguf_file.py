@@ -34,8 +34,10 @@ def their_ids(model, text):
 
 def their_text(model, prompt, tokens, *options):
     exact = ("-ctk", "f32", "-ctv", "f32", "-fa", "off", "-t", 1, "--no-display-prompt", "--no-warmup")
-    text = llama("completion", model, "-p", prompt, "-n", tokens, "--temp", 0, *exact, *(options or ["-no-cnv"]))
-    return text.removesuffix("\n\n").removesuffix(" [end of text]\n")
+    arguments = ("-p", prompt, "-n", tokens, "--temp", 0, *exact, *(options or ["-no-cnv"]))
+    # On a busy machine it can exit before its logging thread has printed all. A whole output ends in a blank line.
+    attempts = (llama("completion", model, *arguments) for _ in range(30))
+    return next(text for text in attempts if text.endswith("\n\n")).rstrip("\n").removesuffix(" [end of text]")
 
 
 @pytest.mark.usefixtures("llama_cpp")
@@ -56,7 +58,7 @@ class TestInLlamaCpp:
         assert verb("export", language_model, "a.gguf", "--dtype", dtype)[0] == 0
         tokens = 12 if dtype == "f32" else 2
         ours = lmtrain.load(language_model).generate("the owl", temperature=0, max_tokens=tokens)
-        assert "the owl" + their_text("a.gguf", "the owl", tokens) == ours
+        assert "the owl" + their_text("a.gguf", "the owl", tokens).rstrip("\n") == ours.rstrip("\n")
 
     @pytest.mark.parametrize("model_type", ["llama", "qwen2"])
     def test_a_pretrained_model_writes_the_same_text(self, model_type):
