@@ -1,6 +1,14 @@
-"""`python -m lmtrain`, the same as the `lmtrain` command."""
+"""The `lmtrain` command, and `python -m lmtrain`."""
 
-from lmtrain.cli import main
+from lmtrain.errors import exit_quietly_on_ctrl_c
+
+
+def main() -> None:
+    exit_quietly_on_ctrl_c()
+    from lmtrain import cli
+
+    cli.main()
+
 
 if __name__ == "__main__":
     main()

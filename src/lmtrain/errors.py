@@ -2,10 +2,15 @@
 
 import difflib
 import inspect
+import os
+import reprlib
+import signal
 import sys
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import wraps
+from types import FrameType
 from typing import ParamSpec, TypeVar
 
 T = TypeVar("T")
@@ -56,9 +61,38 @@ def exit_on_user_error() -> Iterator[None]:
         yield
     except (UserError, OSError) as error:
         sys.exit(f"Error: {error}")
+    except ValueError as error:  # any text that is read as a number can hit Python's limit on digits
+        if "integer string conversion" not in str(error):
+            raise
+        sys.exit(
+            f"Error: A number in the command or its files has over {sys.get_int_max_str_digits():,} digits. Fix it."
+        )
     except (Interrupted, KeyboardInterrupt) as interrupt:
         print(str(interrupt) or "Interrupted.", file=sys.stderr)
         sys.exit(130)
+
+
+def exit_quietly_on_ctrl_c() -> None:
+    """End a command at once if Ctrl-C comes during an import.
+
+    A KeyboardInterrupt there is swallowed by some libraries, and turned into other errors by their compiled parts.
+    """
+
+    def interrupt(number: int, frame: FrameType | None) -> None:
+        codes = [caller.f_code for caller, _ in traceback.walk_stack(frame)]
+        if codes[0].co_name == "<module>" or any(code.co_filename.startswith("<frozen importlib") for code in codes):
+            with suppress(OSError):
+                os.write(2, b"Interrupted.\n")
+            os._exit(130)
+        raise KeyboardInterrupt
+
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:  # a background job must go on ignoring it
+        signal.signal(signal.SIGINT, interrupt)
+
+
+def brief(value: object) -> str:
+    """Show a user's value in a message, however large or deeply nested it is."""
+    return reprlib.repr(value)[:60]
 
 
 def first_line(error: BaseException) -> str:

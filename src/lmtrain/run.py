@@ -3,6 +3,11 @@
 Lightning is imported late throughout, so that a wrong name is refused before it loads.
 """
 
+if __name__ == "__main__":  # before the imports below, which take long enough to be interrupted
+    from lmtrain.errors import exit_quietly_on_ctrl_c
+
+    exit_quietly_on_ctrl_c()
+
 import argparse
 import os
 import shlex
@@ -32,8 +37,8 @@ from lmtrain.config.overrides import (
 )
 from lmtrain.core.settings import flatten
 from lmtrain.errors import UserError, exit_on_user_error, first_line
+from lmtrain.files.output import prepare_standard_streams
 from lmtrain.files.paths import StrPath
-from lmtrain.training.logs import print_in_utf8
 from lmtrain.training.processes import QUIET_TORCH
 
 if TYPE_CHECKING:
@@ -178,7 +183,7 @@ def _explain_hydra_errors() -> Iterator[None]:
 def main() -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # or Hydra prints errors in its own way
     os.environ |= QUIET_TORCH | os.environ
-    print_in_utf8()
+    prepare_standard_streams()
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--config-dir", "-cd")
     parser.add_argument("--multirun", "-m", action="store_true")

@@ -8,6 +8,7 @@ import pkgutil
 
 from lmtrain.cli.common import app
 from lmtrain.errors import exit_on_user_error
+from lmtrain.files.output import prepare_standard_streams
 from lmtrain.training import logs
 
 for _file in pkgutil.iter_modules(__path__):
@@ -15,6 +16,6 @@ for _file in pkgutil.iter_modules(__path__):
 
 
 def main() -> None:
-    logs.print_in_utf8()
+    prepare_standard_streams()
     with exit_on_user_error(), logs.captured():
         app(prog_name="lmtrain")

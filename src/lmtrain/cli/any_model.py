@@ -9,8 +9,9 @@ from typing import Annotated, Any
 import typer
 
 from lmtrain import load
-from lmtrain.cli.common import Flags, Model, app, with_flags
-from lmtrain.cli.kline import FORECASTING, HINTS, WEIGHTS, Tokenizer, protect_scored
+from lmtrain.cli.common import Flags, Model, app, report, with_flags
+from lmtrain.cli.guard import protect, scored_sources
+from lmtrain.cli.kline import FORECASTING, HINTS, WEIGHTS, Tokenizer
 from lmtrain.cli.text import TEXT_TABLES
 from lmtrain.cli.translation import BEAM, SIDES
 from lmtrain.errors import UserError
@@ -36,9 +37,9 @@ def evaluate(
     loaded = load(model, tokenizer, config_dir=config_dir)
     options |= {"output": output} if output else {}
     _refuse_unused(loaded, "evaluate", options)
-    protect_scored(loaded, file, output, options.get("plot"), weights=options.get("weights"))
+    protect([output, options.get("plot")], [*scored_sources(loaded, file), options.get("weights")], [model, tokenizer])
     metrics = loaded.evaluate(file, **options)
-    print(json.dumps(metrics))
+    report(json.dumps(metrics), output)
     print(loaded.describe(metrics), file=sys.stderr)
 
 
@@ -55,6 +56,8 @@ def export(
     """Write the model in a form that other tools load."""
     loaded = load(model, tokenizer, config_dir=config_dir)
     _refuse_unused(loaded, "export", options)
+    if str(folder) == "-":
+        raise UserError("A model cannot be written to standard output. Name a folder.")
     print(f"Wrote {loaded.export(folder, overwrite, **options)}", file=sys.stderr)
 
 

@@ -1,6 +1,7 @@
 """What the verbs share: the application, their common options, and the way that they call a model and write output."""
 
 import inspect
+import sys
 from collections.abc import Callable, Iterable
 from functools import wraps
 from pathlib import Path
@@ -9,7 +10,8 @@ from typing import Annotated, Any
 import typer
 
 from lmtrain.errors import UserError
-from lmtrain.files.writing import write_text
+from lmtrain.files.output import has_no_reader, is_standard_output, open_output
+from lmtrain.files.tables import write_table
 
 app = typer.Typer(
     help="Use a trained model. To train one: python -m lmtrain.run experiment=NAME",
@@ -20,7 +22,7 @@ app = typer.Typer(
 )
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A run folder, checkpoint, exported folder or hub name.")]
-Output = Annotated[Path | None, typer.Option("--output", "-o", help="Write to this file, not to standard output.")]
+Output = Annotated[Path | None, typer.Option("--output", "-o", help="Write to this file, in the format of its suffix.")]
 
 
 # Flags that several verbs share, each with its type and its help. A flag has the name of a method's keyword.
@@ -66,16 +68,23 @@ def with_flags(flags: Flags) -> Callable[[Callable[..., None]], Callable[..., No
     return add
 
 
-def refuse_overwrite(output: Path | None, inputs: Callable[[], Iterable[Path]]) -> None:
-    """Refuse an output that is one of the inputs. They are listed only if the output exists."""
-    if output and output.exists() and any(file.exists() and output.samefile(file) for file in inputs()):
-        raise UserError(f"Writing {output} would overwrite the input. Give -o another name.")
-
-
 def write_pieces(pieces: Iterable[str], output: Path | None) -> None:
-    """Write text to the file, or to standard output as it comes."""
-    if output:
-        write_text(output, "".join(pieces))
-    else:
+    """Write text as it comes, for as long as anyone reads it."""
+    with open_output(output) as file:
         for piece in pieces:
-            print(piece, end="", flush=True)
+            file.write(piece.encode(errors="surrogateescape"))
+            file.flush()
+            if has_no_reader(file):
+                break
+
+
+def report(text: str, *outputs: Path | None) -> None:
+    """Print a verb's result, on standard error if an output has taken standard output."""
+    is_taken = any(output and is_standard_output(output) for output in outputs)
+    print(text, file=sys.stderr if is_taken else sys.stdout)
+
+
+def save_table(table: Any, output: Path | None) -> None:
+    write_table(table, output)
+    if not is_standard_output(output):
+        print(f"Wrote {len(table):,} rows to {output}", file=sys.stderr)

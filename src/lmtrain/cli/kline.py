@@ -3,18 +3,26 @@
 import json
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from lmtrain import load
-from lmtrain.cli.common import ENCODING, TRUNCATION, Flags, Model, Output, app, find_verb, refuse_overwrite, with_flags
-from lmtrain.files.archives import ARCHIVE_SUFFIXES
-from lmtrain.files.paths import find_files
-from lmtrain.files.writing import check_picture_name, write_picture
-
-if TYPE_CHECKING:
-    from pandas import DataFrame
+from lmtrain.cli.common import (
+    ENCODING,
+    TRUNCATION,
+    Flags,
+    Model,
+    Output,
+    app,
+    find_verb,
+    report,
+    save_table,
+    with_flags,
+)
+from lmtrain.cli.guard import protect, scored_sources
+from lmtrain.errors import UserError
+from lmtrain.files.output import check_picture_name, is_standard_output, write_picture
 
 HINTS: Flags = ENCODING | {
     "columns": (str, "For candles: as close=Last,volume=6, or each column's role in order."),
@@ -50,37 +58,20 @@ WEIGHTS: Flags = {"weights": (str, "A file of symbols and their shares in a port
 Tokenizer = Annotated[str | None, typer.Option(help="For a Kronos predictor whose folder holds no tokenizer.")]
 
 
-@app.command(epilog="Example: lmtrain inspect download.csv -o clean.csv")
-@with_flags(HINTS)
-def inspect(
-    file: str,
-    output: Annotated[Path | None, typer.Option("--output", "-o", help="Write the clean table to this file.")] = None,
-    **hints: Any,
-) -> None:
-    """Show how a file, folder or glob of candles is read."""
-    from lmtrain.kline.candles import Hints, read, report
-
-    protect_candles(file, output)
-    reading = read(file, Hints(**hints))
-    print(report.describe(reading))
-    if output:
-        _write_table(reading.candles, output)
-
-
 @app.command(epilog="Example: lmtrain encode runs/btc candles.csv -o tokens.csv")
 @with_flags(HINTS)
 def encode(model: Model, file: str, output: Output = None, **hints: Any) -> None:
     """Turn candles into tokens, with each window's scaling."""
-    protect_candles(file, output)
-    _write_table(find_verb(load(model), "encode")(file, **hints), output)
+    protect([output], [file], [model])
+    save_table(find_verb(load(model), "encode")(file, **hints), output)
 
 
 @app.command(epilog="Example: lmtrain decode runs/btc tokens.csv -o rebuilt.csv")
 @with_flags({"date_order": HINTS["date_order"]})
 def decode(model: Model, file: str, output: Output = None, **hints: Any) -> None:
     """Turn the output of encode back into candles."""
-    protect_candles(file, output)
-    _write_table(find_verb(load(model), "decode")(file, **hints), output)
+    protect([output], [file], [model])
+    save_table(find_verb(load(model), "decode")(file, **hints), output)
 
 
 @app.command(epilog="Example: lmtrain forecast runs/btc candles.csv --horizon 10 --plot forecast.png")
@@ -96,12 +87,14 @@ def forecast(
     **options: Any,
 ) -> None:
     """Write each symbol's median future candles, with the quantiles of close, or a portfolio's risk."""
-    protect_candles(file, output, paths_output, plot, weights=options.get("weights"))
+    protect([output, paths_output, plot], [file, times, options.get("weights")], [model, tokenizer])
+    if paths_output and is_standard_output(paths_output) and is_standard_output(output):
+        raise UserError("Both tables would go to standard output. Give -o or --paths-output a file.")
     plot = plot and check_picture_name(plot)
     result = find_verb(load(model, tokenizer), "forecast", method="predict")(file, times=times, **options)
-    _write_table(result.portfolio if "weights" in options else result.table, output)
+    save_table(result.portfolio if "weights" in options else result.table, output)
     if paths_output:
-        _write_table(result.paths, paths_output)
+        save_table(result.paths, paths_output)
     _write_figure(result, plot)
 
 
@@ -117,9 +110,11 @@ def update(
     """Learn from the newest candles and calibrate again. Print the scores before and after, as JSON."""
     from lmtrain.kline.forecast.updating import describe_update
 
-    report = find_verb(load(model, tokenizer), "update")(file, output, **options).outcome["update"]
-    print(json.dumps(report))
-    print(f"{describe_update(report)}\nWrote {output}", file=sys.stderr)
+    if str(output) == "-":
+        raise UserError("An updated model is a folder, which standard output cannot take. Give -o a new folder's name.")
+    scores = find_verb(load(model, tokenizer), "update")(file, output, **options).outcome["update"]
+    print(json.dumps(scores))
+    print(f"{describe_update(scores)}\nWrote {output}", file=sys.stderr)
 
 
 @app.command(epilog="Example: lmtrain backtest runs/fx --top 2 --cost-bps 1 --plot equity.png")
@@ -134,12 +129,12 @@ def backtest(
 ) -> None:
     """Hold the best forecasts over a file or the test split, and print the result beside equal weights, as JSON."""
     loaded, plot = load(model, tokenizer), plot and check_picture_name(plot)
-    protect_scored(loaded, file, output, plot)
+    protect([output, plot], scored_sources(loaded, file), [model, tokenizer])
     result = find_verb(loaded, "backtest")(file, **options)
-    print(json.dumps(result.metrics))
+    report(json.dumps(result.metrics), output)
     print(result.summary, file=sys.stderr)
     if output:
-        _write_table(result.positions, output)
+        save_table(result.positions, output)
     _write_figure(result, plot)
 
 
@@ -147,37 +142,11 @@ def backtest(
 @with_flags(HINTS)
 def features(model: Model, file: str, output: Output = None, tokenizer: Tokenizer = None, **hints: Any) -> None:
     """Describe each candle by numbers that come from it and earlier candles alone."""
-    protect_candles(file, output)
-    _write_table(find_verb(load(model, tokenizer), "features")(file, **hints), output)
-
-
-def protect_candles(file: str, *outputs: Path | None, weights: str | None = None) -> None:
-    """Refuse an output that is one of the files of candles, or the weights."""
-
-    def inputs() -> list[Path]:
-        from lmtrain.kline.candles.sources import SUFFIXES
-
-        return [path for one in (file, weights) if one for path in find_files(one, (*SUFFIXES, *ARCHIVE_SUFFIXES))]
-
-    for output in outputs:
-        refuse_overwrite(output, inputs)
-
-
-def protect_scored(model: Any, file: str | None, *outputs: Path | None, weights: str | None = None) -> None:
-    """Likewise for a verb that reads the model's training data unless it is given a file."""
-    for source in filter(None, [file] if file else map(model.data.get, ("path", "val_path", "test_path"))):
-        protect_candles(source, *outputs, weights=weights)
+    protect([output], [file], [model, tokenizer])
+    save_table(find_verb(load(model, tokenizer), "features")(file, **hints), output)
 
 
 def _write_figure(result: Any, plot: Path | None) -> None:
     if plot:
         write_picture(plot, result.figure())
         print(f"Wrote {plot}", file=sys.stderr)
-
-
-def _write_table(table: "DataFrame", output: Path | None) -> None:
-    from lmtrain.files.tables import write_table
-
-    write_table(table, output)
-    if output:
-        print(f"Wrote {len(table):,} rows to {output}", file=sys.stderr)

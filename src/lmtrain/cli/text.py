@@ -1,7 +1,6 @@
 """The verbs of the language models."""
 
 import itertools
-import json
 import sys
 from collections.abc import Iterator
 from typing import Annotated, Any
@@ -17,15 +16,16 @@ from lmtrain.cli.common import (
     Output,
     app,
     find_verb,
-    refuse_overwrite,
     with_flags,
     write_pieces,
 )
+from lmtrain.cli.guard import protect
 from lmtrain.errors import UserError
-from lmtrain.files.paths import find_files, user_path
+from lmtrain.files.paths import user_path
+from lmtrain.files.tables import write_rows, write_table
 from lmtrain.files.text import read_lines
 
-TEXT_TABLES: Flags = {"text_column": (str, "For a table of text: its column, if not the one of training.")}
+TEXT_TABLES: Flags = {"text_column": (str, "For a table of text: its column, by name or number from 1.")}
 
 
 _SAMPLING: Flags = TRUNCATION | {
@@ -50,6 +50,7 @@ def generate(
 ) -> None:
     """Print the prompt, and the model's continuation as it comes. With --prompts, print a line of JSON for each."""
     options |= {"max_tokens": max_tokens, "temperature": temperature}
+    protect([output], [prompts], [model])
     if prompts is None:
         prompt = _or_standard_input(prompt)
         pieces = find_verb(load(model), "generate", method="stream")(prompt, **options)
@@ -58,11 +59,10 @@ def generate(
     if prompt:
         raise UserError("A prompt and --prompts both say what to continue. Give one of them.")
     path = None if prompts == "-" else user_path(prompts)
-    refuse_overwrite(output, lambda: filter(None, [path]))
     lines = [line.removesuffix("\r") for line in read_lines(path, "utf-8")]
     texts = find_verb(load(model), "generate")(lines, **options)
     rows = ({"prompt": line, "completion": text[len(line) :]} for line, text in zip(lines, texts, strict=True))
-    write_pieces((json.dumps(row, ensure_ascii=False) + "\n" for row in rows), output)
+    write_rows(rows, output)
 
 
 @app.command(epilog='Example: lmtrain chat runs/support "Where is my card?"')
@@ -90,10 +90,9 @@ def chat(
 @with_flags(ENCODING | TEXT_TABLES)
 def score(model: Model, file: str, output: Output = None, **options: Any) -> None:
     """Write the loss and the perplexity of each line of a text file, or of each document or conversation."""
-    from lmtrain.files.tables import write_table
-    from lmtrain.text.corpus.readers import SUFFIXES
+    from lmtrain.text.corpus.sources import text_files
 
-    refuse_overwrite(output, lambda: find_files(file, SUFFIXES))
+    protect([output], [file], [model], text_files)
     write_table(find_verb(load(model), "score")(user_path(file), **options), output)
 
 
@@ -113,6 +112,7 @@ def _typed_lines() -> Iterator[str]:
 @app.command(epilog='Example: lmtrain fill runs/plays "to be or <mask> to be"')
 def fill(model: Model, text: str, output: Output = None) -> None:
     """Put the likeliest token in place of each <mask>. The runners-up go to standard error."""
+    protect([output], models=[model])
     loaded = load(model)
     write_pieces([find_verb(loaded, "fill")(text), "\n"], output)
     for number, candidates in enumerate(loaded.candidates(text), 1):

@@ -13,10 +13,10 @@ from lmtrain.cli.common import (
     Output,
     app,
     find_verb,
-    refuse_overwrite,
     with_flags,
     write_pieces,
 )
+from lmtrain.cli.guard import protect
 from lmtrain.files.paths import user_path
 from lmtrain.files.text import read_lines
 
@@ -37,7 +37,7 @@ def translate(
 ) -> None:
     """Write a line of translation for each line read."""
     path = None if file in (None, "-") else user_path(str(file))
-    refuse_overwrite(output, lambda: [path] if path else [])
+    protect([output], [file if path else None], [model])
     stream = find_verb(load(model), "translate", method="stream")
     lines = read_lines(path, options.pop("encoding", "utf-8"))
     if path is None and sys.stdin.isatty():

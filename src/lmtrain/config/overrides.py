@@ -1,7 +1,9 @@
 """Overrides as people type them, turned into what Hydra's grammar takes."""
 
 import glob
+import itertools
 import json
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -10,6 +12,7 @@ from hydra.core.override_parser.types import Quote, QuotedString
 
 from lmtrain.errors import UserError, suggestion
 from lmtrain.files.paths import StrPath, make_importable, user_path
+from lmtrain.files.writing import DEEPEST, read_yaml
 from lmtrain.tasks import TASKS
 
 # The wheel has conf/ inside the package, and a checkout has it at the top.
@@ -35,6 +38,8 @@ def use_config_dir(config_dir: StrPath) -> Path:
     for file in folder.glob("*/*.yaml"):
         if (CONF / file.relative_to(folder)).exists() and not folder.samefile(CONF):
             raise UserError(f"{file} has the name of a built-in config, which Hydra would use instead. Rename it.")
+        if file.parent.name in (*groups(), "hydra"):
+            read_yaml(file)  # Hydra would answer one that is broken or nested too deeply with a traceback
     return folder
 
 
@@ -65,15 +70,30 @@ def _rewrite(argument: str, sweep: bool) -> str:
     key, equals, value = argument.partition("=")
     if key in groups() and equals and re.fullmatch(r"null|true|false|[-.\d]*", value):  # Hydra wants text
         raise unknown_choice(key, value, choices(key))
+    if not _is_verbatim(key.lstrip("+~")):
+        depths = itertools.accumulate((mark in "[{(") - (mark in "]})") for mark in value)
+        if max(depths, default=0) > DEEPEST or re.search(r"[\d_]{100}", value):
+            raise UserError(f"{key} is nested too deeply, or has too many digits. Give it an ordinary value.")
     if not equals or key.startswith(("-", "~", "hydra")) or "/" in key or "@" in key or key.lstrip("+") in groups():
         return argument
     key = key.lstrip("+")
     if _is_verbatim(key) and value != "null" and not re.fullmatch(r"(['\"]).*\1", value):  # unless quoted already
         if not value:
             raise UserError(f"{key} is empty. Give it a value, or leave the setting out.")
+        value = _with_variables(key, value)
         several = sweep and key not in ("run_dir", "data.columns") and not _exists(value)
         value = ",".join(map(quote, value.split(",") if several else [value]))
     return f"++{key}={value}"
+
+
+def _with_variables(key: str, value: str) -> str:
+    """Fill in a path's `${HOME}`, which a shell leaves as it is in quotes, and a notebook always."""
+    if "${" not in value or not (is_path(key) or key == "init_from") or _exists(value):
+        return value
+    value = os.path.expandvars(value)
+    if key == "run_dir" and "${" in value:
+        raise UserError(f"run_dir={value} names a variable that is not set in the environment. Write the path out.")
+    return value
 
 
 def as_override(name: str, value: Any) -> str:

@@ -9,12 +9,20 @@ from pathlib import Path
 from typing import Any
 
 from lmtrain.core.stored import TrainedModel
+from lmtrain.errors import UserError
 from lmtrain.tasks import TASKS, Task
 
 Values = dict[str, Any]
 
 SECTIONS = ("model", "data", "optim", "schedule")  # each names what receives its settings in `_target_`
 BUDGETS = ("trainer.max_steps", "flops", "epochs", "epoch_limit")  # of the first three, the first that is set wins
+
+
+class MissingSetting(UserError, KeyError):
+    """A setting that every run needs was deleted, as by `~trainer.max_steps`."""
+
+    def __str__(self) -> str:
+        return f"The setting {self.args[0]} is missing, and has no default. Give it a value."
 
 
 class Section(Mapping[str, Any]):
@@ -27,6 +35,8 @@ class Section(Mapping[str, Any]):
         if name not in self._values and "." in name:
             section, _, rest = name.partition(".")
             return self[section][rest]
+        if name not in self._values:
+            raise MissingSetting(name)
         value = self._values[name]
         return Section(value) if isinstance(value, dict) else deepcopy(value)
 

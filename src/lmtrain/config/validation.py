@@ -8,7 +8,7 @@ from typing import Any, Literal
 from lightning import LightningDataModule, Trainer
 
 from lmtrain.config.overrides import groups
-from lmtrain.config.settings import SECTIONS, Origin, Request, Section, Values
+from lmtrain.config.settings import SECTIONS, MissingSetting, Origin, Request, Section, Values
 from lmtrain.config.trainer import EarlyStopping, resolve_hardware, trainer_setting_names
 from lmtrain.core.build import import_target
 from lmtrain.core.data import TaskData
@@ -66,7 +66,9 @@ def find_task(values: Mapping[str, Any]) -> Task:
             "Write `import lightning.pytorch as pl` in place of `import pytorch_lightning as pl`."
         )
     if module_base is None:
-        raise UserError(f"{values['module']} must be a LightningModule, such as a subclass of lmtrain.custom.Module.")
+        raise UserError(
+            f"The module {values['module']} must be a LightningModule, such as a subclass of lmtrain.custom.Module."
+        )
     for task in TASKS.values():
         if (task.module, task.config) == (module_base, config_base) and _extends(data, import_target(task.data)):
             return task
@@ -78,6 +80,9 @@ def find_task(values: Mapping[str, Any]) -> Task:
 def validate_settings(request: Request) -> Section:
     """Refuse an unknown name or a value out of range, and return the values in the types of their arguments."""
     task = find_task(request.values)
+    for name in ("optim", "schedule", "trainer", "early_stopping", *ADDITIONS):
+        if not isinstance(request.values[name], Mapping):
+            raise UserError(f"{name} is a section, and not one value. Set what is in it, as in {name}.NAME=VALUE.")
     values = _choose_scratch_or_fine_tune(_with_module(request.values))
     targets = {name: import_target(values[f"{name}._target_"]) for name in SECTIONS}
     targets |= {"trainer": resolve_hardware, "early_stopping": EarlyStopping}
@@ -155,7 +160,7 @@ def _refuse_missing(values: Values, target: Any, prefix: str) -> None:
     arguments = inspect.signature(target).parameters
     for name in parameters(target):
         if name not in values and arguments[name].default is inspect.Parameter.empty:
-            raise UserError(f"The setting {prefix}{name} is missing, and has no default. Give it a value.")
+            raise MissingSetting(f"{prefix}{name}")
 
 
 def _converted(target: Any, values: Values, prefix: str) -> Values:

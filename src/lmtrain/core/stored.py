@@ -2,7 +2,7 @@
 
 import zipfile
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -11,7 +11,7 @@ import torch
 
 from lmtrain.core import hub
 from lmtrain.core.card import CARD_FILE, model_card
-from lmtrain.core.weights import load_weights, read_safetensors, write_safetensors
+from lmtrain.core.weights import NoLargerThan, load_weights, read_safetensors, write_safetensors
 from lmtrain.errors import UserError, as_user_error
 from lmtrain.files.paths import StrPath, user_path
 from lmtrain.files.writing import atomic_folder, read_json, write_json, write_text
@@ -77,10 +77,17 @@ class TrainedModel(ABC):
 
     @classmethod
     def from_checkpoint(cls, checkpoint: dict[str, Any], path: Path) -> Self:
-        with as_user_error(f"{path} does not describe a model", "Restore it from a copy."):
-            model = cls.from_record(checkpoint)
+        model = cls.build_for(checkpoint, path)
         load_weights(model.network.eval(), checkpoint["state_dict"], path)
         return model
+
+    @classmethod
+    def build_for(cls, checkpoint: dict[str, Any], path: Path, others: Iterable[torch.Tensor] = ()) -> Self:
+        """Build the checkpoint's model, if it is about as large as its weights and the `others` that it will get."""
+        with as_user_error(f"{path} does not describe a model", "Restore it from a copy."):
+            sizes = [weight.numel() for weight in (*checkpoint["state_dict"].values(), *others)]
+            with NoLargerThan(sizes, path):
+                return cls.from_record(checkpoint)
 
     @classmethod
     def from_folder(cls, folder: Path, record: dict[str, Any]) -> Self:

@@ -1,13 +1,17 @@
 """A network's weights as named tensors: storing, checking and renaming them."""
 
 import hashlib
+import math
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from lmtrain.errors import UserError, as_user_error
 from lmtrain.files.paths import StrPath
@@ -25,10 +29,14 @@ def weights_fingerprint(network: nn.Module) -> str:
 
 
 def read_safetensors(path: Path) -> Weights:
-    with as_user_error(
-        f"Cannot read {path}", "Copy or download the model again.", OSError, safetensors.SafetensorError
-    ):
+    with _read_errors(path):
         return safetensors.torch.load_file(path)
+
+
+def _read_errors(path: Path) -> AbstractContextManager[None]:
+    return as_user_error(
+        f"Cannot read {path}", "Copy or download the model again.", OSError, safetensors.SafetensorError
+    )
 
 
 def write_safetensors(path: Path, weights: Weights) -> None:
@@ -41,6 +49,44 @@ def write_safetensors(path: Path, weights: Weights) -> None:
         Path(file.name).chmod(mode)  # safetensors puts a private file of its own there
         with Path(file.name).open("r+b") as written:
             os.fsync(written.fileno())
+
+
+def stored_sizes(folder: Path) -> list[int]:
+    """Return the number of values in each weight of a folder, from the files' headers."""
+    sizes = []
+    for path in sorted(folder.glob("*.safetensors")) or [folder / "model.safetensors"]:
+        with _read_errors(path), safetensors.safe_open(path, "pt") as file:
+            sizes += [math.prod(file.get_slice(name).get_shape()) for name in file.keys()]  # noqa: SIM118
+    return sizes
+
+
+class NoLargerThan(TorchFunctionMode):
+    """Refuses to build a network that is far larger than its stored weights, before the memory is taken.
+
+    A config alone could ask for any size. What passes here is then checked exactly, weight by weight.
+    """
+
+    _FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn, torch.arange)
+    _SPARE_VALUES, _SPARE_TENSORS = 2 * 10**7, 500  # for masks and tables of positions, which are not stored
+
+    def __init__(self, sizes: Collection[int], source: StrPath) -> None:
+        super().__init__()
+        self._source, self._stored = source, sum(sizes)
+        self._values, self._tensors = 4 * sum(sizes) + self._SPARE_VALUES, 10 * len(sizes) + self._SPARE_TENSORS
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in self._FACTORIES:
+            shape = kwargs.get("size") or (args[0] if args and isinstance(args[0], tuple | list) else args)
+            sizes = [abs(size) for size in shape if isinstance(size, int | float)]
+            self._values -= int(max(sizes, default=0) if func is torch.arange else math.prod(sizes))
+            self._tensors -= 1
+            if min(self._values, self._tensors) < 0:
+                raise UserError(
+                    f"The config of {self._source} asks for a far larger network than its {self._stored:,} weights. "
+                    "Use weights and a config that were saved together."
+                )
+        return func(*args, **kwargs)
 
 
 def load_weights(network: nn.Module, weights: Weights, source: StrPath) -> None:

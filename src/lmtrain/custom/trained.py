@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
-import yaml
 from lightning import Trainer
 from torch import nn
 
@@ -15,6 +14,7 @@ from lmtrain.core.data import TaskData
 from lmtrain.core.module import can_test
 from lmtrain.core.stored import RECORD_FILE, RUN_FILE, WEIGHTS_FILE, TrainedModel, scored_on
 from lmtrain.errors import UserError, as_user_error
+from lmtrain.files.writing import read_yaml
 
 # Scoring takes no optimiser step, so it need not import an optimiser that the run's files name.
 _NO_TRAINING = {
@@ -131,7 +131,7 @@ def _recipe_of_run(path: Path) -> dict[str, Any]:
     config = path.absolute().parents[1 if path.is_file() else 0] / "config.yaml"
     remedy = "Name its whole run folder, or build the network and load model.safetensors into it."
     with as_user_error(f"{path} does not say how its network was built", remedy):
-        settings = yaml.safe_load(config.read_bytes())
+        settings = read_yaml(config)
         return {name: settings[name] for name in ("module", "model", "data", "seed")}
 
 
@@ -140,8 +140,7 @@ def _targets_named_in(config_dir: Path) -> set[str]:
     for file in (file for group in ("experiment", "model", "data") for file in config_dir.glob(f"{group}/*.yaml")):
         belongs_to_a_model = any((file.parent / name).exists() for name in (RUN_FILE, RECORD_FILE))
         if not belongs_to_a_model:
-            with as_user_error(f"Cannot read {file}", "Fix it.", OSError, yaml.YAMLError):
-                content = yaml.safe_load(file.read_bytes())
+            content = read_yaml(file)
             targets |= {*_targets_in(content), *([str(content["module"])] if "module" in (content or {}) else [])}
     return targets
 

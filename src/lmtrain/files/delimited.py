@@ -1,13 +1,18 @@
 """Delimited text, as CSV and TSV: which delimiter a file uses, and its rows."""
 
 import csv
+import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from lmtrain.errors import UserError
+from lmtrain.files.text import LONGEST_LINE
 
 Row = list[str]
+LOOK_AHEAD = 50  # rows, to tell the delimiter and the header
+TITLE_ROWS = 20  # the most that may stand above a header
 
 
 def csv_reader(lines: Iterable[str], delimiter: str) -> Any:
@@ -16,9 +21,56 @@ def csv_reader(lines: Iterable[str], delimiter: str) -> Any:
 
 
 def count_even_rows(rows: list[Row]) -> int:
-    """Count the rows that have as many cells as the first, if that has several."""
-    widths = [len(row) for row in rows if any(row)]
-    return widths.count(widths[0]) if widths and widths[0] > 1 else 0
+    """Count the rows that have the usual number of cells, if that is several."""
+    width = usual_width(rows)
+    return sum(len(row) == width for row in rows if any(row)) if width > 1 else 0
+
+
+def usual_width(rows: list[Row]) -> int:
+    widths = Counter(len(row) for row in rows if any(row))
+    return max(widths, key=widths.__getitem__, default=0)
+
+
+def is_delimiter_hint(row: Row) -> bool:
+    """Whether the row is the `sep=;` that tells Excel the delimiter."""
+    return bool(re.fullmatch(r"sep=\W?", "".join(row).strip(), re.IGNORECASE))
+
+
+def has_csv_quoting(lines: Iterable[str]) -> bool | None:
+    """Tell whether the quotes of a TSV are CSV's or part of the text. None means that it reads either way.
+
+    Both kinds are common: pandas, R and Excel quote, and a corpus that a script has joined with tabs does not.
+    """
+    taken: list[str] = []  # the lines of the current row
+    seen, widths, spanning = Counter[str](), Counter[int](), set[tuple[int, frozenset[int]]]()
+    csv.field_size_limit(LONGEST_LINE)
+    try:
+        for row in csv.reader((taken.append(line) or line for line in lines), delimiter="\t", strict=True):  # type: ignore[func-returns-value]
+            written = taken[0].rstrip("\r\n").split("\t")
+            widths[len(row)] += any(row)
+            if len(taken) > 1 or len(written) != len(row or [""]):
+                spanning.add((len(row), frozenset(line.count("\t") + 1 for line in taken)))
+            elif len(row) > 1:
+                seen.update(map(_quoting_of, written, row))
+            taken.clear()
+    except csv.Error:
+        return False
+    width = max(widths, key=widths.__getitem__, default=0)
+    if any(cells != width for cells, _ in spanning):
+        return False
+    if any(in_lines != {width} for _, in_lines in spanning):  # only the quotes keep its rows even
+        return True
+    quotes_all = widths.total() > 1 and seen["quoted"] + seen["quoted comma"] and not seen["bare"] + seen["bare comma"]
+    quotes_commas = seen["quoted comma"] > 2 and not seen["quoted"] + seen["bare comma"]  # as Excel does
+    return True if (seen["doubled"] or quotes_all or quotes_commas) and not seen["stray"] else None
+
+
+def _quoting_of(written: str, cell: str) -> str:
+    if '"' in cell:
+        return "stray" if written == cell else "doubled"
+    if written == cell and not any(map(str.isalpha, cell)):
+        return "number"  # which R leaves bare
+    return ("bare" if written == cell else "quoted") + " comma" * ("," in cell)
 
 
 def guess_delimiter(
@@ -43,7 +95,7 @@ def read_rows(
     lines: Iterable[str], path: Path, delimiter: str, skip_spaces: bool = True, first_line: int = 1
 ) -> Iterator[tuple[int, Row]]:
     """Yield each row with the number of the line that it starts on. Broken quoting is refused."""
-    csv.field_size_limit(2**31 - 1)  # a document can be far longer than the usual limit of 128 KB
+    csv.field_size_limit(LONGEST_LINE)  # a document can be far longer than the usual limit of 128 KB
     rows, line = csv.reader(lines, delimiter=delimiter, skipinitialspace=skip_spaces, strict=True), first_line
     try:
         for row in rows:

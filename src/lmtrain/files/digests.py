@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from lmtrain.errors import as_user_error
+from lmtrain.files.archives import open_stored
 
 
 def digest(content: Any, length: int = 8) -> str:
@@ -14,5 +14,5 @@ def digest(content: Any, length: int = 8) -> str:
 
 
 def file_digest(path: Path) -> str:
-    with as_user_error(f"Cannot read {path}", "Check its permissions.", OSError), path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    with open_stored(path) as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]

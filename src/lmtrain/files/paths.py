@@ -10,6 +10,7 @@ from lmtrain.errors import UserError
 
 StrPath = str | os.PathLike[str]
 
+COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst", ".zstd")
 _OUR_OWN = {"run.json", "lmtrain.json", "train.bin"}  # these mark a run, an export and a token cache
 
 
@@ -56,9 +57,13 @@ def listing(files: list[Path]) -> str:
     return ", ".join(file.name for file in files[:8]) + (f" and {len(files) - 8:,} more" if len(files) > 8 else "")
 
 
+def unpacked_name(name: str) -> str:
+    return name.rpartition(".")[0] or name if name.lower().endswith(COMPRESSIONS) else name
+
+
 def suffix_of(path: Path) -> str:
-    """Return the suffix that tells the file's format, in lower case and without `.gz`."""
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+    """Return the suffix that tells the file's format, in lower case and without that of a compression."""
+    return Path(unpacked_name(path.name.lower())).suffix
 
 
 def make_importable(config_dir: StrPath) -> Path:

@@ -1,26 +1,29 @@
-"""Files and datasets whose rows have named fields, read a few rows at a time.
+"""Files and datasets whose rows need no splitting into cells, read a few rows at a time.
 
 To read another such format as text and as sentence pairs, add a function to `RECORD_FORMATS`.
 """
 
-import json
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from lmtrain.errors import UserError, as_user_error
+from lmtrain.errors import UserError
+from lmtrain.files.archives import open_unpacked
+from lmtrain.files.columnar import COLUMNAR_SUFFIXES, ChooseColumns, read_batches
+from lmtrain.files.json_rows import JSON_SUFFIXES, IsHeader, Rows, json_tables, numbered
 from lmtrain.files.paths import suffix_of
-from lmtrain.files.text import CHUNK, read_chunks, split_at
+from lmtrain.files.text import read_chunks
+from lmtrain.files.workbooks import WORKBOOK_SUFFIXES, read_sheets
 
-Records = Iterator[tuple[str, Mapping[str, Any]]]  # each record, after the words that locate it in a message
-ChooseColumns = Callable[[list[str]], list[str]]  # from all the columns' names to those that are needed
+Records = Rows  # each is a dict, or where the format has no names a list of cells or a bare value
+SIDE_FILES = (*WORKBOOK_SUFFIXES, ".arrow")  # which beside a corpus are its notes or a library's cache
 
 _ROWS_AT_ONCE = 256
 
 
-def read_records(path: Path, encoding: str, columns: ChooseColumns = list) -> Records:
-    """Yield the records of a file in one of the `RECORD_FORMATS`. A columnar format reads only `columns`."""
-    return RECORD_FORMATS[suffix_of(path)](path, encoding, columns)
+def read_records(path: Path, encoding: str, is_header: IsHeader, columns: ChooseColumns = list) -> Records:
+    """Yield the rows of a file in one of the `RECORD_FORMATS`. A columnar format reads only `columns`."""
+    return RECORD_FORMATS[suffix_of(path)](path, encoding, is_header, columns)
 
 
 def dataset_records(dataset: Any, name: str, columns: ChooseColumns = list) -> Records:
@@ -29,49 +32,39 @@ def dataset_records(dataset: Any, name: str, columns: ChooseColumns = list) -> R
     yield from numbered((row for batch in batches for row in batch.to_pylist()), name)
 
 
-def numbered(rows: Iterable[Any], name: object) -> Iterator[tuple[str, Any]]:
-    return ((f"Row {number:,} of {name}", row) for number, row in enumerate(rows, 1))
+def as_cells(row: list[Any]) -> list[str]:
+    """Return a row of typed cells as a spreadsheet shows it."""
+    whole = (int(cell) if isinstance(cell, float) and cell.is_integer() else cell for cell in row)
+    return ["" if cell is None else str(cell) for cell in whole]
 
 
-def _json_lines(path: Path, encoding: str, columns: ChooseColumns) -> Records:
-    remedy = "Fix or delete it: each line must be one whole JSON object."
-    is_first = True
-    for number, line in enumerate(split_at("\n", read_chunks(path, encoding)), 1):
-        if not line.strip():
-            continue
-        where = f"Line {number:,} of {path}"
-        if is_first and line.lstrip().startswith("["):
-            yield from _json_array(path, encoding)
-            return
-        is_first = False
-        try:
-            row = json.loads(line)
-        except json.JSONDecodeError as error:
-            cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
-            raise UserError(f"{where} is not JSON: {cause}. {remedy}") from None
-        if not isinstance(row, dict):
-            raise UserError(f"{where} is not an object. {remedy}")
-        yield where, row
+def _json(path: Path, encoding: str, is_header: IsHeader, columns: ChooseColumns) -> Records:
+    yield from _only_table(json_tables(read_chunks(path, encoding), path, is_header), path)
 
 
-def _json_array(path: Path, encoding: str) -> Records:
-    with as_user_error(f"{path} starts a JSON array, and is not one", "Save an object on each line.", ValueError):
-        rows = json.loads("".join(read_chunks(path, encoding)))
-    for where, row in numbered(rows, path):
-        if not isinstance(row, dict):
-            raise UserError(f"{where} is not an object. Give the array an object for each row.")
-        yield where, row
-
-
-def _parquet(path: Path, encoding: str, columns: ChooseColumns) -> Records:
-    import pyarrow.parquet  # slow to import
-
-    with (
-        as_user_error(f"Cannot read {path} as Parquet", "Copy it again.", OSError, pyarrow.ArrowException),
-        pyarrow.parquet.ParquetFile(path, pre_buffer=False, buffer_size=CHUNK) as file,
-    ):
-        batches = file.iter_batches(_ROWS_AT_ONCE, columns=columns(file.schema_arrow.names))
+def _columnar(path: Path, encoding: str, is_header: IsHeader, columns: ChooseColumns) -> Records:
+    with open_unpacked(path, seekable=True) as file:
+        batches = read_batches(file, path, columns, _ROWS_AT_ONCE)
         yield from numbered((row for batch in batches for row in batch.to_pylist()), path)
 
 
-RECORD_FORMATS = dict.fromkeys((".jsonl", ".jsonlines", ".ndjson", ".json"), _json_lines) | {".parquet": _parquet}
+def _workbook(path: Path, encoding: str, is_header: IsHeader, columns: ChooseColumns) -> Records:
+    with open_unpacked(path, seekable=True) as file:
+        sheets = {tab: [*map(as_cells, rows)] for tab, _, rows in read_sheets(file, path) if any(map(any, rows))}
+    named = {tab: rows for tab, rows in sheets.items() if any(map(is_header, rows[:20]))}
+    yield from _only_table({tab: numbered(rows, path) for tab, rows in (named or sheets).items()}, path)
+
+
+def _only_table(tables: dict[str, Records], path: Path) -> Records:
+    """Several tables may be the splits of one corpus, which must not be read as one."""
+    if len(tables) > 1:
+        names = ", ".join(repr(name[:30]) for name in list(tables)[:12])
+        raise UserError(f"{path} holds several tables: {names}. Save each one that you need as a file of its own.")
+    return next(iter(tables.values()), iter(()))
+
+
+RECORD_FORMATS: dict[str, Callable[[Path, str, IsHeader, ChooseColumns], Records]] = {
+    **dict.fromkeys(JSON_SUFFIXES, _json),
+    **dict.fromkeys(COLUMNAR_SUFFIXES, _columnar),
+    **dict.fromkeys(WORKBOOK_SUFFIXES, _workbook),
+}

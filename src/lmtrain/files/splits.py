@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from lmtrain.errors import UserError
-from lmtrain.files.paths import absolute, listing
+from lmtrain.files.paths import COMPRESSIONS, absolute, listing
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+_PACKED = [suffix.rstrip("2") for suffix in COMPRESSIONS]  # as they are among a name's words, which have no digits
 SPLITS = ("train", "val", "test")
 SPLIT_NAMES = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -98,6 +99,6 @@ def _label(path: Path, suffixes: Collection[str]) -> tuple[str, str] | None:
     for depth, part in enumerate(path.parts):
         words = [word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+", part)]
         if len(named := {SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES}) == 1:
-            rest = [word for word in words if word not in SPLIT_NAMES and f".{word}" not in (*suffixes, ".gz")]
+            rest = [word for word in words if word not in SPLIT_NAMES and f".{word}" not in (*suffixes, *_PACKED)]
             return named.pop(), "/".join([*path.parts[:depth], *rest])
     return None

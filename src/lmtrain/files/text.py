@@ -1,32 +1,20 @@
-"""Reading a file of text, plain or in gzip, a piece at a time."""
+"""Reading a file of text, plain or compressed, a piece at a time."""
 
 import codecs
-import gzip
 import io
+import itertools
 import sys
-import zipfile
-import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
-from lmtrain.errors import UserError, as_user_error
+from lmtrain.errors import UserError
+from lmtrain.files.archives import open_unpacked
+from lmtrain.files.compression import read_errors
 
 CHUNK = 1 << 20
-
-
-def read_errors(name: object, *others: type[Exception]) -> AbstractContextManager[None]:
-    """Explain the errors of reading or unpacking a damaged file."""
-    kinds: tuple[type[Exception], ...] = (
-        OSError,
-        EOFError,
-        zlib.error,
-        zipfile.BadZipFile,
-        NotImplementedError,
-        *others,
-    )
-    return as_user_error(f"Cannot read {name}", "Check the file, or copy it again.", *kinds)
+LONGEST_LINE = 50 * 10**6  # characters, which is ten long novels
 
 
 def read_chunks(path: Path, encoding: str, newline: str | None = None) -> Iterator[str]:
@@ -43,20 +31,46 @@ def read_chunks(path: Path, encoding: str, newline: str | None = None) -> Iterat
 def read_lines(path: Path | None, encoding: str) -> Iterator[str]:
     """Yield the lines of a file, or of standard input as they come. Only a line feed ends a line."""
     if path:
-        yield from split_at("\n", read_chunks(path, encoding, newline="\n"))
+        yield from split_at("\n", read_chunks(path, encoding, newline="\n"), path)
         return
     with _decoding_errors(None, encoding):
-        yield from (line.removesuffix("\n") for line in io.TextIOWrapper(sys.stdin.buffer, encoding, newline="\n"))
+        typed = io.TextIOWrapper(sys.stdin.buffer, encoding, newline="\n")
+        yield from split_at("\n", iter(lambda: typed.readline(CHUNK), ""), "The input")
 
 
-def split_at(separator: str, chunks: Iterable[str]) -> Iterator[str]:
+def split_at(
+    separator: str, chunks: Iterable[str], name: object = "The text", longest: int = LONGEST_LINE
+) -> Iterator[str]:
     """Split text that comes in chunks as `str.split` would, but with no empty part after a final separator."""
-    rest = ""
+    held: list[str] = []  # the start of the current part, which is joined once, so that a long part takes linear time
+    size, rest = 0, ""
     for chunk in chunks:
         *whole, rest = (rest + chunk).split(separator)
-        yield from whole
-    if rest:
-        yield rest
+        if size + len(whole[0] if whole else rest) > longest:
+            part = "line" if separator == "\n" else "paragraph"
+            raise UserError(f"{name} has a {part} of over {longest:,} characters, which is the limit. Divide it.")
+        if whole:
+            whole[0], held, size = "".join([*held, whole[0]]), [], 0
+            yield from whole
+        settled = max(0, len(rest) - len(separator) + 1)  # what follows may be the start of a separator
+        held.append(rest[:settled])
+        size, rest = size + settled, rest[settled:]
+    if last := "".join([*held, rest]):
+        yield last
+
+
+def peek(chunks: Iterable[str], size: int) -> tuple[str, Iterator[str]]:
+    """Return the first `size` characters, and all the chunks."""
+    chunks, start = iter(chunks), ""
+    while len(start) < size and (chunk := next(chunks, "")):
+        start += chunk
+    return start[:size], itertools.chain(filter(None, [start]), chunks)
+
+
+def excerpt(text: str, length: int = 200) -> str:
+    """Return the start of a text as one line, with nothing in it that a terminal would act on."""
+    shown = "".join(mark if mark.isprintable() else ascii(mark)[1:-1] for mark in text[:length])
+    return shown + "..." * (len(text) > length)
 
 
 def check_characters(text: str, where: str) -> str:
@@ -75,7 +89,7 @@ def _decoding_errors(path: Path | None, encoding: str) -> Iterator[None]:
             yield
     except UnicodeError as error:
         where = ""
-        if path and path.is_file() and isinstance(error, UnicodeDecodeError):  # a pipe cannot be read again
+        if path and not path.is_fifo() and isinstance(error, UnicodeDecodeError):  # a pipe cannot be read again
             where = f" in line {_first_bad_line(path, encoding):,}"
         raise UserError(
             f"{path or 'The input'} is not {encoding} text ({getattr(error, 'reason', error)}{where}). "
@@ -86,10 +100,11 @@ def _decoding_errors(path: Path | None, encoding: str) -> Iterator[None]:
         raise UserError(f"There is no text encoding {encoding}. Name one such as utf-16, cp1252 or gbk.") from None
 
 
-def _open(path: Path, encoding: str, newline: str | None, errors: str = "strict") -> IO[str]:
+@contextmanager
+def _open(path: Path, encoding: str, newline: str | None, errors: str = "strict") -> Iterator[IO[str]]:
     encoding = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
-    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
-    return opener(path, "rt", encoding=encoding, newline=newline, errors=errors)
+    with open_unpacked(path) as file:
+        yield io.TextIOWrapper(file, encoding, errors, newline)
 
 
 def _first_bad_line(path: Path, encoding: str) -> int:

@@ -1,6 +1,7 @@
 """Writing files so that a crash never leaves half of one, and locking a folder."""
 
 import filecmp
+import itertools
 import json
 import os
 import re
@@ -14,6 +15,7 @@ from filelock import FileLock, Timeout
 
 from lmtrain.errors import UserError, as_user_error
 
+DEEPEST, _WIDEST = 30, 10**6  # of settings in JSON or YAML
 FORMULA_START = r"'*[=+\-@\t\r]"  # a spreadsheet would run a cell that starts so; an apostrophe keeps it text
 
 
@@ -89,25 +91,41 @@ def write_text(path: Path, text: str) -> None:
         file.write(text.encode())
 
 
-def check_picture_name(path: Path) -> Path:
-    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise UserError(f"--plot writes .png, .svg or .pdf. Give {path} one of those endings.")
-    return path
-
-
-def write_picture(path: Path, figure: Any) -> None:
-    """Save a matplotlib figure in the format that the suffix names."""
-    with atomic_write(path) as file:
-        figure.savefig(file, format=path.suffix[1:].lower())
-
-
 def write_json(path: Path, content: dict[str, Any]) -> None:
     write_text(path, json.dumps(content, indent=2, ensure_ascii=False) + "\n")
 
 
+def check_nesting(content: Any, name: object) -> None:
+    """Refuse settings so deep that code which walks them would overflow the stack, or that YAML's aliases multiply."""
+    level = [content]
+    for _ in range(DEEPEST):
+        children = (
+            part.values() if isinstance(part, dict) else part for part in level if isinstance(part, dict | list)
+        )
+        below = (child for part in children for child in part if isinstance(child, dict | list))
+        if len(level := list(itertools.islice(below, _WIDEST))) == _WIDEST:
+            break
+    if level:
+        raise UserError(f"{name} is nested over {DEEPEST} deep or {_WIDEST:,} wide, which is the limit. Fix it.")
+
+
+def read_yaml(path: Path, remedy: str = "Fix it.") -> Any:
+    import yaml  # slow to import
+
+    try:
+        content = yaml.safe_load(path.read_bytes())
+    except RecursionError:
+        raise UserError(f"{path} is nested over {DEEPEST} deep, which is the limit. {remedy}") from None
+    except (OSError, ValueError, yaml.YAMLError) as error:
+        raise UserError(f"Cannot read {path}: {str(error)[:1000]}\n{remedy}") from error
+    check_nesting(content, path)
+    return content
+
+
 def read_json(path: Path) -> dict[str, Any]:
-    with as_user_error(f"Cannot read {path}", "Restore it from a copy.", OSError, ValueError):
+    with as_user_error(f"Cannot read {path}", "Restore it from a copy.", OSError, ValueError, RecursionError):
         content = json.loads(path.read_bytes())
+    check_nesting(content, path)
     if not isinstance(content, dict):
         raise UserError(f"{path} should hold one JSON object. Restore it from a copy.")
     return content

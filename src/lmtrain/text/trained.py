@@ -13,7 +13,7 @@ from lmtrain.core.batches import scoring_batches
 from lmtrain.core.byte_level import is_ours, read_definition
 from lmtrain.core.settings import build
 from lmtrain.core.stored import BEST_MODEL, WEIGHTS_FILE, TrainedModel, locate
-from lmtrain.core.weights import Weights, load_weights, weights_fingerprint, write_safetensors
+from lmtrain.core.weights import NoLargerThan, Weights, load_weights, weights_fingerprint, write_safetensors
 from lmtrain.errors import UserError, as_user_error
 from lmtrain.files.writing import read_json, write_json, write_text
 from lmtrain.loading import load_model
@@ -80,9 +80,11 @@ class TrainedTextModel(TrainedModel):
             return super().from_checkpoint(checkpoint, path)
         base = _open_base(checkpoint["base"], path)
         with as_user_error(f"{path} does not describe a model", "Restore it from a copy."):
-            model, lora = cls.from_record(checkpoint), build(Lora, checkpoint["lora"])
+            lora = build(Lora, checkpoint["lora"])
+        model = cls.build_for(checkpoint, path, base.network.parameters())
         adapted = copy.deepcopy(model.network)
-        add_adapters(adapted, lora)
+        with NoLargerThan([weight.numel() for weight in checkpoint["state_dict"].values()], path):
+            add_adapters(adapted, lora)
         adapters = {name.removeprefix("network."): weight for name, weight in checkpoint["state_dict"].items()}
         load_weights(adapted, base.weights_for(model.network) | adapters, path)
         model.network.eval().load_state_dict(merged_weights(adapted))
@@ -98,12 +100,13 @@ class TrainedTextModel(TrainedModel):
         if "model_type" not in read_json(folder / "config.json"):
             return super().from_folder(folder, record | {"tokenizer": read_definition(folder / tokenizer.FILE)})
         config, size = transformers_folder.read_config(folder)
+        network = transformers_folder.read_network(folder, config, size)  # first, as it checks the size
         if "data" in record and not record.get("conventions"):  # our own tokenizer, or an export of the first release
             vocabulary = TextTokenizer.of_model(folder / tokenizer.FILE, size)
         else:
             vocabulary = transformers_folder.read_tokenizer(folder, size)
         data = {"context": min(vocabulary.positions or _FOREIGN_CONTEXT, _FOREIGN_CONTEXT), "mode": "packed"}
-        return cls(transformers_folder.read_network(folder, config, size), vocabulary, record.get("data") or data)
+        return cls(network, vocabulary, record.get("data") or data)
 
     def as_opened_in(self, revision: int) -> Self:
         if revision < 3 and self.is_foreign and self.tokenizer.conventions:

@@ -12,7 +12,7 @@ from lmtrain.core.data import TaskData
 from lmtrain.core.module import TaskModule, can_test
 from lmtrain.core.stored import BEST_CHECKPOINT, TrainedModel, read_checkpoint
 from lmtrain.errors import Interrupted, LostRank, OutOfMemory, UserError
-from lmtrain.files.writing import write_picture
+from lmtrain.files.output import write_picture
 from lmtrain.training.budget import count_parameters, steps_per_epoch
 from lmtrain.training.build import build_additions, build_module
 from lmtrain.training.checkpoints import CheckpointCallback

@@ -1,6 +1,5 @@
 """Where messages go: ours to the terminal and the log, the libraries' to the log alone."""
 
-import io
 import logging
 import sys
 import threading
@@ -13,12 +12,6 @@ LOG_ONLY = {"log_only": True}  # the `extra` of a message that the terminal show
 MAX_LOG_BYTES = 5 << 20
 
 _LOGGERS = ("lmtrain", "lightning", "lightning.pytorch", "lightning.fabric", "py.warnings")
-
-
-def print_in_utf8() -> None:
-    """Make standard output UTF-8. Text may hold any character, and a locale's own encoding would refuse most."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
 
 
 class _Terminal(logging.Handler):

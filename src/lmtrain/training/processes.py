@@ -19,6 +19,7 @@ from typing import IO, Any
 
 from lmtrain.core import signals
 from lmtrain.errors import Interrupted, Killed, LostRank, UserError, first_line
+from lmtrain.files.output import prepare_standard_streams
 
 GRACE_SECONDS = 10  # for the other ranks to end by themselves, once one has failed
 QUIET_TORCH = {"TORCH_CPP_LOG_LEVEL": "ERROR"}  # its C++ warnings pass our logs by, and come from every rank
@@ -90,6 +91,7 @@ def _outcome(process: subprocess.Popen, file: IO[bytes]) -> Any:
 def _serve() -> None:
     """Run the function that comes on standard input, and send its result or its error back on standard output."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent passes a Ctrl-C on as SIGTERM
+    prepare_standard_streams()
     payload = pickle.load(sys.stdin.buffer)
     signals.exit_after(lambda: os.read(0, 1))  # the pipe closes however the parent ends
     with os.fdopen(os.dup(1), "wb") as channel:

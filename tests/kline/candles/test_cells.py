@@ -84,7 +84,7 @@ def test_a_clock_joins_its_date(clocks):
         (["2024-02-30"], "row 2: date '2024-02-30' is not a time"),
         (["2024-01-31 25:00"], "is not a time"),
         (["2024"], "is no date"),
-        (["45322"], "spreadsheet"),
+        (["34200", "34260", "34320"], "is no date"),
         (["1706693400", "17"], "row 3.*is no date"),
         (["1.70669E+12", "1.70669E+12"], "rounded by a spreadsheet"),
         (["2024-01-31 09:30 CST"], "does not fix the instant"),

@@ -121,5 +121,5 @@ def test_a_number_with_a_point_is_not_taken_for_a_date():
     table = CLEAN.assign(timestamps=epochs, trades=2631.0)[["timestamps", *CHANNELS, "trades"]]
     candles = read(table.to_csv(index=False, header=False))
     assert candles["timestamps"].dt.tz_localize(None).equals(CLEAN["timestamps"])
-    with pytest.raises(UserError, match="If it is a spreadsheet's"):
-        read("date,open,high,low,close,volume\n43102,10,12,9,11,18151900.0\n43103,11,12,9,11,16886600.0\n")
+    serials = read("date,open,high,low,close,volume\n43102,10,12,9,11,18151900.0\n43103,11,12,9,11,16886600.0\n")
+    assert serials["timestamps"].astype(str).tolist() == ["2018-01-02", "2018-01-03"]

@@ -192,7 +192,7 @@ def test_a_hub_dataset_is_sliced(tmp_path, monkeypatch):
         ({"a.tsv": "\nMy corpus\nx\ty\n"}, "a.tsv", (), "Line 2 of a.tsv has 1 column.*title"),
         ({"a.tsv": "x\ty\n"}, "a.tsv", ("de", "en"), r"\(no header\) has no 'de'; it has '1', '2'"),
         ({"a.tsv": "x\ty\n"}, "a.tsv", ("0", "1"), "number them from 1"),
-        ({"a.tsv": "1\tGo.\t22\tGeh.\n3\tHi.\t44\tHallo.\n"}, "a.tsv", (), "Cannot tell"),
+        ({"a.tsv": "1\tGo.\tVa !\tGeh.\n3\tHi.\tSalut.\tHallo.\n"}, "a.tsv", (), "Cannot tell"),
         ({"a.csv": 'de,en\n"x,y\nx,y\n'}, "a.csv", (), "row from line 2 of a.csv"),
         ({"a.csv": "de,en\nja, gut,yes\n"}, "a.csv", (), 'Line 2 of a.csv has 3 columns.*"quotes"'),
         ({"a.jsonl": '{"de": "x", "en": "y"}\n{"de": "x"}\n'}, "a.jsonl", (), "Line 2 of a.jsonl has no 'en'"),
@@ -202,8 +202,7 @@ def test_a_hub_dataset_is_sliced(tmp_path, monkeypatch):
         ({"a/deu.txt": "Go.\tGeh.", "a/fra.txt": "Go.\tVa !"}, "a", (), "like two tables"),
         ({"a/train.de": "x", "a/train.en": "y", "a/val.de": "z"}, "a", (), "only one side, val.de"),
         ({"a/1.de": "x", "a/1.en": "y", "a/2.en": "y", "a/2.fr": "z"}, "a", (), "fr -> en, and the rest as de -> en"),
-        ({"a.tsv": "1.03\tGo.\tGeh.\n0.9\tHi.\tHallo.\n"}, "a.tsv", (), "Cannot tell"),
-        ({"a.csv": "en_id,en,sw\n7,Go.,Nenda.\n"}, "a.csv", ("en",), "Cannot tell"),
+        ({"a.csv": "en_id,en,sw,yo\n7,Go.,Nenda.,Lo.\n"}, "a.csv", ("en",), "Cannot tell"),
         ({}, "a", (), "no file a"),
     ],
 )

@@ -15,6 +15,10 @@ _HOUR = 3600 * 10**6
 _DAY = 24 * _HOUR
 
 
+class TooManyClashes(UserError):
+    """So many candles share a symbol and a time that a column must have been missed."""
+
+
 class Cleaner:
     """Cleans the joined candles of all files.
 
@@ -25,6 +29,7 @@ class Cleaner:
         self.candles, self.names, self.starts, self.findings = candles, names, starts, findings
         self.symbols = candles["symbol"].factorize()[0].astype(np.int32)
         self.times = candles["timestamps"].array.asi8
+        self.clashes = 0
 
     def cleaned(self) -> pd.DataFrame:
         steps = np.diff(self.symbols)
@@ -32,7 +37,8 @@ class Cleaner:
         order = (
             np.arange(len(self.times)) if in_order else self._drop_duplicates(np.lexsort((self.times, self.symbols)))
         )
-        candles = self.candles if in_order else self.candles.iloc[order]
+        order = self._drop_halts(order)
+        candles = self.candles if in_order and len(order) == len(self.times) else self.candles.iloc[order]
         follows = np.diff(self.symbols[order]) == 0
         for finding, rows in _find_anomalies(candles).items():
             self._report(finding, order[rows])
@@ -40,6 +46,18 @@ class Cleaner:
         self._report(f"Kept {{}} jump(s) in price that may be a share split ({SPLIT_REMEDY}), to", order[1:][jumps])
         self._report("Found {} long gap(s), before", order[1:][_long_gaps(self.times[order], follows)])
         return candles
+
+    def _drop_halts(self, order: np.ndarray) -> np.ndarray:
+        """Drop the rows that stand for no trading. Some vendors repeat the last close in them."""
+        open_, high, low = (self.candles[name].to_numpy() for name in PRICES[:3])
+        halted = (open_ == 0) & (high == 0) & (low == 0)
+        if not halted.any():
+            return order
+        halted = (halted & ~np.isin(self.symbols, self.symbols[low < 0]))[order]  # 0 is a price like any for a spread
+        if halted.all():
+            raise UserError(f"{self.names[0]} holds no candles: all its prices are 0.")
+        self._report("Dropped {} row(s) with prices of 0, as in a halt of trading", order[halted])
+        return order[~halted]
 
     def _drop_duplicates(self, order: np.ndarray) -> np.ndarray:
         same = (np.diff(self.symbols[order]) == 0) & (np.diff(self.times[order]) == 0)
@@ -51,6 +69,7 @@ class Cleaner:
         rows = rows[~repeats].sort_values(["volume", *CHANNELS[::-1]], ascending=False, kind="stable")
         kept_for = rows.assign(position=rows.index).groupby(["symbol", "timestamps"])["position"].transform("first")
         kept_for = kept_for[kept_for != kept_for.index].sort_index()
+        self.clashes = len(kept_for)
         if len(kept_for) > MOST_CLASHES * (len(order) - repeats.sum()):
             raise self._too_many_clashes_error(kept_for)
         for dropped, kept_position in kept_for.items():
@@ -59,11 +78,11 @@ class Cleaner:
             self.findings.add("Dropped {} candle(s) for one at the same time with no less volume", name, [kept])
         return order[~np.isin(order, np.concatenate([repeats.index[repeats], kept_for.index]))]
 
-    def _too_many_clashes_error(self, kept_for: pd.Series) -> UserError:
+    def _too_many_clashes_error(self, kept_for: pd.Series) -> TooManyClashes:
         pair = sorted((kept_for.index[0], kept_for.iloc[0]))
         candle = self.candles.iloc[pair[0]]
         rows = " and ".join("{}, row {}".format(*self._file_and_row(one)) for one in pair)
-        return UserError(
+        return TooManyClashes(
             f"{rows} are different candles of {candle['symbol']} at {candle['timestamps']}. {len(kept_for):,} of "
             f"{len(self.times):,} rows clash so, which is over {MOST_CLASHES:.0%}: a column of symbols, or of the "
             f"time of day, may be lost. Add it, or name it, as in {setting('columns', 'symbol=NAME')}."

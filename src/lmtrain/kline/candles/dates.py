@@ -29,6 +29,8 @@ def likeliest_readings(texts: Sequence[str], order: str | None) -> Readings:
     if "ymd" in readings and len(readings) > 1:  # 15/03/24: days that are taken for years jump back each month
         turns = {name: _turns(dates) for name, dates in readings.items()}
         year_first, year_last = turns.pop("ymd"), min(turns.values())
+        if year_first == year_last and len(texts) > 2 and all(re.fullmatch(r"\s*\d{6}\s*", text) for text in texts):
+            year_first, year_last = (_is_yearly(readings[name]) for name in ("ymd", min(turns)))
         if year_first != year_last:
             readings = {name: dates for name, dates in readings.items() if (name == "ymd") == (year_first < year_last)}
     return {name: dates for dates, name in {tuple(dates): name for name, dates in readings.items()}.items()}  # type: ignore[misc]
@@ -37,6 +39,12 @@ def likeliest_readings(texts: Sequence[str], order: str | None) -> Readings:
 def _turns(dates: list[date | None]) -> int:
     rises = [before < after for before, after in pairwise(filter(None, dates))]
     return sum(before != after for before, after in pairwise(rises))
+
+
+def _is_yearly(dates: list[date | None]) -> bool:
+    """Whether these are one day of each year, as the days of a month are if misread. Yearly candles are at its turn."""
+    days = {(one.month, one.day) for one in dates if one}
+    return len(days) <= 2 < len({one.year for one in dates if one}) and days.isdisjoint({(1, 1), (12, 31)})
 
 
 def _date(parts: list[str], order: str) -> date | None:

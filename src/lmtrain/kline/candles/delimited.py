@@ -15,8 +15,9 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from lmtrain.errors import UserError
-from lmtrain.files.delimited import csv_reader, guess_delimiter
+from lmtrain.files.delimited import csv_reader, guess_delimiter, usual_width
 from lmtrain.kline.candles.hints import setting
+from lmtrain.kline.candles.names import role_of
 from lmtrain.kline.candles.numbers import looks_like_number, shows_decimal_point
 from lmtrain.kline.candles.sheets import HEAD_ROWS, Sheet, check_width
 from lmtrain.kline.candles.table import BLANKS, Table
@@ -39,7 +40,9 @@ class TextSheet(Sheet):
         head = list(islice(self._lines(), HEAD_ROWS))
         self.separator = _find_separator([line[:2000].strip() for line in head[-20:]])
         form = f"{self._encoding.replace('_', '-')} text, with {_SEPARATORS[self.separator]}"
-        super().__init__(name, form, [row for _, row in self._rows(head)])
+        rows = [row for _, row in self._rows(head)]
+        width = usual_width([_without_trailing_blanks(row) for row in rows])
+        super().__init__(name, form, [_as_header(row, self.separator, width) or row for row in rows])
         self._is_a_row_a_line = len(self.head) == len(head)
 
     def table(self, first_row: int, labels: list[str], texts: list[int], numbers: list[int]) -> Table:
@@ -144,8 +147,8 @@ class TextSheet(Sheet):
 
     def _not_text_error(self) -> UserError:
         return UserError(
-            f"{self.name} is a binary file, or text in an unusual encoding. Give CSV, Parquet or Excel, plain or in "
-            f"gzip or zip, or name the encoding: {setting('encoding', 'NAME')}."
+            f"{self.name} is a binary file, or text in an unusual encoding. Give CSV, JSON, Parquet, Feather or "
+            f"Excel, plain or compressed, or name the encoding: {setting('encoding', 'NAME')}."
         )
 
 
@@ -168,6 +171,19 @@ def _find_separator(lines: list[str]) -> str:
     has_candle = any(_numbers_in_lines([line], " ") >= 4 for line in lines)
     candidates = _SEPARATORS if has_candle or not any(_numbers_in_lines(lines, one) for one in others) else others
     return guess_delimiter(lines, candidates, _count_numbers, line_by_line=True)
+
+
+def _as_header(row: list[str], separator: str, width: int) -> list[str] | None:
+    """Return the names of a header that has another separator than the rows, which have `width` cells."""
+    for other in _SEPARATORS if len(row) < width else ():
+        names: list[str] = next(csv_reader([" ".join(separator.join(row).splitlines())[:2000]], other), [])
+        if len(_without_trailing_blanks(names)) == width and sum(map(bool, map(role_of, names))) > width / 2:
+            return names
+    return None
+
+
+def _without_trailing_blanks(row: list[str]) -> list[str]:
+    return row[: max((col + 1 for col, cell in enumerate(row) if cell.strip()), default=0)]
 
 
 def _count_numbers(rows: Iterable[list[str]]) -> int:

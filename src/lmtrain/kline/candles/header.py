@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from lmtrain.errors import UserError
+from lmtrain.kline.candles.epochs import is_serial
 from lmtrain.kline.candles.names import CHANNELS, PRICES, role_of, words_of
 from lmtrain.kline.candles.numbers import looks_like_number
 from lmtrain.kline.candles.sheets import HEAD_ROWS, Sheet
@@ -26,8 +27,11 @@ class Header:
     sample: list[Row]  # the first candles
     by_symbol: dict[str, list[int]] = field(default_factory=dict)  # the columns, where a second row names symbols
 
+    def cells(self, col: int) -> list[str]:
+        return [row[col] for row in self.sample if col < len(row) and row[col] not in BLANKS]
+
     def mostly(self, col: int, test: Callable[[str], object]) -> bool:
-        cells = [row[col] for row in self.sample if col < len(row) and row[col] not in BLANKS]
+        cells = self.cells(col)
         return sum(bool(test(cell)) for cell in cells) > len(cells) / 2
 
     def listing(self, cols: list[int] | None = None) -> str:
@@ -73,7 +77,8 @@ def find_header(sheet: Sheet, named: dict[str, list[str]]) -> Header:
 
 
 def _is_candle(row: Row) -> bool:
-    return sum(map(looks_like_number, row)) >= len(PRICES) and any(map(looks_like_time, row))
+    numbers = sum(map(looks_like_number, row))
+    return numbers >= len(PRICES) and (any(map(looks_like_time, row)) or (numbers > len(PRICES) and is_serial(row[0])))
 
 
 def _has_data(row: Row) -> bool:

@@ -45,17 +45,20 @@ class Hints:
             raise UserError(f"There is no timezone {self.timezone}. Name one such as America/New_York.") from None
 
     def named_columns(self) -> dict[str, list[str]]:
-        """Return each role's column names or numbers. Only the time may have two: a date and a time of day."""
+        """Return the column names or numbers of each role, and under `SKIP` those to leave unread.
+
+        The time may have two, a date and a time of day, and the symbol may have several, which are joined.
+        """
         named: dict[str, list[str]] = {}
         for number, item in enumerate(self.columns.strip("[]{}").split(",") if self.columns else [], 1):
             word, *column = (part.strip() for part in re.split("[=:]", item, maxsplit=1))
-            if word in (SKIP, ""):
+            if not word:
                 continue
-            role = role_of(word)
-            if role not in COLUMNS or (role in named and role != "timestamps"):
+            role = SKIP if word == SKIP else role_of(word)
+            if role not in (*COLUMNS, SKIP) or (role in named and role in CHANNELS):
                 raise UserError(
-                    f"columns={self.columns} has {word!r}{' twice' if role in named else ''}. Name each of "
-                    f"time, symbol, {', '.join(CHANNELS)} at most once, as in close=Last,volume=6 or "
+                    f"columns={self.columns} has {word!r}{' twice' if role in named else ''}. Name time, symbol, "
+                    f"and each of {', '.join(CHANNELS)} at most once, as in close=Last,volume=6 or "
                     f"date,time,open,high,low,close,{SKIP},volume."
                 )
             named.setdefault(role, []).append(column[0] if column else str(number))

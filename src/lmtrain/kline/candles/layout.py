@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 from lmtrain.errors import UserError
 from lmtrain.kline.candles.header import Header, find_header
 from lmtrain.kline.candles.hints import SKIP, Hints, setting
-from lmtrain.kline.candles.names import CHANNELS, PRICES, is_adjusted_close, name_of, role_of
+from lmtrain.kline.candles.names import CHANNELS, PRICES, is_adjusted_close, is_start, name_of, role_of
 from lmtrain.kline.candles.numbers import looks_like_number
 from lmtrain.kline.candles.sheets import Sheet
-from lmtrain.kline.candles.times import looks_like_clock, looks_like_time, looks_like_written_time
+from lmtrain.kline.candles.symbols import is_part_of_symbol, is_setting
+from lmtrain.kline.candles.times import counts_time, looks_like_clock, looks_like_time, looks_like_written_time
 
 RoleColumns = dict[str, int]  # of each role's column
 ADJUSTED = "adjusted close"  # a role only where the user asks to adjust
@@ -20,51 +21,80 @@ class Layout:
     header: Header
     times: list[int]  # each may give the date, or the whole time
     clock: int | None
-    symbol: int | None = None
+    starts: list[int] = field(default_factory=list)  # further times, whose names say that the candle opens then
+    symbols: list[int] = field(default_factory=list)  # joined, if there are several
+    is_symbol_named: bool = False  # by the user
     series: dict[str | None, RoleColumns] = field(default_factory=dict)  # by the symbol that the header gives, if any
     undecided: list[int] = field(default_factory=list)  # numbers whose role their values must show
+    # The unused columns that could be part of the symbol, by name or number, and whether their name says so.
+    spare_words: dict[str, bool] = field(default_factory=dict)
 
     @property
     def texts(self) -> list[int]:
-        return [col for col in (*self.times, self.clock, self.symbol) if col is not None]
+        return [
+            *dict.fromkeys(col for col in (*self.times, *self.starts, self.clock, *self.symbols) if col is not None)
+        ]
 
     @property
     def numbers(self) -> list[int]:
         return sorted({col for cols in self.series.values() for col in cols.values()} | {*self.undecided})
 
 
-def find_layout(sheet: Sheet, hints: Hints) -> Layout:
+def find_layout(sheet: Sheet, hints: Hints, second_symbol: str | None = None) -> Layout:
     named = hints.named_columns()
-    return _Columns(sheet.name, find_header(sheet, named), named, bool(hints.adjust)).layout()
+    skipped = named.pop(SKIP, [])
+    return _Columns(sheet.name, find_header(sheet, named), named, skipped, bool(hints.adjust)).layout(second_symbol)
 
 
 class _Columns:
-    def __init__(self, name: str, header: Header, named: dict[str, list[str]], adjusts: bool) -> None:
+    def __init__(
+        self, name: str, header: Header, named: dict[str, list[str]], skipped: list[str], adjusts: bool
+    ) -> None:
         self.name, self.header, self.labels, self.adjusts = name, header, header.labels, adjusts
         self.taken = {
             role: [self._find_column(one) for one in columns if one != SKIP] for role, columns in named.items()
         }
         taken = {col for cols in self.taken.values() for col in cols}
+        taken |= {int(one) - 1 if one.isdecimal() else self._find_column(one) for one in skipped}
         self.free = [col for col in range(len(self.labels)) if col not in taken]
 
-    def layout(self) -> Layout:
-        layout = Layout(self.header, *self._times())
+    def layout(self, second_symbol: str | None) -> Layout:
+        layout = Layout(self.header, *self._times(), is_symbol_named="symbol" in self.taken)
+        if "timestamps" not in self.taken:
+            named = [col for col in self.free if is_start(self.labels[col])]
+            layout.starts = [col for col in named if self.header.mostly(col, looks_like_time)]
         free = [col for col in self.free if col not in layout.texts]
         names_prices = bool(self.taken.keys() & {*PRICES})
         if self.header.by_symbol and not names_prices:
             layout.series = {symbol: self._channels(cols) for symbol, cols in self.header.by_symbol.items()}
-        elif any(self.labels) or names_prices:
-            layout.symbol = next(iter(self._best_matches("symbol", free)), None)
+            return layout
+        if any(self.labels) or names_prices:
+            symbols = self._best_matches("symbol", free)
             layout.undecided = self._kinds_of_volume(free)
             if layout.undecided and len(self._best_matches("volume", free)) > 1:
                 free = [col for col in free if col not in layout.undecided]
             layout.series = {None: self._channels(free)}
         else:
+            free = [col for col in free if not self.header.mostly(col, lambda cell: cell.endswith("%"))]
             symbols = self.taken.get("symbol", [col for col in free if self._is_symbol(col, layout.times[0])])
-            layout.symbol = next(iter(symbols), None)
             layout.series = {None: {role: self.taken[role][0] for role in CHANNELS if self.taken.get(role)}}
             layout.undecided = [col for col in free if col not in symbols and self._is_number(col)]
+        self._choose_symbols(layout, symbols, second_symbol)
         return layout
+
+    def _choose_symbols(self, layout: Layout, candidates: list[int], second: str | None) -> None:
+        if layout.is_symbol_named:
+            layout.symbols = candidates
+            return
+        layout.symbols = sorted(candidates, key=lambda col: self.header.mostly(col, is_setting))[:1]
+        spare = {}
+        for col in (col for col in self.free if col not in (*layout.texts, *layout.numbers)):
+            is_named = is_part_of_symbol(self.labels[col])
+            if is_named or (layout.symbols and (col in candidates or self._is_words(col))):
+                spare[name := self.labels[col] or str(col + 1)] = col
+                layout.spare_words[name] = is_named
+        if second in spare:
+            layout.symbols = sorted([*layout.symbols, spare[second]])
 
     def _find_column(self, column: str) -> int:
         found = [col for col, label in enumerate(self.labels) if label == column]
@@ -92,7 +122,10 @@ class _Columns:
         if not times:  # an index without a name, or no header at all
             written = [col for col in others if mostly(col, looks_like_written_time)]
             digits = [col for col in others if not self.labels[col] and mostly(col, looks_like_time)]
-            times = (written or digits or clocks)[:1]  # six digits can be a date
+            unknown = [col for col in (*others, *clocks) if col in clocks or not role_of(self.labels[col])]
+            counting = [col for col in sorted(unknown) if counts_time(self.header.cells(col))]
+            counting = [col for col in counting if col in digits] or counting
+            times = (written or counting or digits or clocks)[:1]  # six digits can be a date
         if not times:
             raise self._missing_columns_error(["time"])
         clocks += [col for col in others if self._is_clock(col, times[0])]
@@ -114,9 +147,13 @@ class _Columns:
     def _is_symbol(self, col: int, time: int) -> bool:
         """Whether the column holds words, or a repeating code such as 600519 that stands before the time."""
         sample = self.header.sample
-        if self._is_number(col):
+        if self._is_number(col) and not self.header.mostly(col, is_setting):
             return col < time and len({tuple(row[col : col + 1]) for row in sample}) <= len(sample) / 2
-        return self.header.mostly(col, lambda cell: not (looks_like_time(cell) or looks_like_clock(cell)))
+        return self._is_words(col)
+
+    def _is_words(self, col: int) -> bool:
+        tests = looks_like_time, looks_like_clock, looks_like_number
+        return self.header.mostly(col, lambda cell: is_setting(cell) or not any(test(cell) for test in tests))
 
     def _kinds_of_volume(self, cols: list[int]) -> list[int]:
         """Return columns such as "Volume BTC" and "Volume USDT", of which one may be the amount."""

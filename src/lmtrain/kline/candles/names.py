@@ -87,5 +87,22 @@ def is_adjusted_close(label: str) -> bool:
     )
 
 
+def is_start(label: str) -> bool:
+    """Whether the label says that a candle opens at this time, as `timeOpen` and `period_start` do."""
+    words = {*words_of(label)} - _FILLERS
+    rest = words - {"open", "opening", "start", "begin", "from"}
+    return rest < words != {"open"} and rest <= {
+        "time",
+        "timestamp",
+        "date",
+        "ts",
+        "period",
+        "bar",
+        "candle",
+        "kline",
+        "at",
+    }
+
+
 def role_of(label: str) -> str | None:
     return name.role if (name := name_of(label)) else None

@@ -2,6 +2,7 @@
 
 import logging
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -11,14 +12,14 @@ import pandas as pd
 import pyarrow as pa
 
 from lmtrain.errors import UserError, refuses_unknown_options
-from lmtrain.files.text import read_errors
-from lmtrain.kline.candles.cleaning import Cleaner
+from lmtrain.files.compression import read_errors
+from lmtrain.kline.candles.cleaning import Cleaner, TooManyClashes
 from lmtrain.kline.candles.findings import Findings
 from lmtrain.kline.candles.header import NoCandles
 from lmtrain.kline.candles.hints import Hints
 from lmtrain.kline.candles.joining import stem_of, symbols_for
 from lmtrain.kline.candles.layout import Layout, find_layout
-from lmtrain.kline.candles.names import COLUMNS
+from lmtrain.kline.candles.names import COLUMNS, PRICES, role_of
 from lmtrain.kline.candles.series import Series, read_series
 from lmtrain.kline.candles.sources import FoundSheet, Source, is_path, open_sheets
 from lmtrain.kline.candles.table import Table
@@ -26,12 +27,15 @@ from lmtrain.kline.candles.times import AmbiguousDates, in_timezone
 
 log = logging.getLogger(__name__)
 
+_MOST_TRIES = 4
+
 
 @dataclass
 class Reading:
     candles: pd.DataFrame  # symbol by symbol and oldest first, indexed by each candle's place in the source
     findings: Findings
     sheets: list[dict[str, Any]]  # each one's `name`, `form`, `origins` and `unused`
+    clashes: int = 0  # candles that were dropped for another one at the same time
 
     def log_and_get_candles(self) -> pd.DataFrame:
         """Log the findings as warnings, and return the candles."""
@@ -86,9 +90,32 @@ def read_candles(
 
 
 def read(source: Source, hints: Hints) -> Reading:
-    """Read a source's candles, with the findings and a description of each sheet."""
+    """Read a source's candles, with the findings and a description of each sheet.
+
+    Where one symbol has several candles at a time, a second column may be part of it, as an exchange is. It is tried
+    on all files at once, so that a symbol has one name throughout.
+    """
+    spare: dict[str, bool] = {}
+    try:
+        reading, refusal = _read(source, hints, spare), None
+    except TooManyClashes as error:
+        refusal = error
+    for column in sorted(spare, key=lambda column: not spare[column])[:_MOST_TRIES]:
+        if refusal or (reading.clashes and spare[column]):
+            with suppress(UserError):
+                other = _read(source, hints, {}, second_symbol=column)
+                has_histories = other.candles["symbol"].nunique() <= len(other.candles) / 2
+                if (spare[column] or has_histories) if refusal else other.clashes < reading.clashes / 2:
+                    return other
+    if refusal:
+        raise refusal
+    return reading
+
+
+def _read(source: Source, hints: Hints, spare: dict[str, bool], second_symbol: str | None = None) -> Reading:
+    """Read once. This fills `spare` with the `Layout.spare_words` of every sheet."""
     findings = Findings()
-    parts = _read_parts(source, hints, findings)
+    parts = _read_parts(source, hints, findings, spare, second_symbol)
     series = [(part, one) for part in parts for one in part.series]
     if len({one.candles["timestamps"].dt.tz is None for _, one in series}) > 1:
         whole = f"files of {source}" if is_path(source) else "of the tables"
@@ -100,9 +127,10 @@ def read(source: Source, hints: Hints) -> Reading:
     names, starts = [part.name for part, _ in series], np.cumsum([0, *(len(one.candles) for _, one in series)])
     candles, is_one_sheet = pd.concat([one.candles[COLUMNS] for _, one in series]), len(parts) == 1
     del parts, series  # they hold a second copy of the candles
-    candles = Cleaner(candles, names, starts, findings).cleaned()
+    cleaner = Cleaner(candles, names, starts, findings)
+    candles = cleaner.cleaned()
     candles = candles.assign(timestamps=in_timezone(candles["timestamps"], hints.timezone))
-    return Reading(candles if is_one_sheet else candles.reset_index(drop=True), findings, sheets)
+    return Reading(candles if is_one_sheet else candles.reset_index(drop=True), findings, sheets, cleaner.clashes)
 
 
 @dataclass
@@ -122,15 +150,24 @@ class _Part:
         findings.extend(own)
 
 
-def _read_parts(source: Source, hints: Hints, findings: Findings) -> list[_Part]:
+def _read_parts(
+    source: Source, hints: Hints, findings: Findings, spare: dict[str, bool], second_symbol: str | None
+) -> list[_Part]:
     parts, ambiguous, refusals = [], [], []
     for found in open_sheets(source, hints):
         sheet = found.sheet
+        if found.is_own_output and found.has_siblings:
+            findings.add("Skipped {} table(s) of forecasts or tokens that lmtrain wrote", sheet.name)
+            refusals.append(UserError(f"{sheet.name} holds what lmtrain wrote, and no file beside it holds candles."))
+            continue
+        if found.is_own_output:
+            findings.add("Read {} table(s) of forecasts that lmtrain wrote, which are not real candles", sheet.name)
         try:
-            layout = find_layout(sheet, hints)
-        except NoCandles as refusal:
+            layout = find_layout(sheet, hints, second_symbol)
+        except UserError as refusal:
             refusals.append(_skip(found, refusal, findings))
             continue
+        spare |= layout.spare_words
         with read_errors(sheet.name, pa.ArrowException):
             table = sheet.table(layout.header.first_row, layout.header.labels, layout.texts, layout.numbers)
         parts.append(part := _Part(sheet.name, sheet.form, found.title, found.tab, found.symbol))
@@ -153,8 +190,10 @@ def _read_parts(source: Source, hints: Hints, findings: Findings) -> list[_Part]
     return parts
 
 
-def _skip(found: FoundSheet, refusal: NoCandles, findings: Findings) -> NoCandles:
-    if not found.may_be_notes:
+def _skip(found: FoundSheet, refusal: UserError, findings: Findings) -> UserError:
+    """Pass over a file of notes. Among JSON files, that is any without candles, such as a list of splits."""
+    is_metadata = found.sheet.form == "JSON" and not {*PRICES} & {*map(role_of, found.sheet.head[0])}
+    if not (found.may_be_notes and (isinstance(refusal, NoCandles) or (is_metadata and any(found.sheet.head[0])))):
         raise refusal
     if any(map(any, found.sheet.head)):
         findings.add("Skipped {} file(s) or sheet(s) without candles", found.sheet.name)

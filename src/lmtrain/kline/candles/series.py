@@ -11,10 +11,12 @@ from lmtrain.kline.candles.hints import IF_PRESENT, Hints, setting
 from lmtrain.kline.candles.layout import ADJUSTED, Layout, RoleColumns
 from lmtrain.kline.candles.names import CHANNELS, PRICES, role_of
 from lmtrain.kline.candles.numbers import read_numbers
+from lmtrain.kline.candles.symbols import read_symbols
 from lmtrain.kline.candles.table import Table
-from lmtrain.kline.candles.times import AmbiguousDates, read_times
+from lmtrain.kline.candles.time_columns import read_time_columns
 
 _BLANK = "Dropped {} row(s) with a blank price"
+_TOTAL, _TOTAL_ROWS = r"(?i)(grand )?(total|sum|average|avg|mean|合计|总计|平均)", 3
 
 
 @dataclass
@@ -43,11 +45,14 @@ def _without_notes(table: Table, layout: Layout, findings: Findings) -> Table:
     """Drop empty rows, and notes, totals and repeated headers, which have no digit in place of a time."""
     col = layout.times[0]
     timeless = ~table.text(col).str.contains(r"\d") if table.is_text(col) else table.cells[col].isna()
+    last_rows = table.cells.index[-_TOTAL_ROWS:]
+    if table.is_text(col):
+        timeless[last_rows] |= table.text(col)[last_rows].str.match(_TOTAL)  # as "Total (22 days)"
     if not timeless.any():
         return table
     odd = table.filtered(timeless)
     numbers = sum(odd.text(col).str.match(r"\W*\d") for col in layout.numbers)
-    is_last = timeless[::-1].cummin()[odd.cells.index] & ~odd.blank(col)
+    is_last = timeless[::-1].cummin()[odd.cells.index] & (~odd.blank(col) | odd.cells.index.isin(last_rows))
     odd.refuse((numbers >= len(PRICES)) & ~is_last, col, "is not a time. Correct it or remove the row")
     for role, col in next(iter(layout.series.values())).items():
         other = odd.text(col).map(role_of).isin({*CHANNELS} - {role}) & (odd.text(col) != table.labels[col])
@@ -75,13 +80,13 @@ def _series(
     separator: str | None,
     findings: Findings,
 ) -> Series:
-    times, time_cols, order = _times(table, layout, hints, findings)
+    times, time_cols, order = read_time_columns(table, layout, hints, findings)
     columns = {"timestamps": times}
     origins = {"timestamps": " + ".join(map(table.label, time_cols)) + (f" ({order})" if order else "")}
     if symbol is not None:
         columns["symbol"], origins["symbol"] = pd.Series(symbol, times.index), "the header"
-    elif layout.symbol is not None:
-        columns["symbol"], origins["symbol"] = table.symbols(layout.symbol), table.label(layout.symbol)
+    elif layout.symbols and (symbols := read_symbols(table, layout.symbols, layout.is_symbol_named)) is not None:
+        columns["symbol"], origins["symbol"] = symbols, " + ".join(map(table.label, layout.symbols))
 
     numbers = read_numbers(table, sorted({*cols.values(), *layout.undecided}), hints.decimal, separator)
     if layout.undecided or "close" not in cols:
@@ -101,7 +106,7 @@ def _series(
         findings.add(_BLANK, table.name, candles.index[blank])
         candles = candles[~blank]
 
-    used = {*cols.values(), *time_cols, layout.symbol}
+    used = {*cols.values(), *time_cols, *layout.symbols * ("symbol" in columns)}
     others = {col for other in layout.series.values() for col in other.values()} if symbol is not None else set()
     unused = [table.label(col) for col in range(len(table.labels)) if col not in used | others]
     candles = _with_volumes(candles, origins, table.name, findings)
@@ -119,7 +124,8 @@ def _adjusted(candles: pd.DataFrame, origins: dict[str, str], name: str, is_need
     if ADJUSTED not in candles:
         return candles
     origins |= {role: f"{origins[role]}, adjusted by {origins[ADJUSTED]}" for role in PRICES}
-    return candles.assign(**candles[PRICES].div(candles["close"], axis=0).fillna(1).mul(candles[ADJUSTED], axis=0))
+    prices = candles[PRICES].div(candles["close"], axis=0).mul(candles[ADJUSTED], axis=0)
+    return candles.assign(**prices.where(candles["close"] != 0, candles[PRICES]))  # a halt stays one
 
 
 def _with_volumes(candles: pd.DataFrame, origins: dict[str, str], name: str, findings: Findings) -> pd.DataFrame:
@@ -139,34 +145,3 @@ def _with_volumes(candles: pd.DataFrame, origins: dict[str, str], name: str, fin
         return candles.assign(amount=estimate)
     findings.add("Kept {} row(s) with a blank amount, as volume times the mean price", name, candles.index[blank])
     return candles.fillna({"amount": estimate})
-
-
-def _times(table: Table, layout: Layout, hints: Hints, findings: Findings) -> tuple[pd.Series, list[int], str | None]:
-    """Read the times. Of several columns that give them, take the most detailed."""
-    read, errors = {}, {}
-    for col in layout.times:
-        try:
-            read[col] = read_times(table, col, layout.clock, hints.date_order, keeps_dates=not hints.timezone)
-        except UserError as error:
-            errors[col] = error
-    if not read:
-        raise errors[layout.times[0]]
-
-    def detail(col: int) -> tuple[int, bool, bool]:
-        times = read[col][0]
-        return times.nunique(), bool((times != times.dt.normalize()).any()), times.dt.tz is not None
-
-    details = {col: detail(col) if len(read) > 1 else () for col in read}
-    best = max(read, key=details.__getitem__)
-    times, order = read[best]
-    for col in read.keys() - {best}:
-        apart = (read[col][0].dt.tz_localize(None) - times.dt.tz_localize(None)).abs()
-        differs = apart > pd.Timedelta(days=0 if details[col] == details[best] else 2)
-        remedy = setting("columns", f"time={best + 1}")
-        table.refuse(differs, col, f"differs from {table.label(best)}, and either could be the time. Choose: {remedy}")
-    if failed := [error for error in errors.values() if not isinstance(error, AmbiguousDates)]:
-        if times.is_unique or layout.symbol is not None:
-            findings.add("Skipped a column of times that cannot be read, in {} file(s)", str(failed[0]).rstrip("."))
-        else:
-            raise failed[0]
-    return times, [best] if layout.clock is None else [best, layout.clock], order

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from lmtrain.errors import UserError
+from lmtrain.errors import UserError, brief
 from lmtrain.kline.candles.table import Table
 
 HEAD_ROWS = 200  # they must hold any title, the header and a candle
@@ -75,6 +75,8 @@ def check_width(name: str, columns: int) -> None:
 def _as_text(cell: Any) -> str:
     if isinstance(cell, str):
         return cell
+    if isinstance(cell, list | dict):
+        return brief(cell)
     if pd.isna(cell) is True:
         return ""
     if isinstance(cell, float):  # a fourth decimal shows that the point marks no thousands

@@ -1,18 +1,27 @@
 """From a file, folder, glob, archive or table in memory to its sheets of cells. Each format of candles is here."""
 
+import codecs
+import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from os import PathLike
+from pathlib import Path
 from typing import IO, Any, NamedTuple, Protocol, TypeGuard
 
 import pandas as pd
 import pyarrow as pa
 
 from lmtrain.errors import UserError, as_user_error
-from lmtrain.files.archives import check_size, open_files, without_suffix
-from lmtrain.files.paths import StrPath
-from lmtrain.files.text import read_errors
+from lmtrain.files.archives import open_files, without_suffix
+from lmtrain.files.columnar import COLUMNAR_SUFFIXES, read_batches
+from lmtrain.files.compression import read_errors
+from lmtrain.files.json_rows import JSON_SUFFIXES, json_tables
+from lmtrain.files.paths import StrPath, suffix_of
+from lmtrain.files.text import CHUNK
+from lmtrain.files.workbooks import WORKBOOK_SUFFIXES, read_sheets
 from lmtrain.kline.candles.delimited import TextSheet
-from lmtrain.kline.candles.hints import Hints
+from lmtrain.kline.candles.hints import Hints, setting
+from lmtrain.kline.candles.names import PRICES, role_of
 from lmtrain.kline.candles.sheets import FrameSheet, GridSheet, Sheet, check_width
 
 
@@ -25,7 +34,15 @@ class ArrowTable(Protocol):
 Source = StrPath | pd.DataFrame | ArrowTable | Sequence[Any] | Mapping[str, Any]
 _CCXT_COLUMNS = ["timestamp", "open", "high", "low", "close", "volume"]
 
-SUFFIXES = (".csv", ".tsv", ".txt", ".parquet", ".pq", ".xlsx", ".xlsm", ".xls", ".ods")
+SUFFIXES = (".csv", ".tsv", ".txt", *COLUMNAR_SUFFIXES, *WORKBOOK_SUFFIXES, *JSON_SUFFIXES)
+# The columns that mark what our own verbs write: forecasts, their paths, positions and tokens.
+_OWN_OUTPUTS = (
+    {"close_q05"},
+    {"symbol", "path", "amount"},
+    {"symbol", "origin", "step"},
+    {"origin", "forecast"},
+    {"s1", "s2", "tokenizer"},
+)
 
 
 class FoundSheet(NamedTuple):
@@ -34,6 +51,11 @@ class FoundSheet(NamedTuple):
     tab: str | None = None  # its name in a workbook
     may_be_notes: bool = False  # it came with others, and need not hold candles
     symbol: str | None = None  # its key in a dict, which wins over any column
+    has_siblings: bool = False
+
+    @property
+    def is_own_output(self) -> bool:
+        return any({"timestamps", *marks} <= {*row} for row in self.sheet.head[:1] for marks in _OWN_OUTPUTS)
 
 
 def open_sheets(source: Source, hints: Hints) -> Iterator[FoundSheet]:
@@ -74,36 +96,52 @@ def _in_memory(table: Any, name: str) -> FoundSheet:
 
 def _open_files(source: Any, hints: Hints) -> Iterator[FoundSheet]:
     for file, name, title, has_siblings, file_format in open_files(source, SUFFIXES):
-        stem = without_suffix(title, SUFFIXES)
+        found = partial(FoundSheet, title=without_suffix(title, SUFFIXES), has_siblings=has_siblings)
         with read_errors(name, pa.ArrowException):
             if file_format == "workbook":
-                yield from _workbook(file, name, stem)
-            elif file_format == "parquet":
-                yield FoundSheet(_parquet(file, name), stem)
+                for tab, several, rows in read_sheets(file, name):
+                    sheet = GridSheet(f"{name}, sheet {tab}" if several else name, rows)
+                    yield found(sheet, tab=tab, may_be_notes=several)
+            elif file_format == "columnar":
+                form = "Parquet" if file.read(4) == b"PAR1" else "Feather"
+                (table,) = read_batches(file, name)
+                check_width(name, table.num_columns)
+                yield found(FrameSheet(name, form, table.to_pandas()))
+            elif suffix_of(Path(name)) in JSON_SUFFIXES:
+                for key, framed in _json_sheets(file, name, hints).items():
+                    yield found(framed, tab=key, may_be_notes=has_siblings or bool(key))
             else:
-                sheet = TextSheet(name, file, hints.encoding, hints.decimal)
-                yield FoundSheet(sheet, stem, may_be_notes=has_siblings and title.lower().endswith(".txt"))
+                text = TextSheet(name, file, hints.encoding, hints.decimal)
+                yield found(text, may_be_notes=has_siblings and title.lower().endswith(".txt"))
 
 
-def _parquet(file: IO[bytes], name: str) -> Sheet:
-    import pyarrow.parquet  # slow to import, as is calamine
+def _json_sheets(file: IO[bytes], name: str, hints: Hints) -> dict[str, Sheet]:
+    """Return a sheet for each table of the file, by the last key that leads to it, which is often a symbol."""
+    given = {column.lower() for columns in hints.named_columns().values() for column in columns}
 
-    stored = pyarrow.parquet.ParquetFile(file)
-    about = stored.metadata
-    check_width(name, about.num_columns)
-    declared = sum(about.row_group(group).total_byte_size for group in range(about.num_row_groups))
-    check_size(name, max(declared, 8 * about.num_rows * about.num_columns))
-    return FrameSheet(name, "Parquet", stored.read().to_pandas())
+    def is_header(names: list[str]) -> bool:
+        roles = {role_of(one) or one for one in names if role_of(one) or one.lower() in given}
+        return len(roles) > 1 and bool(roles & {*PRICES} or given)
+
+    encoding = hints.encoding or json.detect_encoding(file.read(4))
+    file.seek(0)
+    sheets: dict[str, Sheet] = {}
+    with as_user_error(f"Cannot read {name}", f"Name its encoding: {setting('encoding', 'NAME')}.", UnicodeError):
+        chunks = codecs.iterdecode(iter(partial(file.read, CHUNK), b""), encoding)
+        tables = json_tables(chunks, name, is_header)
+        for path, located in tables.items():
+            own_name, rows = f"{name}, {path}" if len(tables) > 1 else name, [row for _, row in located]
+            key = path.rpartition(".")[2] if len({one.rpartition(".")[2] for one in tables}) == len(tables) else path
+            sheets[key] = _json_sheet(own_name, rows)
+    return sheets
 
 
-def _workbook(file: IO[bytes], name: str, stem: str) -> Iterator[FoundSheet]:
-    from python_calamine import CalamineError, CalamineWorkbook
-
-    with as_user_error(f"Cannot read {name}", "Save it again, without a password.", CalamineError):
-        book = CalamineWorkbook.from_filelike(file)
-        for tab in book.sheet_names:
-            sheet, several = book.get_sheet_by_name(tab), len(book.sheet_names) > 1
-            check_width(name, sheet.total_width)
-            check_size(name, 8 * sheet.total_width * sheet.total_height)
-            grid = GridSheet(f"{name}, sheet {tab}" if several else name, sheet.to_python(skip_empty_area=False))
-            yield FoundSheet(grid, stem, tab, may_be_notes=several)
+def _json_sheet(name: str, rows: list[Any]) -> Sheet:
+    if all(isinstance(row, dict) for row in rows):
+        check_width(name, len({key for row in rows for key in row}))
+    elif all(isinstance(row, list) for row in rows):
+        check_width(name, max(map(len, rows)))
+    else:
+        rows = []
+    frame = pd.DataFrame(rows)
+    return FrameSheet(name, "JSON", frame.rename(columns=lambda label: label if isinstance(label, str) else ""))

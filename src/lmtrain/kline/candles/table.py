@@ -53,10 +53,10 @@ class Table:
     def empty_rows(self) -> pd.Series:
         return pd.concat([self.blank(col) for col in map(int, self.cells.columns)], axis=1).all(axis=1)
 
-    def symbols(self, col: int) -> pd.Series:
+    def symbols(self, col: int, may_be_blank: bool = False) -> pd.Series:
         """Return a column of symbols as written, without the quoting that protects a cell from a spreadsheet."""
         symbols = self.text(col)
-        self.refuse(symbols == "", col, "is blank. Fill it in, or remove the column")
+        self.refuse((symbols == "") & (not may_be_blank), col, "is blank. Fill it in, or remove the column")
         distinct = symbols.drop_duplicates()
         plain = distinct.str.replace(rf"^'({FORMULA_START})", r"\1", regex=True)
         plain = plain.str.replace(r'^="(.*)"$', r"\1", regex=True).where(distinct.str.startswith('="'), plain)

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from decimal import Decimal
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -12,15 +14,18 @@ import pyarrow.compute as pc
 
 from lmtrain.errors import UserError
 from lmtrain.kline.candles.dates import MONTHS, likeliest_readings
-from lmtrain.kline.candles.epochs import NUMBER, read_epochs
+from lmtrain.kline.candles.epochs import NUMBER, SERIAL, in_microseconds, is_serial, read_epochs, read_serial_dates
 from lmtrain.kline.candles.hints import setting
 from lmtrain.kline.candles.table import Table
 
 _MONTH = "|".join(month[:3] for month in MONTHS)
 _DATE = rf"\d{{4}} ?[-/.年 ] ?\d\d?(?:[-/.月 ]|$)|\d\d?([-/. ])\d\d?\1\d\d(?:\d\d)?\b|(?:{_MONTH})[a-z]*[-/. ,]*\d"
 _LOOKS_WRITTEN = re.compile(rf"(?:\w+,? )?(?:\d\d?\w{{0,2}}[-/. ]*)?(?:{_DATE})|\d{{8}}[ T_-]\d", re.IGNORECASE)
-_CLOCK = r"(?:[上下]午\s*)?\d{1,2}[:时]\d{1,2}分?(?::?\d{1,2}(?:[.,:]\d+)?秒?)?(?:\s*[AaPp]\.?[Mm]\b\.?)?"
-_ZONE = r"(?:Z|[A-Za-z]+/[\w/]+|[A-Z]{3,4})?\s*(?:[+-]\d{1,2}(?::?\d\d)?)?"
+_HALF = r"[-\s]*[AaPp]\.?[Mm]\b\.?"
+_CLOCK = rf"(?:(?:[上下]午\s*)?\d{{1,2}}[:时]\d{{1,2}}分?(?::?\d{{1,2}}(?:[.,:]\d+)?秒?)?(?:{_HALF})?|\d{{1,2}}{_HALF})"
+_ZONE_NAME = r"\s*\[[^\]]*\]|\s+[A-Za-z][\w/]*|\s[+-]\d{2,4}"  # after an offset, which it adds nothing to
+_ZONE = rf"(?:Z(?:{_ZONE_NAME})?|[A-Za-z]+/[\w/]+|[A-Z]{{3,4}})?\s*(?:[+-]\d{{1,2}}(?::?\d\d)?(?:{_ZONE_NAME})?)?"
+_SHARE_OF_DAY = r"0(?:[.,]\d+)?"  # as a spreadsheet stores a time of day
 _PARTS = rf"^(?P<date>.*?)(?:(?P<clock>{_CLOCK})\s*(?P<zone>{_ZONE})(?:\s*\(.*\))?(?P<year>\s\d{{4}})?)?$"
 _COMPACT = r"(?:18|19|20)\d\d(?:0[1-9]|1[0-2])(?:0[1-9]|[12]\d|3[01])(?:(?:[01]\d|2[0-4])(?:[0-5]\d){0,2}|\d{9})?"
 # Hours from UTC. CST, IST and BST each name several zones, and are refused.
@@ -45,7 +50,18 @@ def looks_like_time(cell: str) -> bool:
 
 
 def looks_like_clock(cell: str) -> bool:
-    return bool(re.fullmatch(rf"(0 days )?{_CLOCK}\s*{_ZONE}|\d{{1,6}}", cell.strip()))
+    return bool(re.fullmatch(rf"(0 days )?{_CLOCK}\s*{_ZONE}|\d{{1,6}}|{_SHARE_OF_DAY}", cell.strip()))
+
+
+def counts_time(cells: list[str]) -> bool:
+    """Whether the cells are epochs, dates in digits or a spreadsheet's dates, in the steady order of candles."""
+    is_epoch = all(re.fullmatch(r"(\d{9,10}|\d{12,13}|\d{16}|\d{19})(\.0+)?", cell) for cell in cells)
+    if not (is_epoch or all(map(is_serial, cells)) or all(re.fullmatch(_COMPACT, cell) for cell in cells)):
+        return False
+    steps = [after - before for before, after in pairwise(Decimal(cell.replace(",", ".")) for cell in cells)]
+    steps = [step for step in steps if step]
+    one_way = max(sum(step > 0 for step in steps), sum(step < 0 for step in steps)) >= 0.9 * len(steps) > 1
+    return one_way and (not is_epoch or all(step % 5 == 0 for step in steps))  # ids rise too, but by any step
 
 
 def read_times(
@@ -100,6 +116,8 @@ def _from_text(table: Table, col: int, order: str | None) -> tuple[pd.Series, st
     text = table.with_ascii_digits(col)
     if (rounded := text.str.fullmatch(r"\d(?:[.,]\d{0,5})?[eE]\+?\d+")).mean() > 0.5:
         table.refuse(rounded, col, "was rounded by a spreadsheet. Export the file again, and do not save it there")
+    if text.str.fullmatch(SERIAL).mean() > 0.5 and not text.str.fullmatch(r"\d{6}").any():
+        return read_serial_dates(table, col, text), None
     if text.str.fullmatch(NUMBER).mean() > 0.5:
         whole = text.str.removesuffix(".0")
         if whole.str.fullmatch(rf"{_COMPACT}|\d{{6}}|[0-3]\d[0-3]\d(?:19|20)\d\d").mean() <= 0.5:
@@ -127,7 +145,10 @@ def _with_separators(text: pd.Series) -> pd.Series:
 
 
 def _with_colons(clocks: pd.Series) -> pd.Series:
-    """Add colons to a column such as 930 and 1500, 93000 and 150000, or 9 and 15."""
+    """Add colons to a column such as 930 and 1500, 93000 and 150000, 9 and 15, or 0.375 and 0.625."""
+    if clocks.str.fullmatch(_SHARE_OF_DAY).all():
+        of_day = in_microseconds(clocks.str.replace(",", ".").astype(float), clocks)
+        return pd.Series(of_day.astype("M8[us]"), clocks.index).dt.strftime("%H:%M:%S.%f")
     if not clocks.str.fullmatch(r"\d{1,6}").all():
         return clocks
     digits = clocks.str.zfill(int(clocks.str.len().max() + 1) // 2 * 2).str.pad(6, "right", "0")
@@ -186,7 +207,7 @@ def _in_utc(table: Table, col: int, times: pd.Series, zones: pd.Series) -> pd.Se
 
 def _from_zone(times: pd.Series, zone: str) -> pd.Series:
     with suppress(KeyError, ValueError):
-        if not (found := re.fullmatch(r"([A-Z]*)\s*(?:([+-])(\d\d?):?(\d\d)?)?", zone)):
+        if not (found := re.fullmatch(rf"([A-Z]*)\s*(?:([+-])(\d\d?):?(\d\d)?)?(?:{_ZONE_NAME})?", zone)):
             return times.dt.tz_localize(zone.strip(), ambiguous="NaT", nonexistent="NaT").dt.tz_convert(None)
         name, sign, hours, minutes = found.groups("0")
         shift = (-1 if sign == "-" else 1) * (60 * int(hours) + int(minutes))

@@ -15,9 +15,9 @@ from pydantic import Field
 from lmtrain.core.settings import Count, Natural, build, checked
 from lmtrain.core.stored import check_export_folder
 from lmtrain.errors import UserError, refuses_unknown_options
+from lmtrain.files.output import check_picture_name, write_picture
 from lmtrain.files.paths import StrPath, user_path
 from lmtrain.files.tables import write_table
-from lmtrain.files.writing import check_picture_name, write_picture
 from lmtrain.kline.candles import Source
 from lmtrain.kline.forecast import origins as choosing
 from lmtrain.kline.forecast import portfolio, scores, updating, verdict, walk

@@ -8,6 +8,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
+from lmtrain.core.weights import NoLargerThan, stored_sizes
 from lmtrain.files.paths import StrPath, user_path
 from lmtrain.kline.calendar import FIELDS
 from lmtrain.kline.predictor_config import FINE_HEADS, PredictorConfig
@@ -88,7 +89,8 @@ class KlinePredictor(nn.Module):
         """Load the network in evaluation mode, from a Kronos folder, a run folder or a hub name."""
         folder = folders.find_folder(folder)
         config, bits = folders.read_predictor_config(folder)
-        network = cls(config, *bits)
+        with NoLargerThan(stored_sizes(folder), folder):
+            network = cls(config, *bits)
         network.load_state_dict(folders.predictor_format(config, bits).read(folder, network.state_dict()))
         return network.eval()
 

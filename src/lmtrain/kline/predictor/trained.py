@@ -59,7 +59,8 @@ class TrainedPredictor(ForecastModel):
     def from_checkpoint(cls, checkpoint: dict[str, Any], path: Path) -> Self:
         weights, prefix = dict(checkpoint["state_dict"]), "tokenizer."
         of_tokenizer = {name.removeprefix(prefix): weights.pop(name) for name in [*weights] if name.startswith(prefix)}
-        model = super().from_checkpoint(checkpoint | {"state_dict": weights}, path)
+        model = cls.build_for(checkpoint, path)
+        load_weights(model.network.eval(), weights, path)
         load_weights(model.tokenizer.network.eval(), of_tokenizer, path)
         return model
 

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lmtrain.core.weights import NoLargerThan, stored_sizes
 from lmtrain.files.paths import StrPath, user_path
 from lmtrain.kline.candles import CHANNELS
 from lmtrain.kline.tokenizer import bsq
@@ -111,7 +112,8 @@ class KlineTokenizer(nn.Module):
     def from_pretrained(cls, folder: StrPath) -> Self:
         """Load the network in evaluation mode, from a Kronos folder, a run folder or a hub name."""
         folder = folders.find_folder(folder)
-        network = cls(folders.read_tokenizer_config(folder))
+        with NoLargerThan(stored_sizes(folder), folder):
+            network = cls(folders.read_tokenizer_config(folder))
         network.load_state_dict(folders.tokenizer_format(network.config).read(folder, network.state_dict()))
         return network.eval()
 

@@ -15,7 +15,7 @@ import torch
 from lmtrain.core.stored import FORMAT_VERSION, check_version
 from lmtrain.core.weights import weights_fingerprint
 from lmtrain.errors import UserError
-from lmtrain.files.text import read_errors
+from lmtrain.files.compression import read_errors
 from lmtrain.kline.candles import CHANNELS, Hints, Source, read
 from lmtrain.kline.candles.numbers import read_numbers
 from lmtrain.kline.candles.sheets import Sheet

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
-import yaml
 
 from lmtrain.core.settings import (
     Count,
@@ -24,6 +23,7 @@ from lmtrain.core.settings import (
 from lmtrain.core.stored import BEST_MODEL
 from lmtrain.errors import UserError, suggestion
 from lmtrain.files.paths import user_path
+from lmtrain.files.writing import read_yaml
 from lmtrain.kline.candles import Hints, read
 from lmtrain.kline.splits import longest_symbol
 from lmtrain.kline.upstream import folders
@@ -109,10 +109,7 @@ class KronosYaml:
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        try:
-            content = yaml.safe_load(path.read_bytes())
-        except (OSError, yaml.YAMLError) as error:
-            raise UserError(f"Cannot read {path}: {error}\nName one of upstream's fine-tuning YAML files.") from error
+        content = read_yaml(path, "Name one of upstream's fine-tuning YAML files.")
         given = {str(name): value for name, value in flatten(content if isinstance(content, dict) else {}).items()}
         sections, known = {}, set[str]()
         for section, kind in parameters(cls).items():

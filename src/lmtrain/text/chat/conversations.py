@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from lmtrain.errors import UserError
+from lmtrain.errors import UserError, brief
 from lmtrain.files.text import check_characters
 
 Message = dict[str, Any]  # a `role` and a `content`, and whatever else a template may read, such as `tool_calls`
@@ -28,6 +28,12 @@ def is_chat(names: Iterable[str]) -> bool:
     return not fields.isdisjoint(_LISTS) or not (fields.isdisjoint(_QUESTIONS) or fields.isdisjoint(_ANSWERS))
 
 
+def is_messages(value: Any) -> bool:
+    """Whether the value is a bare list of messages."""
+    first = value[0] if isinstance(value, list) and value else None
+    return isinstance(first, Mapping) and not {"role", "from"}.isdisjoint(map(_field, first))
+
+
 def read_conversation(record: Any, where: str) -> Conversation:
     """Read a record, or a bare list of messages. `where` names it in a refusal."""
     record = record if isinstance(record, Mapping) else {"messages": record}
@@ -46,7 +52,7 @@ def read_conversation(record: Any, where: str) -> Conversation:
             question = f"{question}\n\n{details}"
         turns = _as_turns("user", question) + _as_turns("assistant", first(_ANSWERS))
     if not isinstance(turns, list | tuple) or not all(isinstance(turn, Mapping) for turn in turns):
-        raise UserError(f"{where} holds {str(turns)[:40]}, and not a list of messages with a role and a content.")
+        raise UserError(f"{where} holds {brief(turns)}, and not a list of messages with a role and a content.")
     messages = [_message(turn, where) for turn in turns]
     if fields.get("system") and not any(message["role"] == "system" for message in messages):
         messages.insert(0, _message({"role": "system", "content": fields["system"]}, where))
@@ -63,7 +69,7 @@ def _field(name: Any) -> str:
 
 def _parsed(cell: Any) -> Any:
     """A table's cell holds a list as JSON."""
-    with suppress(TypeError, ValueError):
+    with suppress(TypeError, ValueError, RecursionError):
         return json.loads(cell)
     return cell
 
@@ -83,6 +89,6 @@ def _message(turn: Mapping[str, Any], where: str) -> Message:
     if isinstance(content, list) and all(isinstance(part, Mapping) and "text" in part for part in content):
         content = "".join(str(part["text"]) for part in content)
     if not isinstance(content, str | int | float) and not (content is None and "tool_calls" in message):
-        raise UserError(f"{where} has a message whose content is {str(content)[:40]}. Give each one a text.")
+        raise UserError(f"{where} has a message whose content is {brief(content)}. Give each one a text.")
     content = check_characters("" if content is None else str(content), where)
     return message | {"role": _ROLES[_field(role)], "content": content}

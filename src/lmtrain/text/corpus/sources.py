@@ -12,12 +12,15 @@ from typing import Any
 
 from lmtrain.errors import UserError
 from lmtrain.files import datasets
+from lmtrain.files.archives import choose_files, is_zip
 from lmtrain.files.digests import file_digest
-from lmtrain.files.paths import StrPath, files_below, find_files, suffix_of, user_path
-from lmtrain.files.records import dataset_records, numbered
+from lmtrain.files.json_rows import numbered
+from lmtrain.files.paths import StrPath, find_files, suffix_of, user_path
+from lmtrain.files.records import SIDE_FILES, dataset_records
 from lmtrain.files.splits import by_split, not_held_out
 from lmtrain.text.chat.conversations import is_chat
 from lmtrain.text.corpus import readers
+from lmtrain.text.corpus.fields import alike_columns, find_column
 from lmtrain.text.corpus.readers import Document
 
 log = logging.getLogger(__name__)
@@ -35,7 +38,7 @@ class Source:
         """Whether its first record is a conversation. One that has the column of text as well counts as text."""
         _, record = next(self.records(), ("", None))
         if isinstance(record, Mapping):
-            return is_chat(record) and not readers.alike_columns(record, column)
+            return is_chat(record) and not alike_columns(record, column)
         return isinstance(record, list) and all(isinstance(message, Mapping) for message in record)
 
     @property
@@ -56,7 +59,7 @@ def from_path(path: StrPath, column: str, encoding: str, without: Collection[Pat
     """Return the text at a path, by split. Text that names no splits is all `train`."""
     if datasets.is_saved(user_path(path)):
         return _from_dataset(datasets.from_disk(user_path(path)), column, _digest_saved)
-    files = not_held_out(_text_files(path), without, path)
+    files = not_held_out(text_files(path), without, path)
     groups = by_split(files, readers.SUFFIXES)
     return {split: _from_files(group, column, encoding) for split, group in groups.items()}
 
@@ -79,22 +82,25 @@ def source_of(source: Any, encoding: str, column: str) -> Source:
     columns = (
         source if isinstance(source, Mapping) else getattr(source, "columns", getattr(source, "column_names", None))
     )
-    if columns is not None and is_chat(columns) and not readers.alike_columns(map(str, columns), column):
+    if columns is not None and is_chat(columns) and not alike_columns(map(str, columns), column):
         rows = zip(*(source[name] for name in columns), strict=True)
         return from_texts("the table", [dict(zip(columns, row, strict=True)) for row in rows])
     if columns is not None:  # a dict, a DataFrame or a Dataset
-        source = source[readers.find_column(map(str, columns), column, "The table")]
+        source = source[find_column(map(str, columns), column, "The table")]
     return from_texts("the texts", list(source.dropna() if hasattr(source, "dropna") else source))
 
 
-def _text_files(path: StrPath) -> list[Path]:
+def text_files(path: StrPath) -> list[Path]:
+    """Return the files of text that a file, a glob, a folder or a zip stands for."""
     folder, suffixes = user_path(path), readers.SUFFIXES
-    if not folder.is_dir():
-        return find_files(path, suffixes)
-    found = files_below(folder)
-    if not (files := [file for file in found if suffix_of(file) in suffixes]):
+    if not (folder.is_dir() or is_zip(folder)):
+        return [one for file in find_files(path, suffixes) for one in (text_files(file) if is_zip(file) else [file])]
+    files, left_out = choose_files(
+        folder, lambda found: [one for one in found if suffix_of(one) in suffixes], SIDE_FILES
+    )
+    if not files:
         raise UserError(f"The folder {folder} holds no {', '.join(suffixes)} file. Name a file or a glob instead.")
-    if others := Counter(suffix_of(file) or "with no suffix" for file in {*found} - {*files}):
+    if others := Counter(suffix_of(file) or "with no suffix" for file in left_out):
         counts = ", ".join(f"{count:,} {suffix}" for suffix, count in sorted(others.items()))
         log.warning(f"Files of {folder} that are left out: {counts}. A glob reads files of any name.")
     return files

@@ -2,7 +2,7 @@
 
 import logging
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ from filelock import FileLock, Timeout
 
 from lmtrain.core.stored import FORMAT_VERSION
 from lmtrain.errors import UserError, as_user_error
-from lmtrain.files.digests import digest
+from lmtrain.files.digests import digest, file_digest
 from lmtrain.files.paths import cache_folder, user_path
 from lmtrain.files.writing import read_json, write_json
 
@@ -28,6 +28,8 @@ def cached(root: str | None, inputs: Any, build: Callable[[Path], dict[str, Any]
             folder.parent.mkdir(parents=True, exist_ok=True)
             with _lock(folder):
                 if not _is_whole(folder):
+                    if folder.exists():
+                        log.warning(f"The tokens in {folder} do not match their checksums, so they are made again.")
                     _build(folder, build)
     return folder, read_json(folder / _INDEX)["notes"]
 
@@ -49,18 +51,22 @@ def _build(folder: Path, build: Callable[[Path], dict[str, Any]]) -> None:
     partial.mkdir()
     try:
         notes = build(partial)
-        write_json(partial / _INDEX, {"format_version": FORMAT_VERSION, "sizes": _sizes(partial), "notes": notes})
+        sizes = {file.name: file.stat().st_size for file in partial.iterdir()}
+        index = {"format_version": FORMAT_VERSION, "sizes": sizes, "notes": notes}
+        write_json(partial / _INDEX, index | {"digests": _digests(partial, sizes, notes)})
         partial.rename(folder)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 
 
 def _is_whole(folder: Path) -> bool:
+    """Whether every file, and the notes, are as they were written. Hashing is far faster than tokenizing."""
     try:
-        return read_json(folder / _INDEX)["sizes"].items() <= _sizes(folder).items()
-    except (UserError, KeyError):
+        index = read_json(folder / _INDEX)
+        return index["digests"] == _digests(folder, index["sizes"], index["notes"])
+    except (UserError, KeyError, TypeError):
         return False
 
 
-def _sizes(folder: Path) -> dict[str, int]:
-    return {file.name: file.stat().st_size for file in folder.iterdir()}
+def _digests(folder: Path, names: Iterable[str], notes: dict[str, Any]) -> dict[str, str]:
+    return {name: file_digest(folder / name) for name in names} | {_INDEX: digest(notes, 64)}

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 
 from lmtrain.core.byte_level import MARKED_WORDS
 from lmtrain.errors import UserError
-from lmtrain.files.writing import atomic_write
+from lmtrain.files.output import open_output
 from lmtrain.nn.attention import rotary_frequencies
 from lmtrain.text.formats.transformers_folder import model_type_of, their_weights
 from lmtrain.text.model_tokenizer import ModelTokenizer
@@ -39,7 +39,7 @@ def write(
     """Write the model. `start` holds the tokens that go before each prompt."""
     if type(network) is not Transformer:
         raise UserError(f"GGUF is written for the Transformer alone: a Llama, a Qwen2 or a Qwen3. {_CONVERTER}")
-    with atomic_write(path) as file:
+    with open_output(path) as file:
         writer = gguf.GGUFWriter(file.name, model_type_of(network.config))
         _add_tokenizer(writer, tokenizer, start)
         _add_sizes(writer, network, context)

@@ -10,11 +10,13 @@ from lmtrain.core.byte_level import read_definition
 from lmtrain.core.settings import checked
 from lmtrain.core.stored import WEIGHTS_FILE
 from lmtrain.core.weights import (
+    NoLargerThan,
     Weights,
     check_weights,
     read_safetensors,
     split_weights,
     stack_weights,
+    stored_sizes,
     write_safetensors,
 )
 from lmtrain.errors import UserError, as_user_error
@@ -132,14 +134,15 @@ def read_tokenizer(folder: Path, size: int) -> ModelTokenizer:
 
 def read_network(folder: Path, config: TransformerConfig, size: int) -> TextNetwork:
     if config.transformers:
-        return BorrowedNetwork(config, size, folder).eval()
+        with NoLargerThan(stored_sizes(folder), folder):
+            return BorrowedNetwork(config, size, folder).eval()
     files = [folder / WEIGHTS_FILE]
     if not files[0].exists():
         files = sorted(folder.glob("model-*.safetensors")) or files
     stored = {name: weight for file in files for name, weight in read_safetensors(file).items() if "rotary" not in name}
     if config.tie_embeddings:
         stored.pop("lm_head.weight", None)
-    with torch.device("meta"):
+    with NoLargerThan(stored_sizes(folder), folder), torch.device("meta"):
         network = Transformer(config, size)
     check_weights(stored, their_weights(network), files[0])
     network.load_state_dict(stack_weights(stored, _names, network.state_dict()), assign=True)

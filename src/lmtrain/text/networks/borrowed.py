@@ -5,15 +5,19 @@ Shapes: B batch, T time, N the real tokens of a batch, V vocabulary.
 
 import inspect
 import json
+import re
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from lmtrain.core.settings import flatten
 from lmtrain.errors import UserError, as_user_error
 from lmtrain.text.config import TransformerConfig
 from lmtrain.text.networks.transformer import Hidden, TextNetwork, real_part
+
+_MOST_LAYERS = 10_000  # transformers makes lists of this length before any weight
 
 
 def causal_class(settings: dict[str, Any]) -> tuple[Any, Any]:
@@ -28,6 +32,13 @@ def causal_class(settings: dict[str, Any]) -> tuple[Any, Any]:
         raise UserError(
             f"It holds a {name} model that is not one of transformers' own causal language models, and a model's own "
             "code is never run. Name one such as HuggingFaceTB/SmolLM2-135M-Instruct or gpt2."
+        )
+    if any(
+        re.search("layers?$", key) and isinstance(value, int) and value > _MOST_LAYERS
+        for key, value in flatten(settings).items()
+    ):
+        raise UserError(
+            f"Its config asks for over {_MOST_LAYERS:,} layers. Use weights and a config that belong together."
         )
     # These settings could name kernels to download, or classes to import.
     safe = {key: value for key, value in settings.items() if key[0] != "_" and not key.endswith(("_map", "ntation"))}

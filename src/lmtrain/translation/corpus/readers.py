@@ -7,30 +7,36 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from lmtrain.errors import UserError
-from lmtrain.files.delimited import guess_delimiter, read_rows
-from lmtrain.files.paths import suffix_of
-from lmtrain.files.records import RECORD_FORMATS, Records, read_records
+from lmtrain.errors import UserError, brief
+from lmtrain.files import delimited
+from lmtrain.files.delimited import LOOK_AHEAD, TITLE_ROWS
+from lmtrain.files.paths import suffix_of, unpacked_name
+from lmtrain.files.records import RECORD_FORMATS, Records, as_cells, read_records
 from lmtrain.files.text import check_characters, read_lines
+from lmtrain.translation.corpus.markup import SGML_SUFFIXES, sgml_segments, tmx_records
 from lmtrain.translation.corpus.sides import Sides, index_of, language_or_role
 
 log = logging.getLogger(__name__)
 
-TABLES = (".tsv", ".csv", ".tab", *RECORD_FORMATS)
-_ID = re.compile(r"\S*\d\S*")  # or a score
-_LOOK_AHEAD = 50  # rows, to tell the delimiter and the header
-_TITLE_ROWS = 5
+TABLES = (".tsv", ".csv", ".tab", ".tmx", *RECORD_FORMATS)
+_ID = re.compile(r"(?=\S*\d)\S+")  # or a score
 
 Reading = tuple[str, Iterator[tuple[str, str]]]  # the direction in words, and the rows
-Rows = Iterator[tuple[int, list[str]]]  # each with the line that it starts on
+Rows = Iterator[tuple[str, list[str]]]  # each after the words that locate it
 
 
 def read_aligned(files: Mapping[str, Path], where: str, sides: Sides, encoding: str) -> Reading:
-    names = sorted(files)
+    is_sgml = {side: suffix_of(file) in SGML_SUFFIXES and side != suffix_of(file)[1:] for side, file in files.items()}
+    names = sorted(files, key=lambda side: (not (is_sgml[side] and re.search(r"[-_.]src\.", files[side].name)), side))
     chosen = [names[index] for index in sides.choose(names, where)]
     source, target = (files[name] for name in chosen)
-    sources, targets = (list(_lines(file, encoding)) for file in (source, target))
-    if sources and targets and all("\t" in line.strip() for line in sources[:_LOOK_AHEAD] + targets[:_LOOK_AHEAD]):
+    texts = [
+        sgml_segments(files[side], encoding) if is_sgml[side] else _lines(files[side], encoding) for side in chosen
+    ]
+    if isinstance(texts[0], dict) and isinstance(texts[1], dict) and texts[0].keys() == texts[1].keys():
+        texts[1] = {place: texts[1][place] for place in texts[0]}  # the documents may be in another order
+    sources, targets = (list(text.values() if isinstance(text, dict) else text) for text in texts)
+    if sources and targets and all("\t" in line.strip() for line in sources[:LOOK_AHEAD] + targets[:LOOK_AHEAD]):
         raise UserError(f"{source} and {target} have tabs, like two tables of pairs. Name one of them in data.path.")
     if len(sources) != len(targets):
         raise UserError(
@@ -41,13 +47,31 @@ def read_aligned(files: Mapping[str, Path], where: str, sides: Sides, encoding: 
 
 
 def read_table(path: Path, sides: Sides, encoding: str) -> Reading:
+    if suffix_of(path) == ".tmx":
+        return from_records(tmx_records(path), sides)
     if suffix_of(path) in RECORD_FORMATS:
-        return from_records(read_records(path, encoding), sides)
-    lines = _lines(path, encoding)
+        records = read_records(path, encoding, lambda names: _names_sides(names, sides))
+        start = list(itertools.islice(records, 1))
+        if not any(isinstance(row, list) for _, row in start):
+            return from_records(itertools.chain(start, records), sides)
+        return _from_rows(itertools.starmap(_cells, itertools.chain(start, records)), path, sides, "Fix or delete it.")
     if suffix_of(path) == ".csv":
-        return _from_rows(_csv_rows(lines, path), path, sides, 'Put a text that holds the delimiter in "quotes".')
-    rows = enumerate((line.split("\t") for line in lines), 1)  # a quote is text
-    return _from_rows(rows, path, sides, "Give each line a source, a tab and a target, with no tab inside either.")
+        delimiter = delimited.guess_delimiter([*itertools.islice(_csv_lines(path, encoding), LOOK_AHEAD)], "\t;,|")
+        numbered_rows = delimited.read_rows(_csv_lines(path, encoding), path, delimiter)
+        remedy = 'Put a text that holds the delimiter in "quotes".'
+    else:
+        remedy = "Give each line a source, a tab and a target, with no tab inside either."
+        if not path.is_fifo() and delimited.has_csv_quoting(_csv_lines(path, encoding)):
+            numbered_rows = delimited.read_rows(_csv_lines(path, encoding), path, "\t", skip_spaces=False)
+        else:
+            numbered_rows = enumerate((line.split("\t") for line in _lines(path, encoding)), 1)
+    return _from_rows(((f"Line {line:,} of {path}", row) for line, row in numbered_rows), path, sides, remedy)
+
+
+def languages_in_name(path: Path) -> tuple[str, ...]:
+    """Return the two languages of a name such as `corpus.en-de` or `news.en-de.tsv`, or none."""
+    found = re.search(r"\.([a-z]{2,3})-([a-z]{2,3})(\.(?:tsv|csv|tab|txt))?$", unpacked_name(path.name))
+    return found.groups()[:2] if found and found[1] != found[2] else ()
 
 
 def _lines(path: Path, encoding: str) -> Iterator[str]:
@@ -58,45 +82,82 @@ def _lines(path: Path, encoding: str) -> Iterator[str]:
     return itertools.chain(start, lines)
 
 
-def _csv_rows(lines: Iterator[str], path: Path) -> Rows:
-    lines = (line.removesuffix("\r").replace("\r", " ") + "\n" for line in lines)  # csv would end a row at a CR
-    start = list(itertools.islice(lines, _LOOK_AHEAD))
-    return read_rows(itertools.chain(start, lines), path, guess_delimiter(start, "\t;,"))
+def _csv_lines(path: Path, encoding: str) -> Iterator[str]:
+    return (line.removesuffix("\r").replace("\r", " ") + "\n" for line in _lines(path, encoding))  # a CR ends no row
+
+
+def _cells(where: str, row: Any) -> tuple[str, list[str]]:
+    if not isinstance(row, list) or any(isinstance(cell, dict | list) for cell in row):
+        raise UserError(f"{where} holds {brief(row)}, which is not a list of texts. Fix or delete it.")
+    return where, [check_characters(cell, where) for cell in as_cells(row)]
 
 
 def _from_rows(rows: Rows, path: Path, sides: Sides, remedy: str) -> Reading:
-    rows = itertools.dropwhile(lambda row: not "".join(row[1]).strip(), rows)
-    if not (start := list(itertools.islice(rows, _LOOK_AHEAD))):
+    rows = itertools.dropwhile(lambda row: not "".join(row[1]).strip() or delimited.is_delimiter_hint(row[1]), rows)
+    if not (start := list(itertools.islice(rows, LOOK_AHEAD))):
         return "", iter(())
-    headers = (i for i, (_, row) in enumerate(start[:_TITLE_ROWS]) if _names_two_sides(row))
-    start = start[next(headers, 0) :]  # what stands above a plain header is a title
-    line, first = start[0]
+    start = start[_title_rows([row for _, row in start], sides) :]
+    where, first = start[0]
     if all(re.fullmatch('".*"', cell.strip()) for _, row in start for cell in row):
         log.warning(f"The quotes around every cell of {path} are read as text. If they are not, save it as a .csv.")
     if (width := len(first)) < 2:
         raise UserError(
-            f"Line {line:,} of {path} has 1 column, and a pair needs 2. {remedy} Delete any title above the rows. "
+            f"{where} has 1 column, and a pair needs 2. {remedy} Delete any title above the rows, or add a header. "
             "If this is one side, name the files as in corpus.de and corpus.en, and give their stem."
         )
     below = [row for _, row in start[1:] if len(row) == width]
-    if has_header := _is_header(first, below, sides):
-        names, ids = first, []
-    else:
-        names = [str(number) for number in range(1, width + 1)]
-        ids = [index for index in range(width) if all(_ID.fullmatch(row[index].strip()) for row in [first, *below])]
+    has_header = _is_header(first, below, sides)
+    ids = _id_columns(below if has_header else [first, *below])
+    names = first if has_header else _names_without_header(path, width, ids, sides)
     source, target = sides.choose(names, path if has_header else f"{path} (no header)", ids)
 
     def pairs() -> Iterator[tuple[str, str]]:
-        for line, row in itertools.chain(start[has_header:], rows):
+        for where, row in itertools.chain(start[has_header:], rows):
             if not "".join(row).strip():
                 yield "", ""
             elif len(row) < width or "".join(row[width:]).strip():
                 columns = f"{len(row)} column{'s' * (len(row) > 1)}"
-                raise UserError(f"Line {line:,} of {path} has {columns}, not {width}. {remedy}")
+                raise UserError(f"{where} has {columns}, not {width}. {remedy}")
             else:
                 yield row[source], row[target]
 
-    return f"{'' if has_header else 'column '}{names[source].strip()} -> {names[target].strip()}", pairs()
+    return f"{'column ' * names[source].isdecimal()}{names[source].strip()} -> {names[target].strip()}", pairs()
+
+
+def _title_rows(rows: list[list[str]], sides: Sides) -> int:
+    """Count the rows above the header. Without a header there is no telling a title from a broken pair."""
+    for number, row in enumerate(rows[: TITLE_ROWS + 1]):
+        filled = [sum(bool(cell.strip()) for cell in above) for above in rows[:number]]
+        below = [other for other in rows[number + 1 :] if len(other) == len(row)]
+        is_below_title = max(filled, default=0) < 2 <= len(row) and all(map(str.strip, row[1:]))
+        if (is_below_title or (number < 5 and _names_two_sides(row))) and _is_header(row, below, sides):
+            return number
+    return 0
+
+
+def _id_columns(rows: list[list[str]]) -> list[int]:
+    """Return the columns of ids and scores, and those that repeat one word, such as a language's code."""
+    columns = [[cell.strip() for cell in column] for column in zip(*rows, strict=True)]
+    return [
+        index
+        for index, cells in enumerate(columns)
+        if all(map(_ID.fullmatch, cells)) or (len(cells) > 2 and len({*cells}) == 1 and " " not in cells[0])
+    ]
+
+
+def _names_without_header(path: Path, width: int, ids: list[int], sides: Sides) -> list[str]:
+    """Number the columns, but name the first two of text for the languages in the file's name."""
+    names, languages = [str(number) for number in range(1, width + 1)], languages_in_name(path)
+    texts = [index for index in range(width) if index not in ids or width == 2]
+    if all(language_or_role(one) or one in (sides.source, sides.target) for one in languages):
+        for index, language in zip(texts, languages, strict=False):
+            names[index] = language
+    return names
+
+
+def _names_sides(names: list[str], sides: Sides) -> bool:
+    given = [side for side in (sides.source, sides.target) if side and not side.isdecimal()]
+    return "translation" in names or _names_two_sides(names) or any(index_of(side, names) is not None for side in given)
 
 
 def _names_two_sides(row: list[str]) -> bool:
@@ -104,6 +165,10 @@ def _names_two_sides(row: list[str]) -> bool:
 
 
 def _is_header(row: list[str], below: list[list[str]], sides: Sides) -> bool:
+    if len(below) > 1 and any(
+        language_or_role(cell) and {cell} == {other[index] for other in below} for index, cell in enumerate(row)
+    ):
+        return False  # each row names its languages
     named = [side for side in (sides.source, sides.target, *sides.known_names) if side and not side.isdecimal()]
     if any(index_of(side, row) is not None for side in named) or _names_two_sides(row):
         return True
@@ -113,17 +178,27 @@ def _is_header(row: list[str], below: list[list[str]], sides: Sides) -> bool:
 
 
 def from_records(records: Records, sides: Sides) -> Reading:
-    records = ((where, _languages(record)) for where, record in records)
-    if (first := next(records, None)) is None:
+    records = ((where, _languages(where, record)) for where, record in records)
+    if not (start := list(itertools.islice(records, LOOK_AHEAD))):
         return "", iter(())
-    names = list(first[1])
-    source, target = (names[index] for index in sides.choose(names, first[0]))
-    rows = itertools.chain([first], records)
+    names = list(start[0][1])
+    ids = _id_columns([[brief(record.get(name)) for name in names] for _, record in start])
+    source, target = (names[index] for index in sides.choose(names, start[0][0], ids))
+    rows = itertools.chain(start, records)
     return f"{source} -> {target}", ((_text(*row, source), _text(*row, target)) for row in rows)
 
 
-def _languages(record: Mapping[str, Any]) -> Mapping[str, Any]:
-    return record["translation"] if isinstance(record.get("translation"), dict) else record
+def _languages(where: str, record: Any) -> Mapping[str, Any]:
+    """Return the part of a record that holds the sentences, which may be nested under any name."""
+    if not isinstance(record, Mapping):
+        raise UserError(f"{where} is not an object with a source and a target. Fix or delete it.")
+    if isinstance(record.get("translation"), dict):
+        return record["translation"]
+    nested = [value for value in record.values() if isinstance(value, dict) and _names_two_sides(list(value))]
+    has_texts = sum(isinstance(value, str) and " " in value for value in record.values()) > 1
+    if len(nested) == 1 and not has_texts and not _names_two_sides(list(record)):
+        return nested[0]
+    return {name: value for name, value in record.items() if name}  # the key of a table's row has no name
 
 
 def _text(where: str, record: Mapping[str, Any], key: str) -> str:
@@ -132,5 +207,5 @@ def _text(where: str, record: Mapping[str, Any], key: str) -> str:
     if record[key] is None:
         return ""
     if type(record[key]) not in (str, int):
-        raise UserError(f"{where} holds {str(record[key])[:40]} as {key!r}, which is not text. Fix or delete it.")
+        raise UserError(f"{where} holds {brief(record[key])} as {key!r}, which is not text. Fix or delete it.")
     return check_characters(str(record[key]), where)

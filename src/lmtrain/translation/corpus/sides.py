@@ -91,7 +91,7 @@ class Sides:
         for side, index in [*known.items(), *by_role.items()]:
             if free([index]):
                 chosen_indices.setdefault(side, index)
-        for candidates in (range(len(names)), likely):
+        for candidates in (range(len(names)), likely, [index for index in range(len(names)) if index not in ids]):
             if len(rest := free(candidates)) == 2 - len(chosen_indices):
                 chosen_indices |= zip(sorted({0, 1} - chosen_indices.keys()), rest, strict=True)
         if len(chosen_indices) < 2:

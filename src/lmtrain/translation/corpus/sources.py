@@ -9,8 +9,9 @@ from typing import Any
 
 from lmtrain.errors import UserError
 from lmtrain.files import datasets
+from lmtrain.files.json_rows import numbered
 from lmtrain.files.paths import StrPath, listing, suffix_of, user_path
-from lmtrain.files.records import Records, dataset_records, numbered
+from lmtrain.files.records import Records, dataset_records
 from lmtrain.files.splits import SPLITS, by_split, not_held_out
 from lmtrain.translation.corpus.file_names import by_stem, files_of, stem_and_side
 from lmtrain.translation.corpus.pairs import Pairs
@@ -27,7 +28,7 @@ def from_path(path: StrPath, sides: Sides, encoding: str, without: Collection[Pa
     if datasets.is_saved(user_path(path)):
         return from_dataset(datasets.from_disk(user_path(path)), sides)
     files = not_held_out(files_of(path, sides), without, path)
-    if user_path(path).is_file() and len(files) > 1 and not (sides.source or sides.target or sides.known_names):
+    if user_path(path) in files and len(files) > 1 and not (sides.source or sides.target or sides.known_names):
         sides.source = stem_and_side(user_path(path), sides)[1]
     for stem, by_side in by_stem(files, sides).items():
         (side, file), *others = by_side.items()

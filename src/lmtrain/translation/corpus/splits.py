@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from lmtrain.core.settings import Count, ShareBelowOne
 from lmtrain.errors import UserError
 from lmtrain.files import datasets
+from lmtrain.files.json_rows import numbered
 from lmtrain.files.paths import user_path
-from lmtrain.files.records import numbered
 from lmtrain.files.splits import SPLITS, CorpusLocation, pick
 from lmtrain.translation.corpus import sample, sources
 from lmtrain.translation.corpus.file_names import files_of

@@ -1,0 +1,66 @@
+"""Keeping a verb's outputs off its inputs and its model."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from lmtrain.errors import UserError
+from lmtrain.files.archives import ARCHIVE_SUFFIXES
+from lmtrain.files.output import check_outputs, followed
+from lmtrain.files.paths import find_files, user_path
+from lmtrain.files.tables import check_table_name
+
+_STORED = r".*\.(ckpt|safetensors|jinja)|(.*config|.*tokenizer|lmtrain|run|results|.*\.index)\.(json|yaml)|history\.csv"
+
+
+def _candle_files(source: str) -> list[Path]:
+    from lmtrain.kline.candles.sources import SUFFIXES
+
+    return find_files(source, (*SUFFIXES, *ARCHIVE_SUFFIXES))
+
+
+def protect(
+    outputs: Iterable[Path | None],
+    sources: Iterable[str | None] = (),
+    models: Iterable[str | None] = (),
+    find: Callable[[str], list[Path]] = _candle_files,
+) -> None:
+    """Refuse outputs that would overwrite each other, a file of `models`, or one that `find` gives for `sources`."""
+    named = [*filter(None, outputs)]
+    for output in named:
+        check_table_name(output)
+
+    def inputs() -> Iterator[Path]:
+        names = {followed(output).name for output in named}
+        for source in filter(None, sources):
+            with suppress(UserError, OSError):  # a wrong source is refused by its reader, and a list of times is none
+                yield from filter(Path.is_file, [user_path(source)])
+                yield from (file for file in find(source) if not (file.name in names and _is_own_table(file)))
+        for model in filter(None, models):
+            yield from _files_of_model(user_path(model))
+
+    check_outputs(named, inputs)
+
+
+def _is_own_table(path: Path) -> bool:
+    """Whether it is a forecast of an earlier day, which a folder's readers skip and a verb may replace."""
+    from lmtrain.kline.candles.sources import Hints, open_sheets
+
+    with suppress(UserError):
+        return any(found.is_own_output for found in open_sheets(path, Hints()))
+    return False
+
+
+def _files_of_model(path: Path) -> list[Path]:
+    """List what a run or an export stores. A user's own tables and pictures in its folder may be written again."""
+    if path.is_file() and path.parent.name == "checkpoints":
+        path = path.parent.parent
+    files = [*path.rglob("*")] if path.is_dir() else [path]
+    return [file for file in files if file == path or re.fullmatch(_STORED, file.name)]
+
+
+def scored_sources(model: Any, file: str | None) -> list[str | None]:
+    """Return what a verb reads that takes the model's training data unless it is given a file."""
+    return [file] if file else [model.data.get(name) for name in ("path", "val_path", "test_path")]

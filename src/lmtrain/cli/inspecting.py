@@ -1,0 +1,61 @@
+"""`lmtrain inspect`: how a file is read, before anything is trained on it."""
+
+import logging
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from lmtrain.cli.common import ENCODING, app, report, save_table, with_flags
+from lmtrain.cli.guard import protect
+from lmtrain.cli.kline import HINTS
+from lmtrain.cli.text import TEXT_TABLES
+from lmtrain.cli.translation import SIDES
+from lmtrain.errors import UserError
+from lmtrain.files.tables import write_rows
+
+log = logging.getLogger(__name__)
+
+
+class Kind(StrEnum):
+    candles = "candles"
+    text = "text"
+    pairs = "pairs"
+
+
+_FLAGS = {Kind.candles: HINTS, Kind.text: ENCODING | TEXT_TABLES, Kind.pairs: ENCODING | SIDES}
+
+
+@app.command(epilog="Example: lmtrain inspect download.csv -o clean.csv")
+@with_flags(HINTS | TEXT_TABLES | SIDES)
+def inspect(
+    file: str,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="Write what was read to this file.")] = None,
+    kind: Annotated[Kind, typer.Option("--as", help="What the file holds.")] = Kind.candles,
+    **options: Any,
+) -> None:
+    """Show how a file, folder or glob of candles, text or sentence pairs is read."""
+    for name in sorted(options.keys() - _FLAGS[kind].keys()):
+        other = next(other for other, flags in _FLAGS.items() if name in flags)
+        raise UserError(f"--{name.replace('_', '-')} is not for {kind}. Leave it out, or give --as {other}.")
+    if kind is Kind.candles:
+        from lmtrain.kline.candles import Hints, read
+        from lmtrain.kline.candles.report import describe
+
+        protect([output], [file])
+        reading = read(file, Hints(**options))
+        report(describe(reading), output)
+        if output:
+            save_table(reading.candles, output)
+        return
+    from lmtrain.text.corpus.survey import TextSurvey
+    from lmtrain.translation.corpus.survey import PairSurvey
+
+    survey = (TextSurvey if kind is Kind.text else PairSurvey)(file, **options)
+    protect([output], [file], find=lambda _: survey.files)
+    report(survey.describe(), output)
+    if output:
+        if len(survey.splits) > 1:
+            log.warning(f"{output} gets all of {', '.join(survey.splits)}. To keep them apart, inspect each by itself.")
+        write_rows(survey.rows(), output)

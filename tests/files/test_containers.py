@@ -1,0 +1,153 @@
+"""A form that one reader takes, all three take."""
+
+import bz2
+import gzip
+import io
+import json
+import lzma
+import random
+import zipfile
+from pathlib import Path
+
+import pandas as pd
+import pyarrow as pa
+import pytest
+from dialects import rounded_candles
+from parallel import read as read_pairs
+from texts import sentences
+
+from lmtrain import UserError
+from lmtrain.files.text import split_at
+from lmtrain.kline import read_candles
+from lmtrain.text.corpus.sources import from_path
+
+
+def saved(write):
+    write(content := io.BytesIO())
+    return content.getvalue()
+
+
+def csv(table, **options):
+    return table.to_csv(index=False, **options).encode()
+
+
+def lists(table):
+    return json.loads(table.to_json(orient="values"))
+
+
+def workbook(table, file):
+    with pd.ExcelWriter(file, engine="openpyxl") as book:
+        pd.DataFrame([["Made for a course"]]).to_excel(book, sheet_name="About", index=False, header=False)
+        table.to_excel(book, sheet_name="a", index=False, startrow=2)
+
+
+FORMS = {
+    "plain.csv": csv,
+    "hint.csv": lambda table: b"sep=;\r\n" + csv(table, sep=";"),
+    "bars.csv": lambda table: b"sep=|\n" + csv(table, sep="|"),
+    "title.csv": lambda table: b"My own export\n\n" + csv(table),
+    "padded.csv": lambda table: b"My own export" + b"," * (table.shape[1] - 1) + b"\n" + csv(table),
+    "title.tsv": lambda table: b"Saved on Monday, by me\n" + csv(table, sep="\t"),
+    "quoted.tsv": lambda table: csv(table, sep="\t", quoting=1),
+    "lines.jsonl": lambda table: table.to_json(orient="records", lines=True).encode(),
+    **{
+        f"{orient}.json": lambda table, orient=orient: table.to_json(orient=orient, indent=len(orient) % 2).encode()
+        for orient in ("records", "columns", "index", "split", "table")
+    },
+    "by_column.json": lambda table: json.dumps(table.to_dict("list") | {"status": "ok"}).encode(),
+    "rows.json": lambda table: json.dumps([list(table), *lists(table)]).encode(),
+    "wrapped.json": lambda table: json.dumps({"errors": [], "result": {"data": table.to_dict("records")}}).encode(),
+    "jq.json": lambda table: "\n".join(json.dumps(row, indent=2) for row in table.to_dict("records")).encode(),
+    "a.parquet": lambda table: saved(table.to_parquet),
+    "a.feather": lambda table: saved(table.to_feather),
+    "a.xlsx": lambda table: saved(lambda file: workbook(table, file)),
+}
+
+
+def zipped(content, name):
+    with zipfile.ZipFile(file := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr(f"download/{name}", content)
+        archive.writestr(f"__MACOSX/download/._{name}", "junk")
+    return file.getvalue()
+
+
+def in_two_frames(compress):
+    return lambda content, name: compress(content[:100]) + compress(content[100:])
+
+
+PACKINGS = {
+    "": lambda content, name: content,
+    ".gz": in_two_frames(gzip.compress),
+    ".bz2": in_two_frames(bz2.compress),
+    ".xz": in_two_frames(lzma.compress),
+    ".zst": in_two_frames(lambda content: pa.compress(content, "zstd", asbytes=True)),
+    ".zip": zipped,
+}
+
+
+def save(table, name, packing):
+    Path(name + packing).write_bytes(PACKINGS[packing](FORMS[name](table), name))
+    return name + packing
+
+
+def read_texts(path):
+    return ["".join(document) for document in from_path(path, "text", "utf-8")["train"].documents()]
+
+
+def random_sentences(rng):
+    ends = ["", ", or not", ' and "so" on', "; süß", " 漢字"]
+    return [sentence + rng.choice(ends) for sentence in sentences(25, rng.randrange(99))]
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_every_reader_takes_every_form(name):
+    rng = random.Random(name)
+    candles = rounded_candles(25, seed=rng.randrange(99))
+    texts, others = random_sentences(rng), random_sentences(rng)
+    for packing in ("", rng.choice([*PACKINGS][1:])):
+        found = read_candles(save(candles.astype({"timestamps": str}), name, packing))
+        pd.testing.assert_frame_equal(found, candles)
+        assert read_texts(save(pd.DataFrame({"id": range(25), "text": texts}), name, packing)) == texts
+        pairs = read_pairs(save(pd.DataFrame({"id": range(25), "de": texts, "en": others}), name, packing))
+        assert pairs == {"train": [*zip(texts, others, strict=True)]}
+
+
+@pytest.mark.parametrize("packing", [*PACKINGS][1:])
+def test_a_download_that_was_cut_short_is_refused(packing):
+    path = Path(save(pd.DataFrame({"text": sentences(500), "de": "a b", "en": "c d"}), "plain.csv", packing))
+    path.write_bytes(path.read_bytes()[:-30])
+    for read in (read_candles, read_texts, read_pairs):
+        with pytest.raises(UserError, match="Cannot read"):
+            read(str(path))
+
+
+@pytest.mark.parametrize("packing", [*PACKINGS][1:])
+def test_a_download_beside_what_was_unpacked_from_it_is_read_once(packing):
+    table = pd.DataFrame({"text": sentences(5), "de": "a b", "en": "c d"})
+    save(table, "plain.csv", packing)
+    assert len(read_texts(".")) == len(read_pairs(".")["train"]) == 5
+    save(table, "plain.csv", "")
+    assert len(read_texts(".")) == len(read_pairs(".")["train"]) == 5
+
+
+def test_a_zip_is_a_folder_with_splits_and_sides():
+    with zipfile.ZipFile("a.zip", "w") as archive:
+        for name in ("train.de", "train.en", "test.de", "test.en", "../train.fr"):
+            archive.writestr(name, name)
+    assert read_pairs("a.zip") == {"train": [("train.de", "train.en")], "test": [("test.de", "test.en")]}
+
+
+def test_several_tables_in_one_file_are_not_read_as_one():
+    Path("a.json").write_text(json.dumps({split: [{"text": "a", "de": "b", "en": "c"}] for split in ("train", "test")}))
+    for read in (read_texts, read_pairs):
+        with pytest.raises(UserError, match="several tables: 'train', 'test'"):
+            read("a.json")
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_splitting_chunks_is_splitting_the_whole(seed):
+    rng = random.Random(seed)
+    chunks = ["".join(rng.choices("ab\n", k=rng.randrange(5))) for _ in range(40)]
+    for separator in ("\n", "\n\n"):
+        parts = "".join(chunks).split(separator)
+        assert [*split_at(separator, chunks)] == parts[: None if parts[-1] else -1]

@@ -1,0 +1,100 @@
+import csv
+import html
+import random
+from pathlib import Path
+
+import pytest
+from parallel import read
+from texts import sentences, write
+
+from lmtrain import UserError
+
+SEEDS = pytest.mark.parametrize("seed", range(8))
+
+
+def made(seed, forms=("{}", "{}, ja", 'So "{}"', '"{}" & <so>', '"{}"')):
+    rng = random.Random(seed)
+    return rng, [tuple(rng.choice(forms).format(text) for text in (one, one.upper())) for one in sentences(80, seed)]
+
+
+@SEEDS
+def test_a_tsv_means_the_same_with_and_without_csvs_quoting(seed):
+    rng, pairs = made(seed)
+    rows = [("de", "en")] * (seed % 2) + pairs
+    with Path("a.tsv").open("w", newline="") as file:
+        csv.writer(file, delimiter="\t", quoting=rng.choice([csv.QUOTE_ALL, csv.QUOTE_MINIMAL])).writerows(rows)
+    assert read("a.tsv") == read(write("b.tsv", map("\t".join, rows))) == {"train": pairs}
+
+
+@SEEDS
+def test_sentences_that_merely_begin_or_end_with_a_quote_keep_it(seed):
+    _, pairs = made(seed, ["{}"] * 9 + ['"{}"', '"{}', '{}"'][: seed % 3 + 1])
+    assert read(write("a.tsv", map("\t".join, pairs))) == {"train": pairs}
+
+
+def test_quoting_that_shows_late_or_only_around_commas_is_found():
+    _, pairs = made(0, ["{}"])
+    plain = [*map("\t".join, pairs)]
+    assert read(write("a.tsv", [*plain, '"a ""b"""\t"c\nd"']))["train"][-1] == ('a "b"', "c d")
+    assert read(write("a.tsv", [*plain, *['"a, b"\t"c, d"'] * 2]))["train"][-1] == ("a, b", "c, d")
+
+
+@SEEDS
+def test_ids_and_codes_beside_the_sentences_are_skipped(seed):
+    rng, pairs = made(seed)
+    form = rng.choice(["{n}\t{0}\t{n}7\t{1}", "1.{n}\t{0}\t{1}", "deu\t{0}\teng\t{1}", "s-{n}\t{n}\t{0}\t{1}"])
+    assert read(write("a.tsv", [form.format(*pair, n=n) for n, pair in enumerate(pairs)])) == {"train": pairs}
+
+
+@SEEDS
+def test_a_translation_memory(seed):
+    rng, pairs = made(seed)
+
+    def unit(pair):
+        sides = [
+            f'<tuv xml:lang="{language}"><note>no</note>'
+            f'<seg><bpt i="1">&lt;b></bpt><hi>{html.escape(text)}</hi></seg></tuv>'
+            for language, text in zip((rng.choice(["fr-FR", "FR-fr"]), "en-GB"), pair, strict=False)
+        ]
+        return f"<tu>{''.join(rng.sample(sides, len(sides)))}</tu>"
+
+    encoding = rng.choice(["utf-8", "utf-16"])
+    body = "\n".join(map(unit, [("seul",), *pairs]))
+    start = f'<?xml version="1.0" encoding="{encoding}"?><!DOCTYPE tmx SYSTEM "tmx14.dtd">'
+    write("a.tmx", f'{start}<tmx><header srclang="fr-FR"/><body>{body}</body></tmx>', encoding)
+    assert read("a.tmx") == read(".", "fr", "en") == {"train": pairs}
+    assert read("a.tmx", "en") == {"train": [pair[::-1] for pair in pairs]}
+
+
+def test_a_memory_reads_no_other_file_and_multiplies_no_entity():
+    laughs = "".join(f'<!ENTITY e{n + 1} "{f"&e{n};" * 10}">' for n in range(9))
+    for entities in (f'<!ENTITY e9 SYSTEM "{write("secret.txt", "secret")}">', f'<!ENTITY e0 "ha">{laughs}'):
+        with pytest.raises(UserError, match=r"Cannot read a\.tmx as TMX"):
+            read(write("a.tmx", f"<!DOCTYPE tmx [{entities}]><tmx><tu><tuv><seg>&e9;</seg></tuv></tu></tmx>"))
+
+
+@SEEDS
+def test_sgml_is_aligned_by_its_ids(seed):
+    rng, pairs = made(seed)
+
+    def documents(side, system):
+        for start in rng.sample(range(0, 80, 10), 8) if side else range(0, 80, 10):
+            yield f'<DOC sysid="{system}" docid="d{start}"><p>'
+            for number, pair in enumerate(pairs[start : start + 10], 1):
+                yield f'<seg id="{number}"> {rng.choice([str, html.escape])(pair[side])} </seg>'
+            yield "</p></DOC>"
+
+    source = write("wmt/news-ende-src.en.sgm", documents(0, "ref"))
+    write("wmt/news-ende-ref.de.sgm", [*documents(1, "A"), *documents(1, "B")])
+    assert read("wmt") == read(source) == read("wmt/news-ende") == {"train": pairs}
+
+
+def test_a_table_named_for_its_languages():
+    _, pairs = made(0)
+    for name in ("a/corpus.en-de", "b/corpus.en-de.tsv"):
+        write(name, map("\t".join, pairs))
+        assert read(name) == read(name[0], "en", "de") == {"train": pairs}
+        assert read(name, "de") == {"train": [pair[::-1] for pair in pairs]}
+    write("c/a.pt-br", "sim")
+    write("c/a.en", "yes")
+    assert read("c") == {"train": [("yes", "sim")]}
