@@ -1,4 +1,4 @@
-"""The survey of files that people really have, each with its right reading."""
+"""A survey of files that people really have, each with its right reading."""
 
 import json
 import os

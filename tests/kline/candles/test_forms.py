@@ -159,8 +159,9 @@ def test_a_symbol_in_two_columns_has_one_name_in_all_files(column):
         table(made(seed, "D")[2], code="007", **{column: "AB"[seed]}, date=made(0, "D")[1]) for seed in (0, 1)
     )
     Path("both.csv").write_text(first + second.split("\n", 1)[1])
+    names = ["A.007", "B.007"] if column == "exchange" else ["007.A", "007.B"]
     Path("later.csv").write_text(first.replace("2024-", "2028-"))
-    assert read_candles(".")["symbol"].value_counts().to_dict() == {"007.A": 120, "007.B": 60}
+    assert read_candles(".")["symbol"].value_counts().to_dict() == dict(zip(names, (120, 60), strict=True))
     assert {*read_candles("later.csv")["symbol"]} == {"007"}
     assert {*read_candles("later.csv", columns=f"symbol={column},symbol=code")["symbol"]} == {"A.007"}
 

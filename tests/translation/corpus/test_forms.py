@@ -43,7 +43,8 @@ def test_quoting_that_shows_late_or_only_around_commas_is_found():
 def test_ids_and_codes_beside_the_sentences_are_skipped(seed):
     rng, pairs = made(seed)
     form = rng.choice(["{n}\t{0}\t{n}7\t{1}", "1.{n}\t{0}\t{1}", "deu\t{0}\teng\t{1}", "s-{n}\t{n}\t{0}\t{1}"])
-    assert read(write("a.tsv", [form.format(*pair, n=n) for n, pair in enumerate(pairs)])) == {"train": pairs}
+    lines = [form.format(*pair, n=n if n % 9 else rng.choice(["", "n/a", "1 200"])) for n, pair in enumerate(pairs, 1)]
+    assert read(write("a.tsv", [*lines[:5], "\t" * form.count("\t"), *lines[5:]])) == {"train": pairs}
 
 
 @SEEDS

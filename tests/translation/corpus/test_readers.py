@@ -78,7 +78,7 @@ def test_line_ends_a_bom_gzip_and_other_encodings_change_nothing():
     Path("a.de.gz").write_bytes(gzip.compress("\ufeffGrüße\r\nsüß".encode()))
     write("a.en", "greetings\nsweet\n")
     assert read("a") == read(write("b.tsv", "Grüße\tgreetings\r\nsüß\tsweet", "utf-16"), encoding="utf-16")
-    assert read("a") == {"train": pairs}
+    assert read("a") == read(write("c.tsv", "de;en\rGrüße;greetings\rsüß;sweet\r")) == {"train": pairs}
 
 
 @pytest.mark.parametrize(
@@ -185,7 +185,6 @@ def test_a_hub_dataset_is_sliced(tmp_path, monkeypatch):
         ({"a.de": "x", "a.en": "y", "a.fr": "z"}, "a", (), "Cannot tell.*'de', 'en', 'fr'"),
         ({"a.de": "", "a.en": ""}, "a", (), "no pairs in a"),
         ({"a.de": "x\n \n", "a.en": "\ny\n"}, "a", (), "all 2 have a blank side"),
-        ({"a.de": "x\ry\rz\r", "a.en": "x\ry\rz\r"}, "a", (), "carriage return alone"),
         ({"a.de": "x\n" * 9000 + "\udcfc\n", "a.en": "y"}, "a", (), r"a.de is not utf-8.*line 9,001.*data.encoding"),
         ({"a.tsv": "x\ty\nx\n"}, "a.tsv", (), "Line 2 of a.tsv has 1 column, not 2"),
         ({"a.tsv": "x\ty\nx\tin\tside\n"}, "a.tsv", (), "Line 2 of a.tsv has 3 columns, not 2"),

@@ -9,7 +9,7 @@ from lmtrain.kline.candles.hints import SKIP, Hints, setting
 from lmtrain.kline.candles.names import CHANNELS, PRICES, is_adjusted_close, is_start, name_of, role_of
 from lmtrain.kline.candles.numbers import looks_like_number
 from lmtrain.kline.candles.sheets import Sheet
-from lmtrain.kline.candles.symbols import is_part_of_symbol, is_setting
+from lmtrain.kline.candles.symbols import is_exchange, is_part_of_symbol, is_setting
 from lmtrain.kline.candles.times import counts_time, looks_like_clock, looks_like_time, looks_like_written_time
 
 RoleColumns = dict[str, int]  # of each role's column
@@ -94,7 +94,7 @@ class _Columns:
                 spare[name := self.labels[col] or str(col + 1)] = col
                 layout.spare_words[name] = is_named
         if second in spare:
-            layout.symbols = sorted([*layout.symbols, spare[second]])
+            layout.symbols.insert(0 if is_exchange(second) else 1, spare[second])
 
     def _find_column(self, column: str) -> int:
         found = [col for col, label in enumerate(self.labels) if label == column]

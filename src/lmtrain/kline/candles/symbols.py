@@ -13,13 +13,17 @@ _INTERVAL = (
 _WORDS = "daily|weekly|monthly|hourly|minute|hour|day|true|false|USD|USDT"
 _SETTING = re.compile(f"{_INTERVAL}|{_WORDS}", re.IGNORECASE)
 _MINUTES = {"1", "5", "15", "30", "60", "240", "1440"}
-_PARTS = {"exchange", "market", "venue", "mic", "series", "class", "board", "segment", "quote", "currency", "expiry"}
-_PARTS |= {"交易所", "市场"}
+_EXCHANGES = {"exchange", "market", "venue", "mic", "交易所", "市场"}
+_PARTS = {*_EXCHANGES, "series", "class", "board", "segment", "quote", "currency", "expiry"}
 
 
 def is_setting(cell: str) -> bool:
     """Whether the cell is a setting of a download, such as `H1` or `USD`."""
     return bool(_SETTING.fullmatch(cell))
+
+
+def is_exchange(label: str) -> bool:
+    return not _EXCHANGES.isdisjoint(words_of(label))
 
 
 def is_part_of_symbol(label: str) -> bool:

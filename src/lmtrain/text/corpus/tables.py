@@ -90,7 +90,8 @@ def _header_row(rows: list[Row], column: str) -> int | None:
 def _name_columns(rows: list[Row], path: Path, column: str) -> tuple[Row, int]:
     """Find the text by its number, or as the only column of sentences. Return the names, and the first row of data."""
     width = delimited.usual_width(rows)
-    top = next(number for number, row in enumerate(rows) if len(row) >= width)
+    full = [number for number, row in enumerate(rows) if len(row) >= width]
+    top = next((one for one in full if width == 1 or any(rows[one][1:]) or _is_prose(rows[one][0])), full[0])
     first, below = rows[top], [row for row in rows[top + 1 :] if len(row) >= width]
     columns = [[row[col] for row in below or [first]] for col in range(width)]
     prose = [col for col, cells in enumerate(columns) if sum(map(_is_prose, cells)) > len(cells) / 2]

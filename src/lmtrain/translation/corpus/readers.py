@@ -1,8 +1,9 @@
-"""From files or a dataset to rows of two sentences. Only a line feed ends a line, so pairs never shift."""
+"""From files or a dataset to rows of two sentences. Where line feeds end lines nothing else does, or pairs shift."""
 
 import itertools
 import logging
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ from lmtrain.translation.corpus.sides import Sides, index_of, language_or_role
 log = logging.getLogger(__name__)
 
 TABLES = (".tsv", ".csv", ".tab", ".tmx", *RECORD_FORMATS)
-_ID = re.compile(r"(?=\S*\d)\S+")  # or a score
+_ID = re.compile(r"(?=[!-~]*\d)[!-~]+|[\d\s.,:/'-]+")  # or a score, or a date
 
 Reading = tuple[str, Iterator[tuple[str, str]]]  # the direction in words, and the rows
 Rows = Iterator[tuple[str, list[str]]]  # each after the words that locate it
@@ -55,13 +56,15 @@ def read_table(path: Path, sides: Sides, encoding: str) -> Reading:
         if not any(isinstance(row, list) for _, row in start):
             return from_records(itertools.chain(start, records), sides)
         return _from_rows(itertools.starmap(_cells, itertools.chain(start, records)), path, sides, "Fix or delete it.")
-    if suffix_of(path) == ".csv":
-        delimiter = delimited.guess_delimiter([*itertools.islice(_csv_lines(path, encoding), LOOK_AHEAD)], "\t;,|")
+    head = [] if path.is_fifo() else [*itertools.islice(_csv_lines(path, encoding), LOOK_AHEAD)]  # a pipe reads once
+    is_misnamed = any("\t" not in line and _names_two_sides(re.split("[,;|]", line)) for line in head[:1])
+    if suffix_of(path) == ".csv" or is_misnamed:
+        delimiter = delimited.guess_delimiter(head, "\t;,|")
         numbered_rows = delimited.read_rows(_csv_lines(path, encoding), path, delimiter)
         remedy = 'Put a text that holds the delimiter in "quotes".'
     else:
         remedy = "Give each line a source, a tab and a target, with no tab inside either."
-        if not path.is_fifo() and delimited.has_csv_quoting(_csv_lines(path, encoding)):
+        if head and delimited.has_csv_quoting(_csv_lines(path, encoding)):
             numbered_rows = delimited.read_rows(_csv_lines(path, encoding), path, "\t", skip_spaces=False)
         else:
             numbered_rows = enumerate((line.split("\t") for line in _lines(path, encoding)), 1)
@@ -70,15 +73,15 @@ def read_table(path: Path, sides: Sides, encoding: str) -> Reading:
 
 def languages_in_name(path: Path) -> tuple[str, ...]:
     """Return the two languages of a name such as `corpus.en-de` or `news.en-de.tsv`, or none."""
-    found = re.search(r"\.([a-z]{2,3})-([a-z]{2,3})(\.(?:tsv|csv|tab|txt))?$", unpacked_name(path.name))
+    found = re.search(r"\.([a-z]{2,3})-([a-z]{2,3})(\.(?:tsv|csv|tab|txt))?$", unpacked_name(path.name).lower())
     return found.groups()[:2] if found and found[1] != found[2] else ()
 
 
 def _lines(path: Path, encoding: str) -> Iterator[str]:
     lines = read_lines(path, encoding)
     start = list(itertools.islice(lines, 2))
-    if len(start) == 1 and start[0].strip().count("\r") > 1:
-        raise UserError(f"The lines of {path} end in a carriage return alone. Save it with line feeds.")
+    if len(start) == 1 and start[0].strip().count("\r") > 1:  # as an old Mac, and Excel on any, saves it
+        return iter(start[0].removesuffix("\r").split("\r"))
     return itertools.chain(start, lines)
 
 
@@ -136,13 +139,15 @@ def _title_rows(rows: list[list[str]], sides: Sides) -> int:
 
 
 def _id_columns(rows: list[list[str]]) -> list[int]:
-    """Return the columns of ids and scores, and those that repeat one word, such as a language's code."""
-    columns = [[cell.strip() for cell in column] for column in zip(*rows, strict=True)]
-    return [
-        index
-        for index, cells in enumerate(columns)
-        if all(map(_ID.fullmatch, cells)) or (len(cells) > 2 and len({*cells}) == 1 and " " not in cells[0])
-    ]
+    """Return the columns of ids and scores, empty ones, and those that repeat one word, such as a language's code."""
+
+    def is_ids(cells: list[str]) -> bool:
+        commonest, repeats = Counter(cells).most_common(1)[0] if cells else ("", 0)
+        is_code = repeats > max(2, 0.9 * len(cells)) and " " not in commonest
+        return is_code or sum(bool(_ID.fullmatch(cell[:100])) for cell in cells) >= 0.7 * len(cells)
+
+    columns = ([*filter(None, map(str.strip, column))] for column in zip(*rows, strict=True))
+    return [index for index, cells in enumerate(columns) if is_ids(cells)]
 
 
 def _names_without_header(path: Path, width: int, ids: list[int], sides: Sides) -> list[str]:
@@ -165,6 +170,7 @@ def _names_two_sides(row: list[str]) -> bool:
 
 
 def _is_header(row: list[str], below: list[list[str]], sides: Sides) -> bool:
+    below = [other for other in below if any(other)]
     if len(below) > 1 and any(
         language_or_role(cell) and {cell} == {other[index] for other in below} for index, cell in enumerate(row)
     ):

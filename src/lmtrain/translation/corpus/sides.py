@@ -50,6 +50,8 @@ class Sides:
         """Return the indices of the source and the target. Columns that look like `ids` are taken only if named."""
         source, target = self._find_indices(names, where, ids)
         chosen = names[source].strip(), names[target].strip()
+        for index in {source, target}.intersection(ids):
+            log.warning(f"Column {names[index].strip()} of {where} is read as sentences, and its first rows hold none.")
         languages = [(_language(new), _language(old)) for new, old in zip(chosen, self.known_names, strict=False)]
         if any(new and old and new != old for new, old in languages):
             problem = f"{where} is read as {' -> '.join(chosen)}"
