@@ -12,6 +12,7 @@ from texts import sentences, train_text, write
 from lmtrain.cli import main
 from lmtrain.kline.forecast_module import ForecastModule
 from lmtrain.kline.tokenizer_module import TokenizerModule
+from lmtrain.text.classifier.module import ClassifierModule
 from lmtrain.text.modules import RecursiveModule
 from lmtrain.translation.module import TranslationModule
 
@@ -50,7 +51,7 @@ def _own_code_is_forgotten(monkeypatch):
 @pytest.fixture(autouse=True)
 def _no_pictures(monkeypatch):
     """They take longer than a smoke run. The shared runs are made before this applies, and have them."""
-    for module in (TokenizerModule, ForecastModule, RecursiveModule, TranslationModule):
+    for module in (TokenizerModule, ForecastModule, RecursiveModule, TranslationModule, ClassifierModule):
         monkeypatch.setattr(module, "pictures", lambda self: {})
 
 

@@ -92,7 +92,7 @@ def test_no_experiment_or_a_wrong_one_lists_them(arguments):
         ("seed=1,2", "sweep"),
         ("seed", "Write name=value"),
         ("data=null", "data=kline"),
-        ("early_stopping=3", "no setting early_stopping"),
+        ("early_stopping=3", "early_stopping is a section"),
         ("data.path=missing.csv", "There is no file missing.csv"),
         ("data.path=", "is empty"),
         ("init_from=missing", "There is no model at missing"),

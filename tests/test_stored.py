@@ -29,7 +29,8 @@ def test_every_kind_is_stored_in_todays_format():
 
 @each_run
 @pytest.mark.parametrize("form", ["checkpoints/best.ckpt", "best_model"])
-def test_a_stored_model_scores_as_it_did(folder, form):
+def test_a_stored_model_scores_as_it_did(folder, form, monkeypatch):
+    monkeypatch.chdir(STORED)  # where the paths that it stored start
     expected = read(folder / "expected.json")
     scores = lmtrain.load(folder / form).evaluate(expected["path"] and STORED / expected["path"])
     numbers = {name: value for name, value in expected["scores"].items() if isinstance(value, int | float)}

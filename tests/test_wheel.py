@@ -22,6 +22,7 @@ DEFAULTS = (
     "transformer_mlm",
     "mor_lm",
     "seq2seq",
+    "text_classifier",
 )
 SMOKE = ["debug=smoke", "trainer.max_steps=2"]
 # Each command gets a process of its own, forked so that all share the seconds of importing Lightning.
@@ -60,6 +61,7 @@ def test_the_wheel_runs_every_default_and_the_readme(tmp_path):
     save(random_candles(800), "candles.csv")
     write("plays.txt", sentences(300))
     write_aligned("corpus", reversed_numbers(300))
+    write("tickets.csv", ["text,category", *(f"{text},{text.split()[1]}" for text in sentences(300))])
     write("news.de", ["eins zwei", "", "drei"])
     write("example.py", re.sub(r"(lmtrain\.train\(.*?)\)", r"\1, 'debug=smoke')", blocks("python")))
     commands = [["lmtrain.run", f"experiment={name}", *SMOKE, f"run_dir=defaults/{name}"] for name in DEFAULTS]

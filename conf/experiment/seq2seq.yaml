@@ -9,6 +9,8 @@ module: lmtrain.translation.module.TranslationModule
 epoch_limit: 30
 eval_every: 200
 checkpoint_every: 200
+data:
+  copy: true # numbers, names and addresses pass through
 optim:
   lr: {scratch: 1e-2, fine_tune: 2e-3}
   weight_decay: 0.1

@@ -16,20 +16,44 @@ from lmtrain.tasks import TASKS, Stage, Task
 log = logging.getLogger(__name__)
 
 
+class _UnknownFolder(UserError):
+    """A model folder that no task recognises."""
+
+
 def load_model(model: StrPath, config_dir: StrPath | None = None, **parts: StrPath | None) -> TrainedModel:
     """Open a model. `parts` name other models for it to build on, by the names of its task's stages."""
     path = locate(model, lambda folder: pkgutil.resolve_name(_identify(folder)[1].trained).check_folder(folder))
-    record, task = _identify(path)
-    loaded = pkgutil.resolve_name(task.trained).open(record, path, config_dir and make_importable(config_dir))
-    loaded.location = absolute(str(model)) if user_path(model).exists() else pinned_name(str(model), path)
-    outcome, stages = record.get("outcome", {}), {stage.name: stage for stage in task.stages}
+    loaded = _open(model, path, config_dir)
+    stages = {stage.name: stage for stage in TASKS[loaded.kind].stages}
     for name, part in parts.items():
         if part is not None and name not in stages:
-            raise UserError(f"{model} holds a {task.kind}, which takes no {name}. Leave the {name} out.")
+            raise UserError(f"{model} holds a {loaded.kind}, which takes no {name}. Leave the {name} out.")
         if part is not None:
-            loaded, outcome = loaded.with_part(name, load_part(part, stages[name])), {}
-    loaded.outcome = outcome
+            loaded = loaded.with_part(name, load_part(part, stages[name]))
     return loaded
+
+
+def load_source(model: str, config_dir: StrPath | None, task: Task) -> TrainedModel:
+    """Open the model in `init_from`, or say which ones this task takes, before any weights are downloaded."""
+    kinds = (task.kind, *task.also_starts_from)
+    takes = f"It takes a run or an export of {' or '.join(kinds)}{f', or {task.published}' * bool(task.published)}."
+
+    def check(path: Path) -> None:
+        try:
+            record, found = _identify(path)
+        except _UnknownFolder as error:
+            raise UserError(f"{error}\nThis is a {task.kind}. {takes}") from None
+        if found.kind not in kinds and "format_version" in record:
+            remedy = f"Set experiment={found.kind}, or name another model."
+            raise UserError(f"init_from holds a {found.kind}, and this is a {task.kind}. {remedy} {takes}")
+        if found.kind not in kinds:
+            name = read_json(path / "config.json").get("model_type", found.kind)
+            raise UserError(f"init_from holds a {name} model, and this is a {task.kind}. {takes}")
+        if path.is_dir():
+            pkgutil.resolve_name(found.trained).check_folder(path)
+
+    check(path := locate(model, check))
+    return _open(model, path, config_dir)
 
 
 def load_part(model: StrPath, stage: Stage) -> TrainedModel:
@@ -39,6 +63,14 @@ def load_part(model: StrPath, stage: Stage) -> TrainedModel:
     if part.kind != stage.kind:
         raise UserError(f"The {stage.name} that you named is a {part.kind}. Name a {stage.kind}'s run or folder.")
     return part
+
+
+def _open(model: StrPath, path: Path, config_dir: StrPath | None) -> TrainedModel:
+    record, task = _identify(path)
+    loaded = pkgutil.resolve_name(task.trained).open(record, path, config_dir and make_importable(config_dir))
+    loaded.location = absolute(str(model)) if user_path(model).exists() else pinned_name(str(model), path)
+    loaded.outcome = record.get("outcome", {})
+    return loaded
 
 
 def _identify(path: Path) -> tuple[dict[str, Any], Task]:
@@ -54,10 +86,10 @@ def _identify(path: Path) -> tuple[dict[str, Any], Task]:
 
 def _foreign_record(folder: Path) -> dict[str, Any]:
     """Infer the model kind of a folder that has no record, as those written by transformers or upstream Kronos."""
-    keys = set(read_json(folder / "config.json"))
-    kind = next((task.kind for task in TASKS.values() if task.recognises and task.recognises(keys)), None)
+    config = read_json(folder / "config.json")
+    kind = next((task.kind for task in TASKS.values() if task.recognises and task.recognises(config)), None)
     if kind is None:
-        raise UserError(
+        raise _UnknownFolder(
             f"{folder} has no {RECORD_FILE}, and its config.json is not that of transformers or Kronos. "
             f"If lmtrain exported it, restore its {RECORD_FILE}, or export the model again."
         )

@@ -36,7 +36,9 @@ class Task:
     stages: tuple[Stage, ...] = ()
     # The defaults for fine-tuning a model that another tool has pretrained. A section replaces the experiment's.
     fine_tuning: Mapping[str, Any] = field(default_factory=dict)
-    recognises: Callable[[set[str]], bool] | None = None  # another tool's folder, by the keys of its config.json
+    recognises: Callable[[Mapping[str, Any]], bool] | None = None  # another tool's folder, by its config.json
+    also_starts_from: tuple[str, ...] = ()  # the other kinds that `init_from` may hold
+    published: str = ""  # in words, the models of other tools that `init_from` may hold
     defaults: Mapping[str, Any] = field(default_factory=dict)  # by dotted name, in place of those in conf/
     options: str | None = None  # a dataclass of further top-level settings
     converts_types: bool = True  # whether the `model.` settings are checked against their annotations
@@ -46,6 +48,18 @@ class Task:
     # The defaults that a run keeps if it began before this `identity.REVISION`.
     defaults_before: Mapping[int, Mapping[str, Any]] = field(default_factory=dict)
     keeps_table: str | None = None  # a function that saves data from memory, and returns the settings that read it
+
+
+ENCODERS = ("bert", "camembert", "distilbert", "mpnet", "roberta", "xlm-roberta")  # as transformers calls them
+_AN_ENCODER = "a BERT, RoBERTa, DistilBERT or MPNet encoder, such as sentence-transformers/all-MiniLM-L6-v2"
+
+
+def is_encoder_config(config: Mapping[str, Any]) -> bool:
+    return config.get("model_type") in ENCODERS and not config.get("is_decoder")
+
+
+def _has_labels(config: Mapping[str, Any]) -> bool:
+    return "ForSequenceClassification" in str(config.get("architectures"))
 
 
 _LANGUAGE_MODEL = Task(
@@ -73,7 +87,8 @@ _ENTRIES = (
         fine_tuning={
             "optim": {"_target_": "lmtrain.core.optim.adamw", "lr": 1e-4, "betas": [0.9, 0.99], "weight_decay": 0.0}
         },
-        recognises=lambda keys: "model_type" in keys,
+        recognises=lambda config: "model_type" in config and not is_encoder_config(config),
+        published="a causal language model, such as HuggingFaceTB/SmolLM2-135M-Instruct",
         defaults={"data.words": "standard"},  # which llama.cpp knows
         defaults_before={3: {"data.words": "bounded"}},
         options="lmtrain.text.recipes.Options",
@@ -92,6 +107,21 @@ _ENTRIES = (
         module="lmtrain.text.modules.MaskedModule",
         data="lmtrain.text.data.MaskedTextData",
         trained="lmtrain.text.trained_masked.TrainedMaskedModel",
+        fine_tuning={"optim": {"_target_": "lmtrain.core.optim.adamw", "lr": 1e-4}},
+        recognises=lambda config: is_encoder_config(config) and not _has_labels(config),
+        published=_AN_ENCODER,
+    ),
+    Task(
+        "text_classifier",
+        config="lmtrain.text.classifier.config.ClassifierConfig",
+        module="lmtrain.text.classifier.module.ClassifierModule",
+        data="lmtrain.text.classifier.data.LabelledData",
+        trained="lmtrain.text.classifier.trained.TrainedClassifier",
+        fine_tuning={"optim": {"_target_": "lmtrain.core.optim.adamw", "lr": 1e-4}},
+        recognises=lambda config: is_encoder_config(config) and _has_labels(config),
+        also_starts_from=("transformer_mlm",),
+        published=_AN_ENCODER,
+        suited_defaults="lmtrain.text.classifier.module.suited_defaults",
     ),
     Task(
         "kline_forecaster",
@@ -108,7 +138,8 @@ _ENTRIES = (
         data="lmtrain.kline.data.DatedKlineData",
         trained="lmtrain.kline.predictor.trained.TrainedPredictor",
         stages=(Stage("tokenizer", "kline_tokenizer"),),
-        recognises=lambda keys: "learn_te" in keys,
+        recognises=lambda config: "learn_te" in config,
+        published="a Kronos predictor, such as NeoQuasar/Kronos-small",
         keeps_table=_KEEP_CANDLES,
     ),
     Task(
@@ -118,7 +149,10 @@ _ENTRIES = (
         data="lmtrain.kline.data.KlineData",
         trained="lmtrain.kline.tokenizer.trained.TrainedTokenizer",
         # Upstream has a default for every key, so its config may be empty.
-        recognises=lambda keys: not keys or not keys.isdisjoint({"d_in", "d_model", "n_enc_layers", "s1_bits", "beta"}),
+        recognises=lambda config: (
+            not config or bool({"d_in", "d_model", "n_enc_layers", "s1_bits", "beta"} & {*config})
+        ),
+        published="a Kronos tokenizer, such as NeoQuasar/Kronos-Tokenizer-base",
         keeps_table=_KEEP_CANDLES,
     ),
     Task(
@@ -127,6 +161,7 @@ _ENTRIES = (
         module="lmtrain.translation.module.TranslationModule",
         data="lmtrain.translation.data.TranslationData",
         trained="lmtrain.translation.trained.TrainedTranslator",
+        defaults_before={3: {"data.copy": False}},
     ),
     _OWN_NETWORK,
     replace(

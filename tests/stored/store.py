@@ -25,6 +25,13 @@ RUNS = {
     "transformer_lm_classic": (*TEXT, "model.layers=1", "data.mode=packed", "data.hub=null", "data.split=null"),
     "transformer_mlm": (*TEXT, "model.layers=1"),
     "mor_lm": (*TEXT, "model.recursions=2", "model.layers=4"),
+    "text_classifier": (
+        "data.path=sounds.csv",
+        "data.vocab_size=280",
+        "model.width=8",
+        "model.heads=1",
+        "model.layers=1",
+    ),
     "seq2seq": ("data.path=numbers.tsv", "data.vocabulary=words", "model.width=8"),
 }
 TINY = ("debug=smoke", "trainer.accelerator=cpu", "trainer.precision=32-true", "trainer.max_steps=20")

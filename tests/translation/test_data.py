@@ -7,7 +7,7 @@ from parallel import reversed_numbers, write_aligned
 from texts import random_string, write
 
 from lmtrain import UserError
-from lmtrain.translation.batches import LengthBatches
+from lmtrain.core.batches import LengthBatches
 from lmtrain.translation.corpus.sample import in_words
 from lmtrain.translation.corpus.splits import Corpus
 from lmtrain.translation.data import TranslationData

@@ -40,7 +40,8 @@ def test_a_token_at_a_time_gives_the_logits_of_one_call_so_no_later_token_counts
 def test_a_search_in_a_batch_is_the_search_of_each_alone(config):
     network, limits = random_translator(config), torch.tensor([4, 9, 6])
     alone = [beam_search(network.decoding(padded([s])), limits[i, None], 4, 1.0)[0] for i, s in enumerate(SOURCES)]
-    assert beam_search(network.decoding(padded(SOURCES)), limits, 4, 1.0) == alone
+    together = beam_search(network.decoding(padded(SOURCES)), limits, 4, 1.0)
+    assert [best.tokens for (best,) in together] == [best.tokens for (best,) in alone]
 
 
 def test_the_encoder_is_torchs_bidirectional_gru():

@@ -27,9 +27,13 @@ class Table:
         self.rows = [(row[0], [row[1][k] for k in parents]) for row, parents in zip(kept, parents_BK, strict=True)]
 
 
+def best_tokens(*arguments):
+    return [best.tokens for (best,) in beam_search(*arguments)]
+
+
 def search(probabilities, beam, length_penalty=0.0, limit=10):
     table = Table([lambda prefix: probabilities.get(prefix, (1.0, 0.0, 0.0))])
-    return beam_search(table, torch.tensor([limit]), beam, length_penalty)[0]
+    return best_tokens(table, torch.tensor([limit]), beam, length_penalty)[0]
 
 
 def random_lookup(seed):
@@ -68,7 +72,7 @@ def test_beam_one_is_greedy(seed):
     tokens = [max((A, B), key=lookup(()).__getitem__)]
     while len(tokens) < 8 and (token := max(range(3), key=lookup(tuple(tokens)).__getitem__)):
         tokens.append(token)
-    assert beam_search(Table([lookup]), torch.tensor([8]), 1, 1.0) == [tokens]
+    assert best_tokens(Table([lookup]), torch.tensor([8]), 1, 1.0) == [tokens]
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -79,12 +83,31 @@ def test_a_wide_beam_finds_the_likeliest_of_all(seed):
         return math.prod(lookup(tokens[:time])[token] for time, token in enumerate((*tokens, 0)[:4]))
 
     everything = [tokens for length in range(1, 5) for tokens in itertools.product((A, B), repeat=length)]
-    assert beam_search(Table([lookup]), torch.tensor([4]), 40, 0.0) == [list(max(everything, key=probability))]
+    assert best_tokens(Table([lookup]), torch.tensor([4]), 40, 0.0) == [list(max(everything, key=probability))]
 
 
 def test_a_sentence_does_not_depend_on_its_batch():
     lookups, limits = [random_lookup(seed) for seed in range(30)], torch.arange(30) % 7 + 2
     alone = [
-        beam_search(Table([lookup]), limit[None], 3, 1.0)[0] for lookup, limit in zip(lookups, limits, strict=True)
+        best_tokens(Table([lookup]), limit[None], 3, 1.0)[0] for lookup, limit in zip(lookups, limits, strict=True)
     ]
-    assert beam_search(Table(lookups), limits, 3, 1.0) == alone
+    assert best_tokens(Table(lookups), limits, 3, 1.0) == alone
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_list_of_the_best_is_ranked_and_scored_by_the_tables_probabilities(seed):
+    lookup = random_lookup(seed)
+    (found,) = beam_search(Table([lookup]), torch.tensor([4]), 40, 0.0, 5)
+    assert len({tuple(tokens) for _, tokens in found}) == 5
+    assert [score for score, _ in found] == sorted((score for score, _ in found), reverse=True)
+    for score, tokens in found:
+        steps = [*tokens, 0][:4]
+        assert math.exp(score) == pytest.approx(
+            math.prod(lookup(tuple(steps[:i]))[t] for i, t in enumerate(steps)), rel=1e-4
+        )
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_best_does_not_depend_on_how_many_are_asked_for(seed):
+    one, several = (beam_search(Table([random_lookup(seed)]), torch.tensor([9]), 3, 1.0, count)[0] for count in (1, 5))
+    assert one[0] == several[0]

@@ -1,6 +1,7 @@
 import json
 import shlex
 import subprocess
+import sys
 from pathlib import Path
 
 import pandas as pd
@@ -87,6 +88,73 @@ def test_translate_does_not_overwrite_its_input(run):
 def test_a_line_longer_than_any_in_training_goes_sentence_by_sentence(model):
     sentences = [f"{source}." for source, _ in reversed_numbers(12, seed=1)]
     assert model.translate(" ".join(sentences)) == " ".join(model.translate(sentences))
+
+
+def test_a_short_paragraph_loses_no_sentence_unless_lines_are_asked_for(model):
+    sentences = ["Eins zwei.", "Drei vier!"]
+    assert model.translate(" ".join(sentences)) == " ".join(model.translate(sentences))
+    assert model.translate(" ".join(sentences), split="lines") != " ".join(model.translate(sentences))
+    with pytest.raises(UserError, match="split"):
+        model.translate("eins", split="words")
+
+
+@pytest.mark.parametrize("span", ["48213", "https://example.org/a?b=1", "kim@example.org", "Okonkwo", "漢字", "🙂"])
+def test_what_it_never_saw_comes_through_unchanged(model, span):
+    assert model.translate(f"eins zwei {span} drei").count(span) == 1
+    assert model.translate(span) == span
+
+
+def test_n_best_ranks_different_translations_and_the_first_is_the_translation(run, model, verb):
+    assert (
+        verb("translate", run.path, write("a.de", ["eins zwei drei", "", "vier eins"]), "--n-best", 3, "-o", "a.csv")[0]
+        == 0
+    )
+    table = pd.read_csv("a.csv", keep_default_na=False)
+    assert table["line"].tolist() == [1, 1, 1, 2, 3, 3, 3]
+    assert table.query("rank == 1")["translation"].tolist() == ["three two one", "", "one four"]
+    first = table.query("line == 1")
+    assert first["translation"].is_unique
+    assert first["score"].is_monotonic_decreasing
+    assert first["score"].iloc[0] > -0.5 > first["score"].iloc[-1]
+
+
+def test_evaluate_takes_references_from_a_file_of_any_name(run, model, verb):
+    sources, targets = zip(*(pairs := reversed_numbers(30, seed=5)), strict=True)
+    _, out, _ = verb("evaluate", run.path, write("z input", sources), "--ref", write("a.txt", targets))
+    assert json.loads(out)["bleu"] == model.evaluate(pairs)["bleu"] > 90
+    assert "not aligned" in verb("evaluate", run.path, "z input", "--ref", write("b.txt", targets[1:]))[0]
+    assert "needs a file of sources" in verb("evaluate", run.path, "--ref", "a.txt")[0]
+
+
+def test_a_pipe_is_answered_before_it_is_closed(run):
+    line = [sys.executable, "-m", "lmtrain", "translate", run.path]
+    with subprocess.Popen(line, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as process:
+        for source, target in [(b"eins zwei\nzwei ", b"two one\n"), (b"drei\n", b"three two\n")]:
+            process.stdin.write(source)
+            assert process.stdout.readline() == target
+
+
+def test_corpora_are_mixed_by_weight_and_none_trains_on_what_another_holds_out():
+    many = [(f"satz {number}", f"sentence {number}") for number in range(400)]
+    few = [(f"wort {number}", f"word {number}") for number in range(80)] + many[:20]
+    paths = [write_aligned("many", many), write_aligned("few", few)]
+    plain, weighted = (Corpus(paths, weights=weights).read()[0] for weights in (None, [1, 3]))
+    held_out = {*plain["val"].sources, *plain["test"].sources}
+    assert {source.split()[0] for source in held_out} == {"satz", "wort"}
+    assert {*plain["train"].sources} == {*weighted["train"].sources} == {*dict(many + few)} - held_out
+    assert weighted["val"] == plain["val"]
+    assert len(weighted["train"]) == pytest.approx(4 * len({*dict(many)} - held_out), abs=2)
+    with pytest.raises(UserError, match="a positive number for each corpus"):
+        Corpus(paths, weights=[1]).read()
+    run = train_translator("[many,few]", "run", "data.weights=[1,3]")
+    assert lmtrain.load(run).evaluate()["bleu"] == pytest.approx(run.metrics["test/bleu"])
+
+
+def test_a_wrong_init_from_names_what_a_translator_takes(language_model):
+    write("gpt/config.json", json.dumps({"model_type": "marian"}))
+    for source in ("gpt", language_model):
+        with pytest.raises(UserError, match=r"It takes a run or an export of seq2seq\.$"):
+            lmtrain.train("seq2seq", f"init_from={source}")
 
 
 def test_python_takes_strings_and_lists_and_refuses_the_rest(model):

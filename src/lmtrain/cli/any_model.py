@@ -12,8 +12,8 @@ from lmtrain import load
 from lmtrain.cli.common import Flags, Model, app, report, with_flags
 from lmtrain.cli.guard import protect, scored_sources
 from lmtrain.cli.kline import FORECASTING, HINTS, WEIGHTS, Tokenizer
-from lmtrain.cli.text import TEXT_TABLES
-from lmtrain.cli.translation import BEAM, SIDES
+from lmtrain.cli.text import LABELS, TEXT_TABLES
+from lmtrain.cli.translation import BEAM, SIDES, SPLIT
 from lmtrain.errors import UserError
 
 _WALKING_FORWARD: Flags = WEIGHTS | {
@@ -24,7 +24,7 @@ ConfigDir = Annotated[str | None, typer.Option(help="For a network of your own: 
 
 
 @app.command(epilog="Example: lmtrain evaluate runs/btc other.csv")
-@with_flags(TEXT_TABLES | SIDES | BEAM | FORECASTING | _WALKING_FORWARD | HINTS)
+@with_flags(TEXT_TABLES | LABELS | SIDES | BEAM | SPLIT | FORECASTING | _WALKING_FORWARD | HINTS)
 def evaluate(
     model: Model,
     file: Annotated[str | None, typer.Argument()] = None,
@@ -37,7 +37,8 @@ def evaluate(
     loaded = load(model, tokenizer, config_dir=config_dir)
     options |= {"output": output} if output else {}
     _refuse_unused(loaded, "evaluate", options)
-    protect([output, options.get("plot")], [*scored_sources(loaded, file), options.get("weights")], [model, tokenizer])
+    inputs = [*scored_sources(loaded, file), options.get("weights"), options.get("ref")]
+    protect([output, options.get("plot")], inputs, [model, tokenizer])
     metrics = loaded.evaluate(file, **options)
     report(json.dumps(metrics), output)
     print(loaded.describe(metrics), file=sys.stderr)

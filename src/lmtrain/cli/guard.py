@@ -63,4 +63,5 @@ def _files_of_model(path: Path) -> list[Path]:
 
 def scored_sources(model: Any, file: str | None) -> list[str | None]:
     """Return what a verb reads that takes the model's training data unless it is given a file."""
-    return [file] if file else [model.data.get(name) for name in ("path", "val_path", "test_path")]
+    named = [file] if file else [model.data.get(name) for name in ("path", "val_path", "test_path")]
+    return [path for paths in named for path in (paths if isinstance(paths, list) else [paths])]

@@ -16,6 +16,7 @@ from lmtrain.cli.common import (
     Output,
     app,
     find_verb,
+    save_table,
     with_flags,
     write_pieces,
 )
@@ -26,6 +27,7 @@ from lmtrain.files.tables import write_rows, write_table
 from lmtrain.files.text import read_lines
 
 TEXT_TABLES: Flags = {"text_column": (str, "For a table of text: its column, by name or number from 1.")}
+LABELS: Flags = {"label_column": (str, "For a classifier: the column of true labels.")}
 
 
 _SAMPLING: Flags = TRUNCATION | {
@@ -121,3 +123,25 @@ def fill(model: Model, text: str, output: Output = None) -> None:
             ", ".join(f"{word!r} {probability:.1%}" for word, probability in candidates),
             file=sys.stderr,
         )
+
+
+@app.command(epilog="Example: lmtrain classify runs/tickets new.csv -o labels.csv")
+@with_flags(ENCODING | TEXT_TABLES)
+def classify(model: Model, file: str, output: Output = None, **options: Any) -> None:
+    """Write each text of a table, or each line of a text file, with its label and that label's probability."""
+    from lmtrain.text.corpus.sources import text_files
+
+    protect([output], [file], [model], text_files)
+    save_table(find_verb(load(model), "classify")(user_path(file), **options), output)
+
+
+@app.command(epilog="Example: lmtrain embed runs/tickets new.csv -o vectors.parquet")
+@with_flags(ENCODING | TEXT_TABLES)
+def embed(model: Model, file: str, output: Output = None, **options: Any) -> None:
+    """Write a vector for each text of a table, or each line of a text file. -o may end in .npy."""
+    from lmtrain.text.corpus.sources import text_files
+    from lmtrain.text.embedding import write_vectors
+
+    protect([output], [file], [model], text_files)
+    texts = find_verb(loaded := load(model), "embed", method="texts_in")(user_path(file), **options)
+    write_vectors(texts, loaded.embed(texts), output)

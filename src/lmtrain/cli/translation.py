@@ -18,29 +18,44 @@ from lmtrain.cli.common import (
 )
 from lmtrain.cli.guard import protect
 from lmtrain.files.paths import user_path
-from lmtrain.files.text import read_lines
+from lmtrain.files.tables import write_rows
+from lmtrain.files.text import read_lines, read_waiting_lines
 
 BEAM: Flags = {"beam": (int, "Hypotheses kept for each sentence; 5 by default, and 1 is greedy.")}
+SPLIT: Flags = {"split": (str, "Translate a line's sentences apart, or whole lines: auto, sentences or lines.")}
 SIDES: Flags = {
     "source_lang": (str, "For pairs: a suffix, column or number from 1."),
     "target_lang": (str, "For pairs: the other side, in the same way."),
+    "ref": (str, "For a file of sources: the file of their references."),
 }
 
 
 @app.command(epilog="Example: lmtrain translate runs/de-en news.de -o news.en")
-@with_flags(BEAM | ENCODING | {"length_penalty": (float, "1 by default, and more gives longer translations.")})
+@with_flags(BEAM | SPLIT | ENCODING | {"length_penalty": (float, "1 by default, and more gives longer translations.")})
 def translate(
     model: Model,
     file: Annotated[str | None, typer.Argument(help="Standard input by default.", show_default=False)] = None,
     output: Output = None,
+    n_best: Annotated[int | None, typer.Option(help="Write a table of so many translations, with scores.")] = None,
     **options: Any,
 ) -> None:
     """Write a line of translation for each line read."""
-    path = None if file in (None, "-") else user_path(str(file))
+    path, encoding = None if file in (None, "-") else user_path(str(file)), options.pop("encoding", "utf-8")
     protect([output], [file if path else None], [model])
-    stream = find_verb(load(model), "translate", method="stream")
-    lines = read_lines(path, options.pop("encoding", "utf-8"))
+    stream = find_verb(loaded := load(model), "translate", method="stream")
+    [*stream([], **options)]  # a bad option is refused before anyone types
     if path is None and sys.stdin.isatty():
         print("Type a sentence on each line. Ctrl-D ends.", file=sys.stderr)
-        options["at_once"] = 1
-    write_pieces((f"{line}\n" for line in stream(lines, **options)), output)
+    blocks = [read_lines(path, encoding)] if path else read_waiting_lines(encoding)
+    if n_best is None:
+        write_pieces((f"{line}\n" for block in blocks for line in stream(block, **options)), output)
+        return
+    ranked = (
+        pair for block in map(list, blocks) for pair in zip(block, loaded.n_best(block, n_best, **options), strict=True)
+    )
+    rows = (
+        {"line": number, "rank": rank, "score": round(score, 4), "translation": text, "source": source.strip()}
+        for number, (source, found) in enumerate(ranked, 1)
+        for rank, (text, score) in enumerate(found, 1)
+    )
+    write_rows(rows, output)

@@ -20,7 +20,7 @@ CONF = next(path for path in (Path(__file__).parents[1] / "conf", Path(__file__)
 
 _VERBATIM = {
     f"data.{name}"
-    for name in "hub subset split text_column source_lang target_lang columns symbol timezone".split()  # noqa: SIM905
+    for name in "hub subset split text_column label_column source_lang target_lang columns symbol timezone".split()  # noqa: SIM905
 }
 
 
@@ -80,6 +80,9 @@ def _rewrite(argument: str, sweep: bool) -> str:
     if _is_verbatim(key) and value != "null" and not re.fullmatch(r"(['\"]).*\1", value):  # unless quoted already
         if not value:
             raise UserError(f"{key} is empty. Give it a value, or leave the setting out.")
+        if key == "data.path" and re.fullmatch(r"\[[^][]+\]", value) and not user_path(value).exists():
+            paths = (_with_variables(key, path.strip(" '\"")) for path in value[1:-1].split(","))
+            return f"++{key}=[{','.join(map(quote, paths))}]"
         value = _with_variables(key, value)
         several = sweep and key not in ("run_dir", "data.columns") and not _exists(value)
         value = ",".join(map(quote, value.split(",") if several else [value]))
@@ -91,7 +94,7 @@ def _with_variables(key: str, value: str) -> str:
     if "${" not in value or not (is_path(key) or key == "init_from") or _exists(value):
         return value
     value = os.path.expandvars(value)
-    if key == "run_dir" and "${" in value:
+    if key == "run_dir" and "${" in value and not ("${" in (parent := str(Path(value).parent)) and _exists(parent)):
         raise UserError(f"run_dir={value} names a variable that is not set in the environment. Write the path out.")
     return value
 

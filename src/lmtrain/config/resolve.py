@@ -12,7 +12,7 @@ from lmtrain.core.build import import_target
 from lmtrain.core.settings import flatten, parameters
 from lmtrain.core.stored import TrainedModel
 from lmtrain.errors import UserError
-from lmtrain.loading import load_model, load_part
+from lmtrain.loading import load_part, load_source
 from lmtrain.tasks import Stage, Task
 
 log = logging.getLogger(__name__)
@@ -29,11 +29,11 @@ def resolve_settings(request: Request) -> Settings:
     values = _with_task_defaults(values, task, request, revision)
     values = _with_one_budget(values, request)
 
-    source = load_model(values["init_from"], request.config_dir).as_opened_in(revision) if values["init_from"] else None
-    if source and source.kind != task.kind:
-        raise UserError(f"init_from holds a {source.kind}, and this is a {task.kind}. Set experiment={source.kind}.")
-    if source:
-        values = _inherit(values, source.inherited_settings(), request)
+    source = None
+    if values["init_from"]:
+        source = load_source(values["init_from"], request.config_dir, task).as_opened_in(revision)
+        inherited = source.inherited_settings()  # a model of another kind had other data, with other settings
+        values = _inherit(values, inherited if source.kind == task.kind else {"model": inherited["model"]}, request)
     if source and (source.is_foreign if revision == 1 else source.is_pretrained):
         values = _with_fine_tuning_defaults(values, task, request)
     if task.suited_defaults:

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import pairwise
 
 import numpy as np
 
@@ -76,3 +77,48 @@ def scoring_batches(
         raise UserError(f"{count} examples are too few to score on {ranks} devices. Use fewer devices or more data.")
     rounds = min(math.ceil(count / (batch_size * ranks)), count // ranks)
     return np.array_split(evenly_spaced(examples, count), rounds * ranks)[rank::ranks]
+
+
+def batch_boundaries(falling_lengths: np.ndarray, tokens: int, rows: int | None = None) -> list[int]:
+    """Return where each batch starts and the last ends. With padding, a batch holds at most `tokens`, or one row."""
+    starts = [0]
+    while starts[-1] < len(falling_lengths):
+        fitting = max(1, tokens // int(falling_lengths[starts[-1]]))
+        starts.append(min(starts[-1] + min(fitting, rows or fitting), len(falling_lengths)))
+    return starts
+
+
+def by_length(lengths: np.ndarray, tokens: int, rows: int | None = None) -> list[np.ndarray]:
+    order = np.argsort(-lengths, kind="stable")
+    return [order[start:stop] for start, stop in pairwise(batch_boundaries(lengths[order], tokens, rows))]
+
+
+@dataclass
+class LengthBatches(TrainingBatches):
+    """Batches of examples of similar length. Each pass sorts a shuffle by length, cuts it, and shuffles the steps.
+
+    A step is cut for all its ranks and micro-batches together and then dealt out, so they do not change what it sees.
+    """
+
+    lengths: np.ndarray = field(kw_only=True)
+    batch_tokens: int = field(kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._boundaries = batch_boundaries(
+            np.sort(self.lengths)[::-1], *map(self.per_step, (self.batch_tokens, self.batch_size))
+        )
+        self._steps: list[np.ndarray] = []
+
+    @property
+    def examples_per_step(self) -> float:
+        return self.examples / (len(self._boundaries) - 1)
+
+    def indices(self, micro_batch: int, rank: int) -> np.ndarray:
+        step, index = divmod(micro_batch, self.accumulation)
+        epoch, step = divmod(step, len(self._boundaries) - 1)
+        if epoch != self._epoch:
+            shuffle = self._order(epoch)
+            steps = np.split(shuffle[np.argsort(-self.lengths[shuffle], kind="stable")], self._boundaries[1:-1])
+            self._steps = [steps[i] for i in np.random.default_rng([self.seed, epoch, 1]).permutation(len(steps))]
+        return self._steps[step][index * self.ranks + rank :: self.parts]

@@ -8,12 +8,13 @@ import yaml
 
 CARD_FILE = "README.md"
 CARD_HEADER = "---\nlibrary_name: lmtrain\n---"
-_FOR_PROGRAMS = ("marks", "token_counts", "cache_dir", "calibration")
+_FOR_PROGRAMS = ("marks", "token_counts", "cache_dir", "calibration", "copying", "sentences")
 
 
 def model_card(record: dict[str, Any]) -> str:
     data = {name: value for name, value in record["data"].items() if name not in _FOR_PROGRAMS}
-    data |= {name: PurePath(path).name for name, path in data.items() if name.endswith("path") and path}
+    paths = {name: [path] if isinstance(path, str) else path for name, path in data.items() if name.endswith("path")}
+    data |= {name: ", ".join(PurePath(path).name for path in some) for name, some in paths.items() if some}
     sections = {"Scores": record["outcome"], "Data": data, "Settings": record["model"]}
     return "\n".join(
         [

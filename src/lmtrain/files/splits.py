@@ -1,11 +1,12 @@
 """Which of a corpus's files belong to the training, validation and test split."""
 
 import logging
+import math
 import os
 import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping
-from dataclasses import asdict, dataclass, fields, is_dataclass
+from dataclasses import asdict, dataclass, field, fields, is_dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,6 +18,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _PACKED = [suffix.rstrip("2") for suffix in COMPRESSIONS]  # as they are among a name's words, which have no digits
+_MOST_GROWTH = 20
 SPLITS = ("train", "val", "test")
 SPLIT_NAMES = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -29,12 +31,27 @@ SPLIT_NAMES = {
 class CorpusLocation:
     """The settings that say where a corpus comes from."""
 
-    path: str | None = None
+    path: str | list[str] | None = None
     val_path: str | None = None
     test_path: str | None = None
     hub: str | None = None
     subset: str | None = None
     split: str | None = None
+    weights: list[float] | None = field(default=None, kw_only=True)  # each path's share of the training data
+
+    @property
+    def paths(self) -> list[str]:
+        return [self.path] if isinstance(self.path, str) else self.path or []
+
+    def repeats(self, sizes: list[int]) -> list[float]:
+        """Return how often a pass reads each corpus to give it its weight. The least repeated is read once."""
+        rates = [weight / size for weight, size in zip(self.weights or sizes, sizes, strict=True)]
+        repeats = [round(rate / min(rates), 6) for rate in rates]
+        if sum(size * count for size, count in zip(sizes, repeats, strict=True)) > _MOST_GROWTH * sum(sizes):
+            raise UserError(
+                f"data.weights would make the training data over {_MOST_GROWTH} times as long. Even them out."
+            )
+        return repeats
 
     @property
     def held_out_paths(self) -> dict[str, str]:
@@ -45,9 +62,20 @@ class CorpusLocation:
         """Return the fields of a subclass as plain data, with absolute paths, to store with a model."""
         settings = {setting.name: getattr(self, setting.name) for setting in fields(corpus_type)}
         settings |= {name: asdict(value) for name, value in settings.items() if is_dataclass(value)}  # type: ignore[arg-type]
-        return settings | {name: absolute(path) for name, path in settings.items() if name.endswith(("path", "_dir"))}
+        paths = {name: path for name, path in settings.items() if name.endswith(("path", "_dir"))}
+        return settings | {
+            name: [*map(absolute, one)] if isinstance(one, list) else absolute(one) for name, one in paths.items()
+        }
 
     def check_hub_settings(self) -> None:
+        if self.weights is not None and (
+            len(self.weights) != len(self.paths) or not all(0 < one < math.inf for one in self.weights)
+        ):
+            raise UserError(
+                "data.weights needs a positive number for each corpus, as in data.path=[a,b] data.weights=[3,1]."
+            )
+        if self.path == []:
+            raise UserError("data.path is an empty list. Name a corpus, or leave the setting out.")
         if (self.split or self.subset) and not self.hub:
             raise UserError("data.split and data.subset choose from a data.hub, and none is given. Leave them out.")
 

@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
@@ -56,6 +57,7 @@ def _write_json(rows: Iterable[Mapping[str, Any]], file: IO[bytes], is_array: bo
     for number, row in enumerate(rows):
         line = _dumps(row)
         file.write((f",\n{line}" if is_array and number else line if is_array else f"{line}\n").encode())
+        file.flush()  # whoever reads a pipe may wait for this row before writing more
     file.write(b"\n]\n" * is_array)
 
 
@@ -66,8 +68,10 @@ def _dumps(value: Any) -> str:
 def _records(table: "DataFrame") -> Iterator[dict[Any, Any]]:
     """Yield rows of plain values, with None for what is missing or infinite. pandas' own JSON would round numbers."""
     for start in range(0, len(table), _ROWS_AT_ONCE):
-        part = table.iloc[start : start + _ROWS_AT_ONCE].astype(object)
-        yield from part.mask(part.isna() | part.isin([float("inf"), -float("inf")]), None).to_dict("records")
+        part = table.iloc[start : start + _ROWS_AT_ONCE]
+        numbers = part.select_dtypes(["float32", "float64"])
+        part = part.assign(**numbers.where(numbers.abs() < math.inf))
+        yield from part.astype(object).mask(part.isna(), None).to_dict("records")
 
 
 def _write_excel(table: "DataFrame", file: IO[bytes]) -> None:

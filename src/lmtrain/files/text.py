@@ -31,11 +31,24 @@ def read_chunks(path: Path, encoding: str, newline: str | None = None) -> Iterat
 def read_lines(path: Path | None, encoding: str) -> Iterator[str]:
     """Yield the lines of a file, or of standard input as they come. Only a line feed ends a line."""
     if path:
-        yield from split_at("\n", read_chunks(path, encoding, newline="\n"), path)
-        return
+        return split_at("\n", read_chunks(path, encoding, newline="\n"), path)
+    return itertools.chain.from_iterable(read_waiting_lines(encoding))
+
+
+def read_waiting_lines(encoding: str) -> Iterator[list[str]]:
+    """Yield standard input as lists of the lines that have come, so that no line waits for a later one."""
+    line_ends = 0
+
+    def chunks() -> Iterator[str]:
+        nonlocal line_ends
+        for chunk in codecs.iterdecode(iter(lambda: sys.stdin.buffer.read1(CHUNK), b""), encoding):  # type: ignore[union-attr]
+            line_ends = chunk.count("\n")
+            yield chunk
+
     with _decoding_errors(None, encoding):
-        typed = io.TextIOWrapper(sys.stdin.buffer, encoding, newline="\n")
-        yield from split_at("\n", iter(lambda: typed.readline(CHUNK), ""), "The input")
+        lines = split_at("\n", chunks(), "The input")
+        for first in lines:
+            yield [first, *itertools.islice(lines, max(line_ends - 1, 0))]
 
 
 def split_at(

@@ -51,7 +51,7 @@ class TransformerConfig(TextConfig):
     transformers: str | None = None  # from `init_from`: the config of an architecture that transformers runs for us
 
     def __post_init__(self) -> None:
-        if self.transformers and self.kind == TransformerConfig.kind:
+        if self.transformers and self.kind != RecursiveConfig.kind:
             return
         super().__post_init__()
         if self.qkv_bias and self.qk_norm:

@@ -10,6 +10,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from lmtrain.errors import UserError
+from lmtrain.tasks import is_encoder_config
 from lmtrain.text.tokenizer import TextTokenizer
 
 if TYPE_CHECKING:
@@ -32,7 +33,9 @@ class ModelTokenizer(TextTokenizer):
 
     def __init__(self, definition: str, conventions: dict[str, Any]) -> None:
         self.conventions, settings = conventions, conventions["settings"]
-        self.is_byte_level = '"ByteLevel"' in json.dumps(json.loads(definition)["decoder"])
+        content = json.loads(definition)
+        self.is_byte_level = '"ByteLevel"' in json.dumps(content["decoder"])
+        self._is_wordpiece = content["model"].get("continuing_subword_prefix") == "##"
         super().__init__(definition)
         self._backend.encode_special_tokens = bool(settings.get("split_special_tokens"))
         self._backend.no_truncation()
@@ -57,6 +60,20 @@ class ModelTokenizer(TextTokenizer):
     def positions(self) -> int | None:
         config = self.conventions["config"]
         return config.get("max_position_embeddings") or config.get("n_positions")
+
+    @property
+    def encoder_positions(self) -> int:
+        """The most tokens that an encoder reads. RoBERTa's config counts two more, as its positions start at 2."""
+        return (self.positions or 512) // 4 * 4
+
+    @property
+    def mask(self) -> int:
+        if (token := self._first_of(self.names.get("mask_token", ""), "[MASK]", "<mask>")) is None:
+            raise UserError("The encoder's tokenizer has no mask token. Set mask_token in its tokenizer_config.json.")
+        return token
+
+    def _first_of(self, *names: str) -> int | None:
+        return next((token for token in map(self._backend.token_to_id, names) if token is not None), None)
 
     @property
     def template_source(self) -> str | None:
@@ -86,7 +103,9 @@ class ModelTokenizer(TextTokenizer):
         """Return the tokens at which transformers stops generating, with the tokenizer's own first."""
         own = self._backend.token_to_id(self.names.get("eos_token", ""))
         stated = [self.conventions[file].get("eos_token_id") for file in ("generation", "config")]
-        found = next((ends for ends in (*stated, own) if ends not in (None, [])), None)
+        is_encoder = is_encoder_config(self.conventions["config"])
+        separator = self._first_of(self.names.get("sep_token", ""), "[SEP]", "</s>") if is_encoder else None
+        found = next((ends for ends in (separator, *stated, own) if ends not in (None, [])), None)
         if found is None:
             raise UserError("The model names no end token. Set eos_token_id in its config.json.")
         return sorted(found if isinstance(found, list) else [found], key=lambda end: end != own)
@@ -94,6 +113,8 @@ class ModelTokenizer(TextTokenizer):
     def _spell(self, name: str) -> bytes:
         if self.is_byte_level:
             return super()._spell(name)
+        if self._is_wordpiece:
+            return (name[2:] if name.startswith("##") else f" {name}").encode()
         byte = re.fullmatch("<0x([0-9A-F]{2})>", name)  # as SentencePiece writes them
         return bytes.fromhex(byte[1]) if byte else name.replace("\u2581", " ").encode()
 

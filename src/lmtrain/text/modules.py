@@ -26,7 +26,7 @@ from lmtrain.text.networks.lora import Lora, add_adapters, is_adapter
 from lmtrain.text.networks.transformer import TextNetwork
 from lmtrain.text.scoring import TextScores
 from lmtrain.text.tokenizer import TextTokenizer
-from lmtrain.text.trained import BASELINE, TrainedTextModel, new_network
+from lmtrain.text.trained import BASELINE, TrainedTextModel, network_for
 from lmtrain.text.trained_causal import Sampling, TrainedLanguageModel
 from lmtrain.text.trained_masked import MASK, TrainedMaskedModel
 
@@ -52,7 +52,7 @@ class TextModule(TaskModule):
         seed: int = 0,
     ) -> None:
         metric = TextScores(config, tokenizer, token_counts)
-        super().__init__(new_network(config, tokenizer.size), metric, optimizer, schedule, seed)
+        super().__init__(network_for(config, tokenizer), metric, optimizer, schedule, seed)
         self.tokenizer = tokenizer
         self._head_loss = _head_loss
 

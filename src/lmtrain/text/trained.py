@@ -29,6 +29,7 @@ from lmtrain.text.examples import Batch, Examples, Masked, scoring_batch_size
 from lmtrain.text.formats import transformers_folder
 from lmtrain.text.model_tokenizer import ModelTokenizer, open_tokenizer
 from lmtrain.text.networks.borrowed import BorrowedNetwork
+from lmtrain.text.networks.encoders import BorrowedEncoder
 from lmtrain.text.networks.lora import Lora, add_adapters, merged_weights
 from lmtrain.text.networks.recursions import MixtureOfRecursions
 from lmtrain.text.networks.transformer import ClassicTransformer, MaskedTransformer, TextNetwork, Transformer
@@ -45,6 +46,15 @@ _NETWORKS: dict[type[TextConfig], Any] = {
     RecursiveConfig: MixtureOfRecursions,
     ClassicConfig: ClassicTransformer,
 }
+
+
+def network_for(config: TextConfig, vocabulary: TextTokenizer) -> TextNetwork:
+    if isinstance(config, MaskedConfig) and config.transformers:
+        assert isinstance(vocabulary, ModelTokenizer)
+        network = BorrowedEncoder(config, vocabulary.size)
+        network.tokenizer = vocabulary
+        return network
+    return new_network(config, vocabulary.size)
 
 
 def new_network(config: TextConfig, vocab_size: int) -> TextNetwork:
@@ -72,7 +82,7 @@ class TrainedTextModel(TrainedModel):
     def from_record(cls, record: dict[str, Any]) -> Self:
         config = next(config for config in _NETWORKS if config.kind == record["kind"])
         vocabulary = open_tokenizer(record["tokenizer"], record.get("conventions"))
-        return cls(new_network(build(config, record["model"]), vocabulary.size), vocabulary, record["data"])
+        return cls(network_for(build(config, record["model"]), vocabulary), vocabulary, record["data"])
 
     @classmethod
     def from_checkpoint(cls, checkpoint: dict[str, Any], path: Path) -> Self:

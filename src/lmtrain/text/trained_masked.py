@@ -1,18 +1,54 @@
 """A trained masked language model and its verbs: what `lmtrain.load` returns for one."""
 
-from typing import Any
+import logging
+from pathlib import Path
+from typing import Any, Self
 
 import torch
 
 from lmtrain.core.stored import scored_on
 from lmtrain.errors import UserError
+from lmtrain.text.config import MaskedConfig
+from lmtrain.text.embedding import Embedding
+from lmtrain.text.formats import encoder_folder, transformers_folder
+from lmtrain.text.networks.encoders import BorrowedEncoder
 from lmtrain.text.trained import BASELINE, TrainedTextModel
 
+log = logging.getLogger(__name__)
+
 MASK = "<mask>"
+_FOREIGN_CONTEXT = 256  # where sentence-transformers cuts a text for its small models
 
 
-class TrainedMaskedModel(TrainedTextModel):
-    """A masked language model. Its verbs are `fill`, `candidates` and `evaluate`."""
+class TrainedMaskedModel(Embedding, TrainedTextModel):
+    """A masked language model. Its verbs are `fill`, `candidates`, `embed` and `evaluate`."""
+
+    @classmethod
+    def check_folder(cls, folder: Path) -> None:
+        if encoder_folder.is_theirs(folder):
+            encoder_folder.read_config(folder, MaskedConfig)
+
+    @classmethod
+    def from_folder(cls, folder: Path, record: dict[str, Any]) -> Self:
+        if not encoder_folder.is_theirs(folder):
+            return super().from_folder(folder, record)
+        config, size = encoder_folder.read_config(folder, MaskedConfig)
+        network = BorrowedEncoder(config, size, folder).eval()  # first, as it checks the size
+        network.tokenizer = vocabulary = transformers_folder.read_tokenizer(folder, size)
+        data = {"context": min(vocabulary.encoder_positions - 2, _FOREIGN_CONTEXT), "mode": "packed"}
+        return cls(network, vocabulary, record.get("data") or data)
+
+    def save_network(self, folder: Path) -> None:
+        if isinstance(network := self.network, BorrowedEncoder):
+            encoder_folder.write(folder, network.model, network.tokenizer, network.tokenizer.encoder_positions)
+        else:
+            super().save_network(folder)
+
+    @property
+    def positions(self) -> int:
+        if isinstance(self.network, BorrowedEncoder):
+            return self.network.tokenizer.encoder_positions - 2  # which go to the start and the end token
+        return super().positions
 
     def fill(self, text: str) -> str:
         """Put the likeliest token in place of each `<mask>`.
@@ -45,6 +81,10 @@ class TrainedMaskedModel(TrainedTextModel):
         """
         if MASK not in text:
             raise UserError(f'The text has no {MASK}. Put one where a token is missing, as in "to be or {MASK} to be".')
+        if isinstance(self.network, BorrowedEncoder) and not self.network.has_trained_head:
+            log.warning(
+                "This encoder came without the layer that fills masks. Teach it with experiment=transformer_mlm."
+            )
         texts = [_whole_text(spelling) for spelling in self.tokenizer.token_bytes]
         words = [spelling[1:] if spelling.startswith(" ") else "" for spelling in texts]
 

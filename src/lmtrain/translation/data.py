@@ -1,22 +1,24 @@
 """The LightningDataModule for translation."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import Field
 
-from lmtrain.core.batches import TrainingBatches, evenly_spaced
+from lmtrain.core.batches import LengthBatches, TrainingBatches, evenly_spaced
 from lmtrain.core.data import TaskData
 from lmtrain.core.settings import Count, Natural
 from lmtrain.core.stored import TrainedModel
 from lmtrain.errors import UserError
 from lmtrain.translation import scoring
-from lmtrain.translation.batches import LengthBatches, TokenPairs
+from lmtrain.translation.batches import TokenPairs
+from lmtrain.translation.copying import Copier
 from lmtrain.translation.corpus.pairs import Pairs, fingerprint, sentence_hash
 from lmtrain.translation.corpus.splits import Corpus
+from lmtrain.translation.sentences import SentenceRules
 from lmtrain.translation.trained import LINES_AT_ONCE, TrainedTranslator
 from lmtrain.translation.vocabulary import Unit, Vocabularies, Vocabulary
 
@@ -42,6 +44,7 @@ class TranslationData(Corpus, TaskData):
     val_limit: Count = 500
     workers: Natural = 0
     seed: int = 0
+    copy: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         TaskData.__init__(self, self.batch_size, LINES_AT_ONCE, self.val_limit, self.workers, self.seed)
@@ -65,14 +68,27 @@ class TranslationData(Corpus, TaskData):
         if self._source:
             return self._source.vocabularies
         sides = self.pairs["train"].sources, self.pairs["train"].targets
-        return Vocabularies(*(Vocabulary.train(s, self.vocabulary, self.vocab_size, self.min_frequency) for s in sides))
+        trained = [Vocabulary.train(side, self.vocabulary, self.vocab_size, self.min_frequency) for side in sides]
+        has_placeholders = self.copy and self.vocabulary == "subwords"
+        return Vocabularies(*(map(Vocabulary.with_placeholders, trained) if has_placeholders else trained))
+
+    @cached_property
+    def copier(self) -> Copier | None:
+        """A fine-tune copies if its model does, because the placeholders are part of the vocabularies."""
+        if not self.vocabularies.source.placeholders:
+            return None
+        train = self.pairs["train"]
+        return Copier.learn(train.sources, train.targets, self._source.copier if self._source else None)
 
     @cached_property
     def tokens(self) -> TokenPairs:
         """The training pairs that are short enough."""
         train = self.pairs["train"]
         self._refuse_opposite_splits()
-        tokens = TokenPairs.encode(train.sources, train.targets, self.vocabularies)
+        sources, targets = train.sources, train.targets
+        if self.copier:
+            sources, targets = map(list, zip(*map(self.copier.hide_in_pair, sources, targets), strict=True))
+        tokens = TokenPairs.encode(sources, targets, self.vocabularies)
         if not (kept := tokens.lengths <= self.max_length).any():
             raise UserError(
                 f"Every training pair has over data.max_length={self.max_length} tokens on a side; the shortest has "
@@ -126,10 +142,15 @@ class TranslationData(Corpus, TaskData):
         }
         if self._source:
             bounds = {name: max(bound, self._source.data[name]) for name, bound in bounds.items()}
+        rules = SentenceRules.learn(self.pairs["train"].sources)
+        if self._source:
+            rules = rules.joined_with(self._source.sentence_rules)
         auto = scoring.tokenizer_for(self.pairs["train"].targets)
         return {
             **self.settings_of(Corpus),
             **bounds,
+            "sentences": asdict(rules),
+            **({"copying": asdict(self.copier)} if self.copier else {}),
             "languages": self._corpus[1],
             "bleu_tokenizer": auto if self.bleu_tokenizer == "auto" else self.bleu_tokenizer,
             "fingerprint": fingerprint(self.pairs),

@@ -1,32 +1,36 @@
 """A trained translator and its verbs: what `lmtrain.load` returns for one."""
 
 import logging
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, overload
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, overload
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lmtrain.core.batches import by_length
 from lmtrain.core.byte_level import read_definition
 from lmtrain.core.settings import Count, NonNegative, build, checked
 from lmtrain.core.stored import TrainedModel, scored_on
 from lmtrain.errors import UserError
+from lmtrain.files.paths import StrPath
 from lmtrain.files.text import check_characters
 from lmtrain.files.writing import write_text
-from lmtrain.translation.batches import Sentences, TokenPairs, by_length
+from lmtrain.translation.batches import Sentences, TokenPairs
 from lmtrain.translation.config import TranslatorConfig
+from lmtrain.translation.copying import Copier, EachPlaceholderOnce, restore, shown
 from lmtrain.translation.corpus import sources
 from lmtrain.translation.corpus.pairs import Pairs, collapse_spaces, fingerprint
 from lmtrain.translation.corpus.sides import Sides
 from lmtrain.translation.corpus.splits import Corpus
 from lmtrain.translation.network import Translator
 from lmtrain.translation.scoring import BASELINE, Scorer
-from lmtrain.translation.search import beam_search
+from lmtrain.translation.search import Decoding, Hypothesis, beam_search
+from lmtrain.translation.sentences import SentenceRules, joined
 from lmtrain.translation.vocabulary import END, Vocabularies, Vocabulary
 
 if TYPE_CHECKING:
@@ -39,11 +43,19 @@ MAX_BEAM = 256
 LINES_AT_ONCE = 2048
 _HYPOTHESES_AT_ONCE, _TOKENS_AT_ONCE = 1024, 4096
 _FILES = ("source_tokenizer.json", "target_tokenizer.json")
-_SENTENCE_END = re.compile(r"(?<=[.!?]) |(?<=[\u3002\uff01\uff1f\u0964])")
+
+Split = Literal["auto", "sentences", "lines"]
+
+
+class Part(NamedTuple):
+    """What the network reads at once."""
+
+    tokens: list[int]
+    spans: list[str]  # that its placeholders stand for
 
 
 class TrainedTranslator(TrainedModel):
-    """A translator. Its verbs are `translate`, `stream`, `attention` and `evaluate`."""
+    """A translator. Its verbs are `translate`, `stream`, `n_best`, `attention` and `evaluate`."""
 
     kind = TranslatorConfig.kind
     network: Translator
@@ -68,12 +80,22 @@ class TrainedTranslator(TrainedModel):
         for name, vocabulary in zip(_FILES, self.vocabularies, strict=True):
             write_text(folder / name, vocabulary.definition)
 
+    @cached_property
+    def copier(self) -> Copier | None:
+        return Copier(**self.data["copying"]) if "copying" in self.data else None
+
+    @cached_property
+    def sentence_rules(self) -> SentenceRules:
+        return SentenceRules(**self.data.get("sentences", {}))
+
     @overload
-    def translate(self, text: str, beam: int = ..., length_penalty: float = ...) -> str: ...  # type: ignore[overload-overlap]
+    def translate(self, text: str, beam: int = ..., length_penalty: float = ..., split: Split = ...) -> str: ...  # type: ignore[overload-overlap]
     @overload
-    def translate(self, text: Iterable[str], beam: int = ..., length_penalty: float = ...) -> list[str]: ...
     def translate(
-        self, text: str | Iterable[str], beam: int = BEAM, length_penalty: float = LENGTH_PENALTY
+        self, text: Iterable[str], beam: int = ..., length_penalty: float = ..., split: Split = ...
+    ) -> list[str]: ...
+    def translate(
+        self, text: str | Iterable[str], beam: int = BEAM, length_penalty: float = LENGTH_PENALTY, split: Split = "auto"
     ) -> str | list[str]:
         """Translate a string line by line, or each of a list of sentences.
 
@@ -81,6 +103,8 @@ class TrainedTranslator(TrainedModel):
             text: A string, or any iterable of strings.
             beam: The hypotheses kept for each sentence, up to 256. 1 is greedy.
             length_penalty: The power of the length that divides a hypothesis's log-probability. More favours longer.
+            split: `sentences` translates each sentence of a line by itself, and `lines` the line as a whole. `auto`
+                is `sentences` if the training sources were single sentences.
 
         Returns:
             A string for a string, and otherwise a list with a translation for each sentence.
@@ -88,9 +112,7 @@ class TrainedTranslator(TrainedModel):
         Example:
             >>> model.translate("Ein Hund rennt.")
         """
-        if hasattr(text, "columns") or hasattr(text, "column_names") or isinstance(text, Mapping):
-            raise UserError("translate takes a string or a list of them, not a table. Give it one column.")
-        translations = self.stream(text.split("\n") if isinstance(text, str) else text, beam, length_penalty)
+        translations = self.stream(_lines_of(text), beam, length_penalty, split=split)
         return "\n".join(translations) if isinstance(text, str) else list(translations)
 
     def stream(
@@ -99,12 +121,13 @@ class TrainedTranslator(TrainedModel):
         beam: Count = BEAM,
         length_penalty: NonNegative = LENGTH_PENALTY,
         at_once: int = LINES_AT_ONCE,
+        split: Split = "auto",
     ) -> Iterator[str]:
         """Translate lines as they are read, without holding them all in memory.
 
         Args:
             lines: Any iterable of strings.
-            beam, length_penalty: As in `translate`.
+            beam, length_penalty, split: As in `translate`.
             at_once: How many lines to read before translating them.
 
         Returns:
@@ -114,36 +137,95 @@ class TrainedTranslator(TrainedModel):
             >>> for line in model.stream(open("news.de")):
             ...     print(line)
         """
-        options = checked(self.stream, {"beam": beam, "length_penalty": length_penalty})
-        if options["beam"] > MAX_BEAM or options["length_penalty"] > 10:
+        ranked = self._ranked(lines, 1, beam, length_penalty, split, at_once)
+        return (best for ((_, best),) in ranked)
+
+    def n_best(
+        self,
+        text: str | Iterable[str],
+        count: int = BEAM,
+        beam: int = BEAM,
+        length_penalty: float = LENGTH_PENALTY,
+        split: Split = "auto",
+    ) -> list[list[tuple[str, float]]]:
+        """List the best translations of each line, with scores by which to find the doubtful lines.
+
+        Args:
+            text, length_penalty, split: As in `translate`.
+            count: The most translations of a line.
+            beam: As in `translate`, and at least `count`.
+
+        Returns:
+            For each line, its different translations and their scores, best first. A score is the mean log-probability
+            of a token, so nearer 0 is surer. That of several sentences is the mean of theirs.
+
+        Example:
+            >>> doubtful = [best for (best, score), *_ in model.n_best(lines, 3) if score < -0.8]
+        """
+        ranked = self._ranked(_lines_of(text), count, beam, length_penalty, split, LINES_AT_ONCE)
+        return [[(translation, score) for score, translation in line] for line in ranked]
+
+    def _ranked(
+        self, lines: Iterable[str], n_best: Count, beam: Count, length_penalty: NonNegative, split: Split, at_once: int
+    ) -> Iterator[list[tuple[float, str]]]:
+        options = {"n_best": n_best, "beam": beam, "length_penalty": length_penalty, "split": split}
+        n_best, beam, length_penalty, split = map(checked(self._ranked, options).__getitem__, options)
+        if (beam := max(beam, n_best)) > MAX_BEAM or length_penalty > 10:
             raise UserError(f"The beam can be at most {MAX_BEAM}, and the length penalty 10. Lower them.")
         numbered = enumerate(lines, 1)
         while block := list(islice(numbered, at_once)):
-            parts = [self._parts(line, number) for number, line in block]
-            outputs = iter(self._search([*chain.from_iterable(parts)], **options))
-            yield from (self.vocabularies.target.decode(chain(*islice(outputs, len(line)))) for line in parts)
+            parts = [self._parts(line, number, split) for number, line in block]
+            count = 2 * n_best - 1  # with some to spare, as several may spell one text
+            found = iter(self._search([*chain.from_iterable(parts)], beam, length_penalty, count))
+            for line in parts:
+                yield self._best_of(line, [*islice(found, len(line))], n_best)
 
-    def _parts(self, line: str, number: int) -> list[list[int]]:
-        """Tokenize a line. One longer than any in training is split into sentences, and those into pieces."""
+    def _best_of(self, parts: list[Part], found: list[list[Hypothesis]], count: int) -> list[tuple[float, str]]:
+        """Put a line together from its parts' hypotheses. Several ways to spell one text count once."""
+        best = {"": 0.0}
+        for part, hypotheses in zip(parts, found, strict=True):
+            texts = [(score / len(parts), self.vocabularies.target.decode(tokens)) for score, tokens in hypotheses]
+            texts = [(score, restore(text, part.spans) if part.spans else text) for score, text in texts]
+            longer = sorted((a + b, joined(start, rest)) for start, a in best.items() for b, rest in texts)
+            scores = {text: score for score, text in longer}
+            best = {text: scores[text] for text in sorted(scores, key=scores.__getitem__, reverse=True)[:count]}
+        return [(score, text) for text, score in best.items()]
+
+    def _parts(self, line: str, number: int, split: Split = "auto") -> list[Part]:
+        """Divide a line into what the network reads at once. A sentence longer than any in training goes in pieces."""
         if not isinstance(line, str):
             raise UserError(f"Line {number:,} is {line!r}, which is not text. Give strings alone.")
         vocabulary, longest = self.vocabularies.source, self.data["longest_source"]
         line = collapse_spaces(check_characters(line, f"Line {number:,}"))
-        if len((whole := vocabulary.encode([line]))[0]) <= longest:
-            return whole if line else []
-        sentences = vocabulary.encode(filter(None, map(collapse_spaces, _SENTENCE_END.split(line))))
-        pieces = (np.array_split(tokens[:-1], -(-len(tokens) // longest)) for tokens in sentences)
-        return [[*piece, END] for piece in chain.from_iterable(pieces)]
+        is_whole = split == "lines" or (split == "auto" and not self.sentence_rules.are_single)
+        is_whole = is_whole and len(vocabulary.encode([line])[0]) <= longest
+        parts = []
+        for sentence in filter(None, [line] if is_whole else self.sentence_rules.split(line)):
+            for text, spans in self.copier.hide(sentence) if self.copier else [(sentence, [])]:
+                (tokens,), marks = vocabulary.encode([text]), vocabulary.placeholders[: len(spans)]
+                for piece in np.array_split(tokens[:-1], -(-len(tokens) // longest)):
+                    own = [token for token in piece.tolist() if token in marks]
+                    renamed = dict(zip(own, marks, strict=False))  # each piece numbers its placeholders from the first
+                    piece_spans = [spans[marks.index(token)] for token in own]
+                    parts.append(Part([*(renamed.get(token, token) for token in piece.tolist()), END], piece_spans))
+        return parts
 
     @torch.no_grad()
-    def _search(self, rows: list[list[int]], beam: int, length_penalty: float) -> list[list[int]]:
-        sentences, outputs = Sentences.of(rows), dict[int, list[int]]()
+    def _search(self, parts: list[Part], beam: int, length_penalty: float, count: int = 1) -> list[list[Hypothesis]]:
+        outputs, marks = dict[int, list[Hypothesis]](), self.vocabularies.target.placeholders
+        sentences = Sentences.of([part.tokens for part in parts])
         for indices in by_length(sentences.lengths, _TOKENS_AT_ONCE, _HYPOTHESES_AT_ONCE // beam):
             source = sentences[indices].to(self.network.device)
             limits = (source.lengths * self.data["stretch"]).long() + 10
-            found = beam_search(self.network.decoding(source), limits, beam, length_penalty)
-            outputs |= zip(indices.tolist(), found, strict=True)
-        return [outputs[index] for index in range(len(rows))]
+            decoding: Decoding = self.network.decoding(source)
+            if marks:
+                owed = [[[mark < len(parts[index].spans) for mark in range(len(marks))]] for index in indices]
+                decoding = EachPlaceholderOnce(decoding, limits.new_tensor(marks), limits.new_tensor(owed).bool())
+            outputs |= zip(indices.tolist(), beam_search(decoding, limits, beam, length_penalty, count), strict=True)
+        for index, part in enumerate(parts):
+            if part.spans and not any(map(str.isalpha, text := self.vocabularies.source.decode(part.tokens))):
+                outputs[index] = [Hypothesis(0.0, self.vocabularies.target.encode([text])[0])]  # nothing to translate
+        return [outputs[index] for index in range(len(parts))]
 
     @torch.no_grad()
     def attention(self, sentence: str) -> tuple[list[str], list[str], Tensor]:
@@ -160,11 +242,14 @@ class TrainedTranslator(TrainedModel):
         """
         if not self.network.config.attention or not collapse_spaces(sentence):
             raise UserError("An attention map needs a model with attention, and a sentence. One of them is missing.")
-        rows = self._parts(sentence, 1)[:1]
-        output = [*self._search(rows, BEAM, LENGTH_PENALTY)[0], END]
-        batch = (Sentences.of(side)[np.arange(1)].to(self.network.device) for side in (rows, [output]))
-        source, target = self.vocabularies
-        return source.spell(rows[0]), target.spell(output), self.network.attention_map(*batch)[0].cpu()
+        part = self._parts(sentence, 1, "lines")[0]
+        sides = part.tokens, [*self._search([part], BEAM, LENGTH_PENALTY)[0][0].tokens, END]
+        batch = (Sentences.of([side])[np.arange(1)].to(self.network.device) for side in sides)
+        source, target = (
+            [shown(spelling, part.spans) for spelling in vocabulary.spell(side)]
+            for vocabulary, side in zip(self.vocabularies, sides, strict=True)
+        )
+        return source, target, self.network.attention_map(*batch)[0].cpu()
 
     def attention_figure(self, sentence: str) -> "Figure":
         """Draw the weights of `attention`.
@@ -198,6 +283,8 @@ class TrainedTranslator(TrainedModel):
         target_lang: str | int | None = None,
         encoding: str = "utf-8",
         beam: int = BEAM,
+        ref: StrPath | None = None,
+        split: Split = "auto",
     ) -> dict[str, Any]:
         """Score the translations against references, beside copying the source.
 
@@ -206,7 +293,8 @@ class TrainedTranslator(TrainedModel):
                 of training, or else its validation split.
             source_lang, target_lang: The sides, each as a suffix, a column, a key or a number from 1.
             encoding: The text encoding of the files.
-            beam: As in `translate`.
+            beam, split: As in `translate`.
+            ref: A file with the reference of each line of `source`, whatever the two files are called.
 
         Returns:
             `loss`, and `bleu` and `chrf` with their `baseline_`; sacrebleu's `signature`; and the `split`.
@@ -214,17 +302,20 @@ class TrainedTranslator(TrainedModel):
         Example:
             >>> model.evaluate([("Ein Hund rennt.", "A dog runs.")])["bleu"]
         """
-        if source is None:
-            split, pairs = self._held_out()
+        if ref is not None:
+            scored, pairs = "file", sources.from_two_files(source, ref, encoding)
+            self.vocabularies.warn_if_swapped(pairs)
+        elif source is None:
+            scored, pairs = self._held_out()
         else:
             source_lang, target_lang = (None if side is None else str(side) for side in (source_lang, target_lang))
             sides = Sides(source_lang, target_lang, self.data["languages"])
-            split, pairs = "file", sources.to_score(source, sides, encoding)
+            scored, pairs = "file", sources.to_score(source, sides, encoding)
             log.info(f"Scoring {pairs.origin}, {pairs.direction}; {pairs.blank:,} dropped for a blank side")
             self.vocabularies.warn_if_swapped(pairs)
         scorer, (nats, tokens) = Scorer(self.data["bleu_tokenizer"]), self.nats(pairs.sources, pairs.targets)
-        scores = scorer(pairs.sources, self.translate(pairs.sources, beam), pairs.targets)
-        about = {"signature": scorer.signature(), "beam": beam, "pairs": len(pairs), "split": split}
+        scores = scorer(pairs.sources, self.translate(pairs.sources, beam, split=split), pairs.targets)
+        about = {"signature": scorer.signature(), "beam": beam, "pairs": len(pairs), "split": scored}
         return {"loss": nats / tokens} | scores | about
 
     def _held_out(self) -> tuple[str, Pairs]:
@@ -240,3 +331,9 @@ class TrainedTranslator(TrainedModel):
             f"{metrics['chrf']:.1f} chrF, beside {metrics['baseline_bleu']:.1f} and {metrics['baseline_chrf']:.1f} "
             f"for {BASELINE}."
         )
+
+
+def _lines_of(text: str | Iterable[str]) -> Iterable[str]:
+    if hasattr(text, "columns") or hasattr(text, "column_names") or isinstance(text, Mapping):
+        raise UserError("translate takes a string or a list of them, not a table. Give it one column.")
+    return text.split("\n") if isinstance(text, str) else text

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple, Self
 from unicodedata import normalize
 
-from tokenizers import models, trainers
+from tokenizers import Tokenizer, models, trainers
 
 from lmtrain.core import byte_level
 from lmtrain.translation.corpus.pairs import Pairs, collapse_spaces
@@ -15,6 +15,7 @@ log = logging.getLogger(__name__)
 
 Unit = Literal["subwords", "words"]
 END = 0  # it also starts a target, and pads
+PLACEHOLDERS = "".join(map(chr, range(0xE000, 0xE008)))  # of private use, for the spans that are copied
 _UNKNOWN = "Ġ<unk>"  # with its space in front, as bytes spell it
 _TRAINING_CHARACTERS = 10_000_000  # bounds the time and memory of learning subwords
 
@@ -24,6 +25,12 @@ class Vocabulary(byte_level.StoredTokenizer):
         super().__init__(definition)
         self.size: int = self._backend.get_vocab_size()
         self.unknown: int | None = self._backend.token_to_id(_UNKNOWN)
+        self.placeholders: list[int] = [token for token in map(self._backend.token_to_id, PLACEHOLDERS) if token]
+
+    def with_placeholders(self) -> Self:
+        backend = Tokenizer.from_str(self.definition)
+        backend.add_tokens([*PLACEHOLDERS])
+        return type(self)(backend.to_str())
 
     @classmethod
     def train(cls, sentences: Sequence[str], unit: Unit, size: int, min_frequency: int) -> Self:

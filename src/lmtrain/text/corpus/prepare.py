@@ -4,7 +4,7 @@ import hashlib
 import itertools
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,7 +16,7 @@ from pydantic import Field
 from lmtrain.core.settings import Count, Natural, Positive, ShareBelowOne
 from lmtrain.errors import UserError
 from lmtrain.files.digests import digest, file_digest
-from lmtrain.files.splits import SPLITS, CorpusLocation, pick
+from lmtrain.files.splits import SPLITS, CorpusLocation
 from lmtrain.files.text import split_at
 from lmtrain.files.writing import write_text
 from lmtrain.text import tokenizer
@@ -79,7 +79,6 @@ class Corpus(CorpusLocation):
             log.warning(f"data.filter is for data.mode=lines, and does nothing to data.mode={self.mode}.")
         if given is None and self.tokenizer != "bpe":
             given = TextTokenizer.named(self.tokenizer, self.words)
-        self.check_hub_settings()
         found = self.sources()
         digests = {split: source.digest() for split, source in found.items()}
         for split in found.keys() - {"train"}:
@@ -108,36 +107,45 @@ class Corpus(CorpusLocation):
         return PreparedCorpus(folder, stored, splits, {split: source.name for split, source in found.items()}, **notes)
 
     def sources(self) -> dict[str, Source]:
-        held_out = {
-            split: pick(sources.from_path(path, self.text_column, self.encoding), split, path)
-            for split, path in self.held_out_paths.items()
-        }
-        if self.path:
-            taken = [file for source in held_out.values() for file in source.files]
-            parts = sources.from_path(self.path, self.text_column, self.encoding, without=taken)
-            return parts | {"train": pick(parts, "train", self.path)} | held_out
-        if self.hub:
-            return sources.from_hub(self.hub, self.subset, self.split, self.text_column) | held_out
-        return {"train": sources.from_texts(sample.CREDIT, sample.python_documentation())} | held_out
+        found = sources.sources_at(self, self.text_column, self.encoding)
+        if "train" in found:
+            return found
+        return {"train": sources.from_texts(sample.CREDIT, sample.python_documentation())} | found
 
     def _build(self, folder: Path, found: dict[str, Source], given: TextTokenizer | None) -> dict[str, Any]:
         dropped: Counter[str] = Counter()
         with ExitStack() as scratch:
-            spools, seen = dict[str, Spool](), set[str]()
-            for split in filter(found.__contains__, SPLITS):
-                documents = documents_of(found[split], self.mode, self.filter, seen, dropped)
-                spools[split] = Spool.write(scratch.enter_context(TemporaryFile(dir=folder)), documents)
-                self._refuse_empty(len(spools[split]), found[split].name, dropped)
-            spools = self._hold_out(spools)
+            seen = set[str]()
+
+            def spool(documents: Iterable[Document]) -> Spool:
+                return Spool.write(scratch.enter_context(TemporaryFile(dir=folder)), documents)
+
+            def read(source: Source) -> Spool:
+                whole = spool(documents_of(source, self.mode, self.filter, seen, dropped))
+                self._refuse_empty(len(whole), source.name, dropped)
+                return whole
+
+            corpora = [read(source) for source in found["train"].parts or [found["train"]]]
+            named = {split: read(found[split]) for split in SPLITS[1:] if split in found}
+            divided = [self._hold_out({"train": corpus} | named) for corpus in corpora]
+            spools = divided[0]
+            if len(divided) > 1:  # each corpus gives its own share of the held-out text, before any of it is repeated
+                repeats = self.repeats([parts["train"].size for parts in divided])
+                for split in spools.keys() - named.keys():
+                    times = repeats if split == "train" else [1.0] * len(divided)
+                    copies = [parts[split].repeated(count) for parts, count in zip(divided, times, strict=True)]
+                    spools[split] = spool(itertools.chain.from_iterable(copies))
             chosen = given or self._train_tokenizer(spools["train"])
             files = {}
-            for split, spool in spools.items():
-                files[split] = write_tokens(folder / f"{split}.bin", spool, chosen, self._token_rules(split, dropped))
+            for split, text in spools.items():
+                files[split] = write_tokens(folder / f"{split}.bin", text, chosen, self._token_rules(split, dropped))
                 self._refuse_empty(len(files[split]), f"the {split} split", dropped)
         content = "".join(split + file_digest(file.path) for split, file in files.items())
         return _finish(folder, chosen, files, content, dropped)
 
     def _build_chats(self, folder: Path, found: dict[str, Source], given: TextTokenizer | None) -> dict[str, Any]:
+        if self.weights:
+            raise UserError("data.weights does not apply to chats. Leave it out, or list a file several times.")
         ratios = {"test": self.test_ratio} if self.test_ratio else {}
         ratios = {split: ratio for split, ratio in (ratios | {"val": self.val_ratio}).items() if split not in found}
         if next(found["train"].records(), None) is None:

@@ -4,7 +4,7 @@ import hashlib
 import logging
 import os
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -17,7 +17,7 @@ from lmtrain.files.digests import file_digest
 from lmtrain.files.json_rows import numbered
 from lmtrain.files.paths import StrPath, find_files, suffix_of, user_path
 from lmtrain.files.records import SIDE_FILES, dataset_records
-from lmtrain.files.splits import by_split, not_held_out
+from lmtrain.files.splits import SPLITS, CorpusLocation, by_split, not_held_out, pick
 from lmtrain.text.chat.conversations import is_chat
 from lmtrain.text.corpus import readers
 from lmtrain.text.corpus.fields import alike_columns, find_column
@@ -33,6 +33,7 @@ class Source:
     digest: Callable[[], str]  # of the content, as a file's size and time can stay the same when it changes
     records: Callable[[], Iterator[tuple[str, Any]]]  # each with all its fields, after the words that locate it
     files: Collection[Path] = ()
+    parts: Sequence["Source"] = ()  # the corpora that it mixes, if there are several
 
     def holds_chats(self, column: str) -> bool:
         """Whether its first record is a conversation. One that has the column of text as well counts as text."""
@@ -68,8 +69,42 @@ def from_hub(name: str, subset: str | None, split: str | None, column: str) -> d
     return _from_dataset(datasets.from_hub(name, subset, split), column, lambda part: part._fingerprint)
 
 
-def source_of(source: Any, encoding: str, column: str) -> Source:
-    """Return what a verb is given: a path, a string of several lines, a table, or a list of texts or conversations."""
+def sources_at(location: CorpusLocation, column: str, encoding: str) -> dict[str, Source]:
+    """Return the splits that the settings name. Without a path or a hub name, there is no `train`."""
+    location.check_hub_settings()
+    held_out = {
+        split: pick(from_path(path, column, encoding), split, path) for split, path in location.held_out_paths.items()
+    }
+    if location.hub and not location.path:
+        return from_hub(location.hub, location.subset, location.split, column) | held_out
+    taken, corpora = [file for source in held_out.values() for file in source.files], []
+    for path in location.paths:
+        parts = from_path(path, column, encoding, without=taken)
+        corpora.append(parts | {"train": pick(parts, "train", path)})
+    mixed = {split: [parts[split] for parts in corpora if split in parts] for split in SPLITS}
+    return {split: _joined(parts) for split, parts in mixed.items() if parts} | held_out
+
+
+def _joined(parts: list[Source]) -> Source:
+    if len(parts) == 1:
+        return parts[0]
+    return Source(
+        name=" + ".join(part.name for part in parts),
+        documents=lambda: (document for part in parts for document in part.documents()),
+        digest=lambda: _digest(" ".join(part.digest() for part in parts)),
+        records=lambda: (record for part in parts for record in part.records()),
+        files=[file for part in parts for file in part.files],
+        parts=parts,
+    )
+
+
+def source_of(
+    source: Any, encoding: str, column: str, keeps_blanks: bool = False, keeps_records: bool = False
+) -> Source:
+    """Return what a verb is given: a path, a string of several lines, a table, or a list of texts or conversations.
+
+    A table in memory gives its column of text without the missing cells, unless those or its other columns are kept.
+    """
     longest_name = max(map(len, os.fsencode(source).split(b"/"))) if isinstance(source, str) else 0
     if isinstance(source, str) and ("\n" in source or longest_name > 255):  # so it cannot be a path
         return from_texts("the string", [source])
@@ -82,12 +117,19 @@ def source_of(source: Any, encoding: str, column: str) -> Source:
     columns = (
         source if isinstance(source, Mapping) else getattr(source, "columns", getattr(source, "column_names", None))
     )
-    if columns is not None and is_chat(columns) and not alike_columns(map(str, columns), column):
-        rows = zip(*(source[name] for name in columns), strict=True)
-        return from_texts("the table", [dict(zip(columns, row, strict=True)) for row in rows])
+    if columns is not None and (keeps_records or (is_chat(columns) and not alike_columns(map(str, columns), column))):
+        rows = zip(*(_cells(source[name]) for name in columns), strict=True)
+        return from_texts("the table", [dict(zip(map(str, columns), row, strict=True)) for row in rows])
     if columns is not None:  # a dict, a DataFrame or a Dataset
         source = source[find_column(map(str, columns), column, "The table")]
-    return from_texts("the texts", list(source.dropna() if hasattr(source, "dropna") else source))
+    return from_texts(
+        "the texts", _cells(source.dropna() if hasattr(source, "dropna") and not keeps_blanks else source)
+    )
+
+
+def _cells(column: Any) -> list[Any]:
+    """List a column's cells, with None for those that pandas calls missing."""
+    return list(column.astype(object).where(column.notna(), None) if hasattr(column, "notna") else column)
 
 
 def text_files(path: StrPath) -> list[Path]:

@@ -54,6 +54,14 @@ class Spool:
                 start += len(piece)
                 yield piece.decode(), start == end
 
+    def repeated(self, times: float) -> Iterator[Document]:
+        """Yield the documents so many times. A fraction takes that share of the bytes, from the start."""
+        whole, fraction = divmod(times, 1)
+        rest = [self.cut_off(self.size * (1 - fraction), whole_documents=len(self) > 1)[0]] if fraction > 0.01 else []
+        for copy in [self] * int(whole) + rest:
+            for document in range(len(copy)):
+                yield (text for text, _ in replace(copy, bounds=copy.bounds[document : document + 2]).pieces())
+
     def sample(self, size: float, min_chars: int) -> Iterator[str]:
         """Yield about `size` bytes, spread over the documents of more than `min_chars` characters."""
         share, credit, starts_document = min(1, size / self.size), 0.0, True

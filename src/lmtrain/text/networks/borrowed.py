@@ -17,15 +17,13 @@ from lmtrain.errors import UserError, as_user_error
 from lmtrain.text.config import TransformerConfig
 from lmtrain.text.networks.transformer import Hidden, TextNetwork, real_part
 
-_MOST_LAYERS = 10_000  # transformers makes lists of this length before any weight
+_MOST = 10_000  # transformers makes lists of this length before any weight
 
 
 def causal_class(settings: dict[str, Any]) -> tuple[Any, Any]:
     """Return transformers' class and config for a `config.json`, or refuse a model that is no causal one of its own."""
     name = settings["model_type"]
-    with as_user_error(f"A {name} model needs transformers", "Run pip install 'lmtrain[transformers]'.", ImportError):
-        import transformers
-
+    transformers = _library(name)
     known = transformers.CONFIG_MAPPING
     kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(known[name], None) if name in known else None
     if kind is None or kind.__name__ not in (settings.get("architectures") or [kind.__name__]):
@@ -33,17 +31,24 @@ def causal_class(settings: dict[str, Any]) -> tuple[Any, Any]:
             f"It holds a {name} model that is not one of transformers' own causal language models, and a model's own "
             "code is never run. Name one such as HuggingFaceTB/SmolLM2-135M-Instruct or gpt2."
         )
-    if any(
-        re.search("layers?$", key) and isinstance(value, int) and value > _MOST_LAYERS
-        for key, value in flatten(settings).items()
-    ):
-        raise UserError(
-            f"Its config asks for over {_MOST_LAYERS:,} layers. Use weights and a config that belong together."
-        )
+    return kind, their_config(settings)
+
+
+def their_config(settings: dict[str, Any]) -> Any:
+    name, counts = settings["model_type"], flatten(settings).items()
+    if any(re.search("(layers?|labels)$", key) and isinstance(count, int) and count > _MOST for key, count in counts):
+        raise UserError(f"Its config asks for over {_MOST:,} layers or labels. Use the config of its weights.")
     # These settings could name kernels to download, or classes to import.
     safe = {key: value for key, value in settings.items() if key[0] != "_" and not key.endswith(("_map", "ntation"))}
+    known = _library(name).CONFIG_MAPPING
     with as_user_error(f"Transformers refuses the config of this {name} model", "Download it again."):
-        return kind, known[name].from_dict(safe | {"dtype": "float32", "torch_dtype": None})
+        return known[name].from_dict(safe | {"dtype": "float32", "torch_dtype": None})
+
+
+def _library(name: str) -> Any:
+    with as_user_error(f"A {name} model needs transformers", "Run pip install 'lmtrain[transformers]'.", ImportError):
+        import transformers
+    return transformers
 
 
 class Pasts:

@@ -3,7 +3,7 @@
 import hashlib
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -41,6 +41,21 @@ class Pairs:
                 self.targets.append(target)
             else:
                 self.blank += 1
+
+    def without(self, hashes: set[bytes]) -> "Pairs":
+        kept = [index for index, source in enumerate(self.sources) if sentence_hash(source) not in hashes]
+        return Pairs(self.origin, self.direction, *self[kept], self.blank)
+
+
+def mixed(parts: Sequence[Pairs], repeats: Sequence[float] = ()) -> Pairs:
+    """Join the parts, each repeated so many times. For a fraction of a time, pairs are taken evenly."""
+    whole = Pairs(" + ".join(filter(None, (part.origin for part in parts))), parts[0].direction)
+    for part, times in zip(parts, repeats or [1] * len(parts), strict=True):
+        sources, targets = part[(np.arange(round(len(part) * times)) / times).astype(int).clip(max=len(part) - 1)]
+        whole.sources += sources
+        whole.targets += targets
+        whole.blank += part.blank
+    return whole
 
 
 def fingerprint(splits: dict[str, Pairs]) -> str:

@@ -50,6 +50,14 @@ def from_rows(records: Records, name: str, sides: Sides) -> Pairs:
     return _join([(name, from_records(records, sides))])
 
 
+def from_two_files(source: Any, reference: StrPath, encoding: str) -> Pairs:
+    """Read pairs from a file of sources and a file of their references, whatever the two are called."""
+    if not isinstance(source, str | os.PathLike):
+        raise UserError("A file of references needs a file of sources, as in: evaluate MODEL news.de --ref news.en")
+    files = {"source": user_path(source), "reference": user_path(reference)}
+    return _join([(f"{source} and {reference}", read_aligned(files, "", Sides(*files), encoding))])
+
+
 def to_score(source: Any, sides: Sides, encoding: str) -> Pairs:
     """Read pairs from a path, a table or a list. Of several splits, take the test split, or else validation."""
     if isinstance(source, str | os.PathLike):

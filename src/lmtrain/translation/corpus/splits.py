@@ -11,7 +11,7 @@ from lmtrain.files.paths import user_path
 from lmtrain.files.splits import SPLITS, CorpusLocation, pick
 from lmtrain.translation.corpus import sample, sources
 from lmtrain.translation.corpus.file_names import files_of
-from lmtrain.translation.corpus.pairs import Pairs, hold_out, sentence_hash
+from lmtrain.translation.corpus.pairs import Pairs, hold_out, mixed, sentence_hash
 from lmtrain.translation.corpus.sides import Sides
 
 
@@ -32,29 +32,42 @@ class Corpus(CorpusLocation):
         `languages` are those to prefer, such as a trained model's.
         """
         sides = Sides(self.source_lang, self.target_lang, languages)
-        splits = self._main(sides)
-        for split, path in self.held_out_paths.items():
-            splits[split] = pick(sources.from_path(path, sides, self.encoding), split, path)
-        splits |= self._missing_splits(splits)
+        self.check_hub_settings()
+        corpora = [self._main(path, sides) for path in self.paths or [""]]
+        given = {
+            split: pick(sources.from_path(path, sides, self.encoding), split, path)
+            for split, path in self.held_out_paths.items()
+        }
+        corpora = [own | given | self._missing_splits(own | given, len(corpora)) for own in corpora]
+        splits = corpora[0] if len(corpora) == 1 else self._mixed(corpora, given)
         return {split: splits[split] for split in SPLITS if split in splits}, list(sides.known_names)
 
-    def _main(self, sides: Sides) -> dict[str, Pairs]:
-        self.check_hub_settings()
-        if self.path:
-            paths = map(user_path, self.held_out_paths.values())
-            taken = [file for path in paths if not datasets.is_saved(path) for file in files_of(path, sides)]
-            parts = sources.from_path(self.path, sides, self.encoding, without=taken)
-            return parts | {"train": pick(parts, "train", self.path)}
+    def _mixed(self, corpora: list[dict[str, Pairs]], given: dict[str, Pairs]) -> dict[str, Pairs]:
+        """Join the corpora's splits. No corpus trains on a source that another holds out."""
+        found = {split: [corpus[split] for corpus in corpora if split in corpus] for split in ("val", "test")}
+        held_out = {split: mixed(parts) for split, parts in found.items() if parts} | given
+        taken = {sentence_hash(source) for part in held_out.values() for source in part.sources}
+        trains = [corpus["train"].without(taken) for corpus in corpora]
+        if empty := [train.origin for train in trains if not len(train)]:
+            raise UserError(f"Every source of {empty[0]} is held out as well, so it has nothing to train on.")
+        return held_out | {"train": mixed(trains, self.repeats([*map(len, trains)]))}
+
+    def _main(self, path: str, sides: Sides) -> dict[str, Pairs]:
+        if path:
+            others = map(user_path, self.held_out_paths.values())
+            taken = [file for other in others if not datasets.is_saved(other) for file in files_of(other, sides)]
+            parts = sources.from_path(path, sides, self.encoding, without=taken)
+            return parts | {"train": pick(parts, "train", path)}
         if self.hub:
             return sources.from_dataset(datasets.from_hub(self.hub, self.subset, self.split), sides)
         return {"train": sources.from_rows(numbered(sample.dates_in_words(), "the sample"), sample.NAME, sides)}
 
-    def _missing_splits(self, splits: dict[str, Pairs]) -> dict[str, Pairs]:
+    def _missing_splits(self, splits: dict[str, Pairs], corpora: int) -> dict[str, Pairs]:
         train, ratios = splits["train"], {"val": self.val_ratio, "test": self.test_ratio}
         if "val" not in splits and not self.val_ratio:
             raise UserError("data.val_ratio=0 leaves no validation pairs. Raise it, or set data.val_path.")
         sizes = {
-            split: min(max(1, round(ratio * len(train))), self.held_out_pairs)
+            split: min(max(1, round(ratio * len(train))), max(1, self.held_out_pairs // corpora))
             for split, ratio in ratios.items()
             if ratio and split not in splits
         }

@@ -1,0 +1,171 @@
+"""The LightningModule that trains a classifier. Shapes: B batch, N texts, C classes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torchmetrics import Metric
+from torchmetrics.utilities import dim_zero_cat
+
+from lmtrain.core.batches import evenly_spaced
+from lmtrain.core.module import Pictures, TaskModule
+from lmtrain.core.optim import OptimizerFactory
+from lmtrain.core.schedules import ScheduleFactory
+from lmtrain.core.stored import TrainedModel
+from lmtrain.text.classifier import scoring
+from lmtrain.text.classifier.config import ClassifierConfig
+from lmtrain.text.classifier.data import Batch, LabelledData
+from lmtrain.text.classifier.fitting import fit_last_layer, fit_temperature
+from lmtrain.text.classifier.networks import Classifier, new_classifier, take_encoder
+from lmtrain.text.classifier.rival import BASELINE
+from lmtrain.text.classifier.trained import TrainedClassifier
+from lmtrain.text.embedding import in_batches
+from lmtrain.text.tokenizer import TextTokenizer
+
+_PROBE_TEXTS = 3000
+
+
+class ClassifierScores(Metric):
+    """The loss and the scores of `scoring`. F1 is not a mean, so the ranks pool a row of numbers for each text."""
+
+    full_state_update = False
+    rows: list[Tensor]
+    majority: int | None = None
+    calibrates = False  # whether to fit a temperature first, or the most confident checkpoint would seem the best
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.add_state("rows", [], "cat")
+
+    def update(self, logits_BC: Tensor, labels_B: Tensor, rival_B: Tensor) -> None:
+        self.rows.append(torch.column_stack([logits_BC, labels_B, rival_B]))
+
+    def compute(self) -> dict[str, Tensor]:
+        rows = dim_zero_cat(self.rows).cpu()
+        logits_NC, labels_N, rival_N = rows[:, :-2], rows[:, -2].long(), rows[:, -1].long().numpy()
+        if self.calibrates:
+            logits_NC = logits_NC / fit_temperature(logits_NC, labels_N)
+        truth_N, probability_N, guess_N = (part.numpy() for part in (labels_N, *logits_NC.softmax(1).max(1)))
+        found = scoring.scores(
+            truth_N, guess_N, np.nan_to_num(probability_N), self.majority, rival_N if rival_N[0] >= 0 else None
+        )
+        details = {"truth": truth_N, "guess": guess_N}
+        loss = {"loss": F.cross_entropy(logits_NC, labels_N)}
+        return loss | {name: torch.tensor(value) for name, value in (found | details).items()}
+
+
+class ClassifierModule(TaskModule):
+    """Trains a classifier on `LabelledData`, whose `for_module` gives `tokenizer` and `labels`."""
+
+    headline = "accuracy"
+    headline_rises = True
+    baseline = BASELINE
+    network: Classifier
+    metric: ClassifierScores
+    data: LabelledData
+
+    def __init__(
+        self,
+        config: ClassifierConfig,
+        optimizer: OptimizerFactory,
+        schedule: ScheduleFactory,
+        tokenizer: TextTokenizer,
+        labels: list[str],
+        seed: int = 0,
+    ) -> None:
+        super().__init__(new_classifier(config, tokenizer, labels), ClassifierScores(), optimizer, schedule, seed)
+        self.tokenizer, self.labels, self.temperature, self._needs_last_layer = tokenizer, labels, 1.0, False
+        self.light_best = bool(config.transformers)
+
+    def start_from(self, source: TrainedModel) -> None:
+        take_encoder(self.network, source.network)
+        self._needs_last_layer = source.data.get("labels") != self.labels
+        if not self._needs_last_layer:
+            self.network.last_layer.load_state_dict(source.network.last_layer.state_dict())
+
+    def on_fit_start(self) -> None:
+        if not self._needs_last_layer or self.trainer.ckpt_path:
+            return
+        train, layer = self.data.splits["train"], self.network.last_layer
+        chosen = np.argsort(train.labels, kind="stable")[evenly_spaced(len(train), _PROBE_TEXTS)]
+        inputs: list[Tensor] = []
+        with self.as_loaded(), layer.register_forward_pre_hook(lambda _, given: inputs.append(given[0])):
+            rows = [train.rows[index] for index in chosen]
+            features_ND = in_batches(lambda *batch: (self.network(*batch), inputs.pop())[1], rows, self.device)
+        fit_last_layer(layer, features_ND, torch.from_numpy(train.labels[chosen]), self.network.config.label_smoothing)
+        layer.load_state_dict(
+            self.trainer.strategy.broadcast({name: one.cpu() for name, one in layer.state_dict().items()})
+        )
+
+    def losses(self, batch: Batch) -> dict[str, Tensor]:
+        config, tokens_BT = self.network.config, batch.tokens
+        is_masked_BT = torch.rand(tokens_BT.shape, device=self.device) < config.mask_ratio
+        is_masked_BT[:, : len(self.tokenizer.start)] = False
+        tokens_BT = tokens_BT.masked_fill(is_masked_BT & (tokens_BT != self.tokenizer.end), self.network.mask_token)
+        logits_BC = self.network(tokens_BT, batch.lengths)
+        return {"loss": F.cross_entropy(logits_BC, batch.labels, label_smoothing=config.label_smoothing)}
+
+    def score(self, batch: Batch) -> None:
+        rival_B = torch.full_like(batch.labels, -1)
+        self.metric.calibrates = self.trainer.state.fn == "fit"
+        if self.trainer.state.fn != "fit":  # fitting the rival takes seconds, and its score never changes
+            part = self.data.corpus["test" if self.trainer.testing else "val"][batch.places.tolist()]
+            rival_B = rival_B.new_tensor(self.data.numbers_of(self.data.rival(part.texts)))
+        self.metric.majority = self.labels.index(self.data.record()["majority"])
+        self.metric.update(self.network(batch.tokens, batch.lengths) / self.temperature, batch.labels, rival_B)
+
+    def has_steady_shapes(self, data: LabelledData) -> bool:
+        return False
+
+    def finish(self, stop_if_asked: Callable[[], None]) -> None:
+        val = self.data.splits["val"]
+        self.temperature = fit_temperature(
+            in_batches(self.network, val.rows, self.device), torch.from_numpy(val.labels)
+        )
+
+    def trained_model(self) -> TrainedClassifier:
+        return TrainedClassifier(self.network, self.tokenizer, self.data.record() | {"temperature": self.temperature})
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        checkpoint["tokenizer"] = self.tokenizer.definition
+
+    def pictures(self) -> Pictures:
+        from lmtrain.text.classifier.pictures import confusion_figure  # matplotlib is slow to import
+
+        return {
+            "confusion": confusion_figure(self.details["truth"].numpy(), self.details["guess"].numpy(), self.labels)
+        }
+
+    def samples(self) -> dict[str, str]:
+        val = self.data.corpus["val"]
+        shown = val[evenly_spaced(len(val), 8)]
+        rows = zip(shown.labels, self.trained_model().classify(shown.texts).itertuples(), strict=True)
+        return {
+            "labels": "\n".join(
+                f"{row.label} ({row.probability:.0%}), truly {true}: {str(row.text)[:200]}" for true, row in rows
+            )
+        }
+
+    def notes(self) -> dict[str, Any]:
+        split = next(iter(self.scores)).partition("/")[0]  # the one that was scored last
+        scores = {name.partition("/")[2]: score for name, score in self.scores.items()}
+        where = "On the test split" if split == "test" else "On the validation split"
+        table = scoring.class_table(self.details["truth"].numpy(), self.details["guess"].numpy(), self.labels)
+        return {"remark": f"{where}: {scoring.verdict(scores)}", "by_class": table}
+
+    def next_verb(self, run_dir: str, data: LabelledData) -> list[str]:
+        path = data.test_path or data.path
+        return ["classify", run_dir, path, "-o", "labels.csv"] if isinstance(path, str) else ["evaluate", run_dir]
+
+
+def suited_defaults(values: Any, source: TrainedModel | None) -> dict[str, Any]:
+    """Return the defaults that suit a pretrained encoder, by dotted name. A wider one needs a lower rate."""
+    if source is None or not (config := source.network.config).transformers:
+        return {}
+    rate = min(1.5e-4, 1.5e-4 * (384 / config.width) ** 2)
+    defaults = {"optim.lr": rate, "model.dropout": 0.0, "model.mask_ratio": 0.05, "trainer.max_steps": 1000}
+    return defaults | {"epoch_limit": 10, "eval_every": 100, "checkpoint_every": 200}

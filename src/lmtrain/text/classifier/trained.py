@@ -1,0 +1,217 @@
+"""A trained classifier and its verbs: what `lmtrain.load` returns for one."""
+
+import copy
+import logging
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lmtrain.core.byte_level import read_definition
+from lmtrain.core.settings import build
+from lmtrain.core.stored import TrainedModel, scored_on
+from lmtrain.errors import UserError, brief
+from lmtrain.files.writing import read_json, write_text
+from lmtrain.text import tokenizer
+from lmtrain.text.classifier import scoring
+from lmtrain.text.classifier.config import ClassifierConfig
+from lmtrain.text.classifier.corpus import Labelled, LabelledCorpus, fingerprint, label_key, read_labelled, text_key
+from lmtrain.text.classifier.networks import BorrowedClassifier, Classifier, new_classifier
+from lmtrain.text.classifier.rival import TfIdf
+from lmtrain.text.corpus.sources import source_of
+from lmtrain.text.embedding import Embedding, in_batches
+from lmtrain.text.formats import encoder_folder, transformers_folder
+from lmtrain.text.model_tokenizer import ModelTokenizer, open_tokenizer
+from lmtrain.text.tokenizer import TextTokenizer
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+log = logging.getLogger(__name__)
+
+
+class TrainedClassifier(Embedding, TrainedModel):
+    """A classifier of texts. Its verbs are `classify`, `probabilities`, `embed` and `evaluate`.
+
+    Attributes:
+        labels: The labels that it can give, in the order of the network's outputs.
+    """
+
+    kind = ClassifierConfig.kind
+    network: Classifier
+
+    def __init__(self, network: Classifier, tokenizer: TextTokenizer, data: dict[str, Any]) -> None:
+        super().__init__(network, data)
+        self.tokenizer = tokenizer
+        self.context: int = data["context"]
+        self.labels: list[str] = data["labels"]
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> Self:
+        vocabulary, data = open_tokenizer(record["tokenizer"], record.get("conventions")), record["data"]
+        return cls(
+            new_classifier(build(ClassifierConfig, record["model"]), vocabulary, data["labels"]), vocabulary, data
+        )
+
+    @classmethod
+    def check_folder(cls, folder: Path) -> None:
+        if encoder_folder.is_theirs(folder):
+            encoder_folder.read_config(folder, ClassifierConfig)
+
+    @classmethod
+    def from_folder(cls, folder: Path, record: dict[str, Any]) -> Self:
+        if not encoder_folder.is_theirs(folder):
+            return super().from_folder(folder, record | {"tokenizer": read_definition(folder / tokenizer.FILE)})
+        (config, size), settings = (
+            encoder_folder.read_config(folder, ClassifierConfig),
+            read_json(folder / "config.json"),
+        )
+        names = settings.get("id2label") or {"0": "LABEL_0", "1": "LABEL_1"}
+        if len(names) < 2 or settings.get("problem_type") not in (None, "single_label_classification"):
+            raise UserError(f"{folder} gives a text a score, or several labels. Name a model that gives it one label.")
+        labels = [str(names.get(str(number))) for number in range(len(names))]
+        network = BorrowedClassifier(config, 0, labels, folder).eval()
+        vocabulary = transformers_folder.read_tokenizer(folder, size)
+        network.mask_token = vocabulary.mask
+        data = record.get("data") or {"context": vocabulary.encoder_positions}
+        return cls(network, vocabulary, data | {"labels": labels, "temperature": 1.0})  # the weights hold it
+
+    def save_network(self, folder: Path) -> None:
+        if not isinstance(self.network, BorrowedClassifier):
+            super().save_network(folder)
+            write_text(folder / tokenizer.FILE, self.tokenizer.definition)
+            return
+        assert isinstance(self.tokenizer, ModelTokenizer)
+        layer = self.network.last_layer
+        unscaled = copy.deepcopy(layer.state_dict())
+        try:  # so that other tools give the calibrated probabilities too
+            layer.load_state_dict(
+                {name: weight / self.data.get("temperature", 1.0) for name, weight in unscaled.items()}
+            )
+            encoder_folder.write(folder, self.network.model, self.tokenizer, self.context)
+        finally:
+            layer.load_state_dict(unscaled)
+
+    def record(self) -> dict[str, Any]:
+        return super().record() | ({"conventions": self.tokenizer.conventions} if self.tokenizer.conventions else {})
+
+    @property
+    def is_pretrained(self) -> bool:
+        return self.is_foreign or self.data["pretrained"]
+
+    @property
+    def positions(self) -> int:
+        return self.tokenizer.encoder_positions if isinstance(self.tokenizer, ModelTokenizer) else self.context
+
+    def classify(self, source: Any, encoding: str = "utf-8", text_column: str | None = None) -> "DataFrame":
+        """Give each text its likeliest label.
+
+        Args:
+            source: A path, a list of texts, a DataFrame or a Dataset. A text file has a text on each line.
+            encoding: The text encoding of the files.
+            text_column: The column of a table that holds the text. By default, as in training.
+
+        Returns:
+            A table of `text`, `label` and its calibrated `probability`, with a row for each row of the source.
+
+        Example:
+            >>> model.classify(["Where is my card?"])["label"]
+        """
+        import pandas as pd  # slow to import
+
+        texts = self.texts_in(source, encoding, text_column)
+        probability_N, guess_N = self._logits(texts).softmax(1).max(1)
+        labels = [self.labels[guess] for guess in guess_N.tolist()]
+        table = pd.DataFrame({"text": texts, "label": labels, "probability": probability_N.numpy()})
+        return table.set_axis(source.index) if isinstance(source, pd.DataFrame | pd.Series) else table
+
+    def probabilities(self, source: Any, encoding: str = "utf-8", text_column: str | None = None) -> np.ndarray:
+        """Give each text a calibrated probability for every label.
+
+        Args:
+            source, encoding, text_column: As in `classify`.
+
+        Returns:
+            An array with a row for each text, and a column for each of `labels`.
+
+        Example:
+            >>> dict(zip(model.labels, model.probabilities(["Where is my card?"])[0]))
+        """
+        return self._logits(self.texts_in(source, encoding, text_column)).softmax(1).numpy()
+
+    def evaluate(
+        self,
+        source: Any = None,
+        encoding: str = "utf-8",
+        text_column: str | None = None,
+        label_column: str | None = None,
+    ) -> dict[str, Any]:
+        """Score the labels, beside the commonest label and TF-IDF, which is fitted again to the training split.
+
+        Args:
+            source: A path, a DataFrame, a Dataset or a list of records. By default, the test split of training, or
+                else its validation split.
+            encoding: The text encoding of the files.
+            text_column, label_column: The columns of a table. By default, as in training.
+
+        Returns:
+            `accuracy` and `macro_f1`, each with its `majority_` and `baseline_`; the 95% `margin` of the difference in
+            accuracy from the baseline; `calibration_error`; `by_class`; the number of `texts`; and the `split`.
+
+        Example:
+            >>> model.evaluate("labelled.csv")["accuracy"]
+        """
+        if source is None:
+            splits = self._training_data()
+            split = "test" if "test" in splits else "val"
+            return self._score(splits[split], splits["train"]) | {"split": split}
+        column = text_column or self.data.get("text_column", "text")
+        found = source_of(source, encoding, column, keeps_records=True)
+        labelled = read_labelled(found, column, label_column or self.data.get("label_column"))
+        try:
+            train = self._training_data()["train"]
+        except UserError:
+            return self._score(labelled, None) | {"split": "file"}
+        known = {*map(text_key, train.texts)}
+        if seen := sum(text_key(text) in known for text in labelled.texts):
+            log.warning(f"{seen:,} of these {len(labelled):,} texts were trained on, which flatters every score.")
+        return self._score(labelled, train) | {"split": "file"}
+
+    def describe(self, metrics: dict[str, Any]) -> str:
+        majority = (
+            f", beside {metrics['majority_accuracy']:.1%} for the commonest label"
+            if "majority_accuracy" in metrics
+            else ""
+        )
+        return (
+            f"On {scored_on(metrics, 'these texts')} the model labels {metrics['accuracy']:.1%} of "
+            f"{metrics['texts']:,} rightly{majority}. Its macro F1 is {metrics['macro_f1']:.3f}. "
+            f"{scoring.verdict(metrics)}"
+        )
+
+    def _logits(self, texts: list[str]) -> Tensor:
+        return in_batches(self.network, self.rows_of(texts), self.network.device) / self.data.get("temperature", 1.0)
+
+    def _training_data(self) -> dict[str, Labelled]:
+        return self.reread_data(lambda: build(LabelledCorpus, self.data).read(), fingerprint)
+
+    def _score(self, labelled: Labelled, train: Labelled | None) -> dict[str, Any]:
+        numbers = {label_key(label): number for number, label in enumerate(self.labels)}
+        unknown = {label_key(label): label for label in labelled.labels if label_key(label) not in numbers}
+        numbers |= {key: number for number, key in enumerate(unknown, len(self.labels))}
+        truth_N = np.array([numbers[label_key(label)] for label in labelled.labels])
+        if truth_N.min() >= len(self.labels):
+            raise UserError(
+                f"{labelled.origin} has labels such as {brief(labelled.labels[0])}, and the model's are "
+                f"{brief(self.labels)}. Name the column that holds those with --label-column."
+            )
+        if unknown:
+            log.warning(f"Labels that the model does not know count as mistakes: {brief([*unknown.values()])}.")
+        probability_N, guess_N = (part.numpy() for part in torch.max(self._logits(labelled.texts).softmax(1), 1))
+        rival_N = np.array([numbers[label_key(label)] for label in TfIdf(train)(labelled.texts)]) if train else None
+        majority = self.labels.index(self.data["majority"]) if "majority" in self.data else None
+        table = scoring.class_table(truth_N, guess_N, [*self.labels, *unknown.values()])
+        found: dict[str, Any] = scoring.scores(truth_N, guess_N, probability_N, majority, rival_N)
+        return found | {"by_class": table, "texts": len(labelled)}

@@ -1,0 +1,134 @@
+"""One vector for each text. Shapes: B batch, T time, N the real tokens of a batch, D width."""
+
+import io
+import logging
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lmtrain.core.batches import by_length
+from lmtrain.errors import UserError
+from lmtrain.files.columnar import COLUMNAR_SUFFIXES
+from lmtrain.files.json_rows import JSON_SUFFIXES
+from lmtrain.files.output import open_output
+from lmtrain.files.paths import suffix_of
+from lmtrain.files.tables import write_table
+from lmtrain.files.text import split_at
+from lmtrain.text.corpus.sources import source_of
+from lmtrain.text.tokenizer import TextTokenizer
+
+log = logging.getLogger(__name__)
+
+_TOKENS_AT_ONCE, _TEXTS_AT_ONCE = 2048, 4096
+_CHARACTERS_A_TOKEN = 32  # at most, so that a long text is cut before it is tokenized
+
+
+def read_texts(source: Any, encoding: str, column: str) -> list[str]:
+    """Return a text for each row of a table, also for a blank one, or for each line of a text file."""
+    found = source_of(source, encoding, column, keeps_blanks=True)
+    documents = found.documents()
+    if not (texts := [*split_at("\n", next(documents))] if found.is_one_text else [*map("".join, documents)]):
+        raise UserError(f"There is no text in {found.name}. Give some.")
+    return texts
+
+
+def encode_whole(tokenizer: TextTokenizer, texts: Sequence[str], context: int) -> tuple[list[np.ndarray], int]:
+    """Return each text's tokens between the start and the end token, and how many were cut to fit the context."""
+    rows, cut, room = list[np.ndarray](), 0, context - len(tokenizer.start) - 1
+    for first in range(0, len(texts), _TEXTS_AT_ONCE):
+        part = [text[: _CHARACTERS_A_TOKEN * context] for text in texts[first : first + _TEXTS_AT_ONCE]]
+        for tokens in tokenizer.encode_batch(part):
+            rows.append(np.array([*tokenizer.start, *tokens[:room], tokenizer.end], np.int32))
+            cut += len(tokens) > room
+    return rows, cut
+
+
+def warn_of_cuts(cut: int, context: int) -> None:
+    if cut:
+        log.warning(f"Texts of which only the first {context} tokens are read: {cut:,}.")
+
+
+def padded(rows: Sequence[np.ndarray]) -> tuple[Tensor, Tensor]:
+    tensors = [torch.from_numpy(row).long() for row in rows]
+    return nn.utils.rnn.pad_sequence(tensors, batch_first=True), torch.tensor([*map(len, rows)])
+
+
+@torch.no_grad()
+def in_batches(run: Callable[[Tensor, Tensor], Tensor], rows: Sequence[np.ndarray], device: torch.device) -> Tensor:
+    """Apply a function of tokens and lengths to rows of like length together. Return its results in the rows' order."""
+    batches = by_length(np.array([*map(len, rows)]), _TOKENS_AT_ONCE)
+    results = [run(*(part.to(device) for part in padded([rows[row] for row in batch]))).cpu() for batch in batches]
+    return torch.cat(results)[np.concatenate(batches).argsort()]
+
+
+def mean_of_rows(states_ND: Tensor, lengths_B: Tensor) -> Tensor:
+    row_N = torch.repeat_interleave(lengths_B)
+    return states_ND.new_zeros(len(lengths_B), states_ND.size(1)).index_add(0, row_N, states_ND) / lengths_B[:, None]
+
+
+def mean_states(network: Any, tokens_BT: Tensor, lengths_B: Tensor) -> Tensor:
+    """Return the mean of each row's last states, for our own encoder or for a network with a borrowed `model`."""
+    if network.config.transformers is None:
+        return mean_of_rows(network.norm(network.hidden(tokens_BT, lengths_B).states_ND), lengths_B)
+    real_BT = torch.arange(tokens_BT.size(1), device=tokens_BT.device) < lengths_B[:, None]
+    states_BTD = network.model.base_model(tokens_BT, attention_mask=real_BT.long()).last_hidden_state
+    return mean_of_rows(states_BTD[real_BT], lengths_B)
+
+
+class Embedding:
+    """The verb `embed` of a trained encoder."""
+
+    network: Any
+    tokenizer: TextTokenizer
+    data: dict[str, Any]
+    context: int
+
+    def embed(self, source: Any, encoding: str = "utf-8", text_column: str | None = None) -> np.ndarray:
+        """Give each text a vector of length 1: the mean of its tokens' last states, as sentence-transformers takes it.
+
+        Args:
+            source: A path, a list of texts, a DataFrame or a Dataset. A text file has a text on each line.
+            encoding: The text encoding of the files.
+            text_column: The column of a table that holds the text. By default, as in training.
+
+        Returns:
+            An array of float32 with a row for each text. The product of two rows is their cosine similarity.
+
+        Example:
+            >>> model.embed(["Where is my card?", "My card has not come."]) @ model.embed(["lost card"]).T
+        """
+        rows = self.rows_of(self.texts_in(source, encoding, text_column))
+        vectors = in_batches(lambda *batch: mean_states(self.network, *batch), rows, self.network.device)
+        return nn.functional.normalize(vectors.float(), dim=1).numpy()
+
+    def texts_in(self, source: Any, encoding: str = "utf-8", text_column: str | None = None) -> list[str]:
+        return read_texts(source, encoding, text_column or self.data.get("text_column", "text"))
+
+    def rows_of(self, texts: Sequence[str]) -> list[np.ndarray]:
+        rows, cut = encode_whole(self.tokenizer, plain(texts) if self.data.get("lowercase") else texts, self.context)
+        warn_of_cuts(cut, self.context)
+        return rows
+
+
+def write_vectors(texts: list[str], vectors: np.ndarray, path: Path | None) -> None:
+    """Write a bare `.npy` array, or a table whose `embedding` is one column of lists if the format has lists."""
+    import pandas as pd  # slow to import
+
+    suffix, table = suffix_of(path) if path else "", pd.DataFrame({"text": texts})
+    if suffix == ".npy":
+        np.save(content := io.BytesIO(), vectors)
+        with open_output(path) as file:
+            file.write(content.getvalue())
+    elif suffix in (*COLUMNAR_SUFFIXES, *JSON_SUFFIXES):
+        write_table(table.assign(embedding=vectors.tolist() if suffix in JSON_SUFFIXES else list(vectors)), path)
+    else:
+        write_table(table.join(pd.DataFrame(vectors).add_prefix("embedding_")), path)
+
+
+def plain(texts: Sequence[str]) -> list[str]:
+    """Spell a word alike wherever it stands, because a few labelled texts cannot teach several spellings of it."""
+    return [" " + " ".join(text.lower().split()) for text in texts]

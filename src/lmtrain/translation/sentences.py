@@ -1,0 +1,64 @@
+"""Dividing a paragraph into sentences, by rules that the training sources sharpen."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Self
+
+# A mark that may end a sentence, with the word before it and the quotes after it.
+_END = re.compile(r"(?<!\S)(\S*?)([.!?\u2026\u061f]{1,9})[\"'\u201c\u201d\u2019\xbb\xab)\]]{0,3} (?=(\S{1,40}))")
+_WIDE_END = re.compile(r"[\u3002\uff01\uff1f\u0964]+[\u300d\u300f\u201d\uff09]*")
+_OPENING = "\"'([\u201e\u201c\u2018\xab\xbb\xbf\xa1"
+_TITLES = "mr mrs ms dr prof st sr sra jr mme mlle hr fr nr no vs ca bzw vgl ggf inkl evtl sog str mio mrd mt"
+
+
+@dataclass(frozen=True)
+class SentenceRules:
+    """With no arguments, the rules for a model that stored none."""
+
+    are_single: bool = True  # whether the training sources were single sentences
+    abbreviations: list[str] = field(default_factory=list)  # in lower case, without the full stop
+    starters: list[str] = field(default_factory=list)  # words that are capitalised only to begin a sentence
+
+    @classmethod
+    def learn(cls, sources: Sequence[str]) -> Self:
+        sources = sources[:: 1 + len(sources) // 50_000]
+        firsts = Counter(source.partition(" ")[0] for source in sources)
+        words = Counter(word for source in sources for word in source.split())
+        starters = [
+            word for word, count in firsts.most_common(200) if word.istitle() and count > max(2, words[word] / 2)
+        ]
+        stopped = {
+            word[:-1].lower() for word, count in words.items() if word[-1] == "." and count > 1 and len(word) < 6
+        }
+        complete = {word.lower() for word in words} | {source.rpartition(" ")[2][:-1].lower() for source in sources}
+        rules = cls(True, sorted(filter(str.isalpha, stopped - complete))[:500], starters)
+        several = sum(len(rules.split(source)) > 1 for source in sources)
+        return cls(several < 0.15 * len(sources), rules.abbreviations, starters)
+
+    def joined_with(self, other: Self) -> Self:
+        abbreviations, starters = {*self.abbreviations, *other.abbreviations}, {*self.starters, *other.starters}
+        return type(self)(self.are_single, sorted(abbreviations), sorted(starters))
+
+    def split(self, line: str) -> list[str]:
+        ends = [found.end() for found in _WIDE_END.finditer(line)]
+        is_lower = line.islower()
+        ends += [found.end() for found in _END.finditer(line) if self._ends_sentence(found, is_lower)]
+        bounds = [0, *sorted(ends), len(line)]
+        return [sentence for start, stop in pairwise(bounds) if (sentence := line[start:stop].strip())]
+
+    def _ends_sentence(self, found: re.Match[str], is_lower: bool) -> bool:
+        word, mark, following = found[1].lstrip(_OPENING), found[2], found[3].lstrip(_OPENING)
+        if not following[:1].isalnum() or (following[0].islower() and not is_lower):
+            return False
+        if mark != "." or following in self.starters:
+            return True
+        is_initials = re.fullmatch(r"\w(\.\w)*|\d\d(\.\d\d?)?|[IVX]+", word)  # or an ordinal, as in "am 3. Mai"
+        return not (is_initials or word.lower() in (*_TITLES.split(), *self.abbreviations))
+
+
+def joined(start: str, rest: str) -> str:
+    """Put a space between two sentences, unless the first ends in a mark of a script that has no spaces."""
+    return start + " " * bool(start and rest and start[-1] not in "\u3002\uff01\uff1f") + rest
