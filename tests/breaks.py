@@ -47,10 +47,12 @@ def crash():
     raise RuntimeError("power cut")
 
 
-def start(path, run_dir, *overrides, launcher=(), **options):
+def start(path, run_dir, *overrides, launcher=(), within=(), **options):
     arguments = ["-m", "lmtrain.run", "experiment=kline_tokenizer", *smoke_overrides(path, run_dir, *overrides)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    return subprocess.Popen([sys.executable, *launcher, *arguments], **pipes, start_new_session=True, **options)
+    return subprocess.Popen(
+        [*within, sys.executable, *launcher, *arguments], **pipes, start_new_session=True, **options
+    )
 
 
 def finish(process, status=0):

@@ -7,4 +7,5 @@ hydra:
   launcher:
     timeout_min: 240
     cpus_per_task: 4
+    gpus_per_node: 1 # null for a cluster without GPUs
     max_num_timeout: 20

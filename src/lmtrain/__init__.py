@@ -39,16 +39,25 @@ def train(experiment: str, *overrides: str, data: Any = None, config_dir: "StrPa
 
 
 @refuses_unknown_options
-def load(model: "StrPath", tokenizer: "StrPath | None" = None, *, config_dir: "StrPath | None" = None) -> Any:
+def load(
+    model: "StrPath",
+    tokenizer: "StrPath | None" = None,
+    *,
+    config_dir: "StrPath | None" = None,
+    device: Any = "auto",
+    precision: str = "32-true",
+) -> Any:
     """Open a trained model, without running any code from its files.
 
     Args:
         model: A run folder, a checkpoint, an exported folder or a name on the Hugging Face hub.
         tokenizer: The tokenizer for a Kronos predictor whose folder holds none, in any of the same forms.
         config_dir: For a network of your own, the folder of experiments and code that it was trained with.
+        device: Where its verbs run: `cpu`, `cuda`, `cuda:1` or `mps`. `auto` takes a CUDA GPU if there is one.
+        precision: `32-true`, or for a model of text `bf16-mixed`, `16-mixed` or `auto`, the fastest on the device.
 
     Returns:
-        The model, on the CPU. Every kind has `evaluate`, `describe` and `export`, and verbs of its own, such as
+        The model. Every kind has `evaluate`, `describe` and `export`, and verbs of its own, such as
         `forecast`, `generate` or `translate`.
 
     Raises:
@@ -57,6 +66,10 @@ def load(model: "StrPath", tokenizer: "StrPath | None" = None, *, config_dir: "S
     Example:
         >>> lmtrain.load("runs/plays").generate("ROMEO:")
     """
+    from lmtrain.core.hardware import find_device
     from lmtrain.loading import load_model
 
-    return load_model(model, config_dir, tokenizer=tokenizer)
+    device = find_device(device)  # first, as opening may take a download
+    loaded = load_model(model, config_dir, tokenizer=tokenizer)
+    loaded.move(device, str(precision))
+    return loaded

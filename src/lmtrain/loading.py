@@ -7,7 +7,7 @@ from typing import Any
 
 from lmtrain.core.card import CARD_FILE, CARD_HEADER
 from lmtrain.core.hub import pinned_name
-from lmtrain.core.stored import RECORD_FILE, TrainedModel, locate, read_checkpoint, read_versioned
+from lmtrain.core.stored import RECORD_FILE, TrainedModel, locate, read_checkpoint, read_record
 from lmtrain.errors import UserError
 from lmtrain.files.paths import StrPath, absolute, make_importable, user_path
 from lmtrain.files.writing import read_json
@@ -74,7 +74,7 @@ def _open(model: StrPath, path: Path, config_dir: StrPath | None) -> TrainedMode
 
 
 def _identify(path: Path) -> tuple[dict[str, Any], Task]:
-    record = read_checkpoint(path) if path.is_file() else read_versioned(path / RECORD_FILE) or _foreign_record(path)
+    record = read_checkpoint(path) if path.is_file() else read_record(path) or _foreign_record(path)
     task = TASKS.get(str(record.get("kind")))
     if task is None:
         known = ", ".join(TASKS)

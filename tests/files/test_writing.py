@@ -2,9 +2,11 @@ import errno
 import os
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 from lmtrain import UserError
+from lmtrain.files.tables import write_table
 from lmtrain.files.writing import atomic_folder, atomic_write, write_text
 
 
@@ -37,3 +39,9 @@ def test_a_folder_that_is_cut_short_never_opens_as_a_mix(monkeypatch, renames):
     assert sorted(path.name for path in Path("model").iterdir()) == ["a", "z"]
     fill("new")
     assert [path.read_text() for path in Path("model").iterdir()] == ["new"] * 3
+
+
+@pytest.mark.parametrize("dtype", [object, "string", None])
+def test_a_formula_stays_text_in_any_column_of_strings(dtype):
+    write_table(pd.DataFrame({"label": pd.Series(["=1+1", None, "a"], dtype=dtype), "n": -1}), Path("a.csv"))
+    assert Path("a.csv").read_text().splitlines() == ["label,n", "'=1+1,-1", ",-1", "a,-1"]

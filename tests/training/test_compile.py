@@ -4,6 +4,7 @@ import pytest
 import torch
 from samples import DIVISIBLE, train, weights
 from texts import train_text
+from torch._dynamo.utils import counters
 
 from lmtrain.core import hardware
 from lmtrain.training import plan
@@ -19,7 +20,7 @@ def graphs(monkeypatch):
         traced.append(graph)
         return graph
 
-    monkeypatch.setattr(hardware, "has_compiler", lambda: True)
+    monkeypatch.setattr(hardware, "missing_to_compile", lambda device_type: None)
     with torch.compiler.set_stance(force_backend=backend), torch._dynamo.config.patch(fail_on_recompile_limit_hit=True):
         yield traced
 
@@ -81,5 +82,31 @@ def test_auto_compiles_on_a_cpu_only_what_still_resumes_exactly(
     experiment, setting, compiles, text_file, graphs, monkeypatch
 ):
     monkeypatch.setattr(plan, "COMPILE_FROM_STEPS", 1)
-    train_text(experiment, text_file, "run", setting)
+    with torch._dynamo.config.patch(fail_on_recompile_limit_hit=False):  # which cannot go with `auto`'s fallback
+        train_text(experiment, text_file, "run", setting)
     assert bool(graphs) == compiles
+
+
+def test_auto_trains_uncompiled_if_the_compiler_fails(text_file, monkeypatch):
+    attempts = []
+
+    def broken(graph, inputs):
+        attempts.append(graph)
+        raise RuntimeError("fatal error: omp.h: No such file or directory")
+
+    monkeypatch.setattr(hardware, "missing_to_compile", lambda device_type: None)
+    monkeypatch.setattr(plan, "COMPILE_FROM_STEPS", 1)
+    with torch.compiler.set_stance(force_backend=broken):
+        auto = train_text("transformer_lm", text_file, "auto")
+    assert attempts
+    assert auto.metrics == pytest.approx(
+        train_text("transformer_lm", text_file, "eager", "compile=false").metrics, rel=1e-3
+    )
+
+
+@pytest.mark.parametrize("experiment", ["transformer_mlm", "mor_lm"])
+def test_a_block_of_packed_tokens_is_one_graph(experiment, text_file, graphs):
+    counters.clear()
+    train_text(experiment, text_file, "run", "data.mode=lines", "compile=true")
+    assert graphs
+    assert not counters["graph_break"]

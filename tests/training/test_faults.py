@@ -99,3 +99,57 @@ def test_a_folder_that_cannot_be_made_is_refused(candle_file):
     Path("file").touch()
     with pytest.raises(UserError, match="Cannot use file/run as a run folder"):
         train(candle_file, "file/run")
+
+
+@pytest.mark.parametrize("optim", ["muon", "adamw"])
+@pytest.mark.parametrize("how", [nan_loss, infinite_loss_with_a_sound_gradient, sound_loss_with_an_infinite_gradient])
+def test_as_on_a_gpu_steps_are_read_late_and_skipped_all_the_same(candle_file, monkeypatch, optim, how):
+    settings = (
+        f"optim={optim}",
+        "trainer.max_steps=12",
+        "trainer.log_every_n_steps=6",
+        "eval_every=12",
+        "checkpoint_every=12",
+    )
+    spoil(monkeypatch, {3, 8}, how)
+    waiting, reads, step = train(candle_file, "waiting", *settings), set(), [0]
+    training_step, item, tolist = TokenizerModule.training_step, torch.Tensor.item, torch.Tensor.tolist
+    monkeypatch.setattr(TokenizerModule, "runs_ahead", True)
+    monkeypatch.setattr(
+        TokenizerModule, "training_step", lambda *args: step.append(args[2] + 1) or training_step(*args)
+    )
+    monkeypatch.setattr(torch.Tensor, "item", lambda tensor: reads.add(step[-1]) or item(tensor))
+    monkeypatch.setattr(torch.Tensor, "tolist", lambda tensor: reads.add(step[-1]) or tolist(tensor))
+    ahead = train(candle_file, "ahead", *settings)
+    assert reads == {0, 1, 6, 12}
+    assert ahead.results["skipped_steps"] == 2
+    torch.testing.assert_close(weights(ahead), weights(waiting), atol=1e-5, rtol=1e-4)
+    assert ahead.metrics == pytest.approx(waiting.metrics, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("message", "is_memory"),
+    [
+        ("CUDA error: out of memory\nCUDA kernel errors might be asynchronously reported", True),
+        ("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`", True),
+        ("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED", True),
+        ("MPS backend out of memory (MPS allocated: 17.9 GB, other allocations: 384 KB)", True),
+        ("CUDA error: an illegal memory access was encountered", False),
+    ],
+)
+def test_each_devices_words_for_out_of_memory_are_known(message, is_memory):
+    assert memory.is_out_of_memory(RuntimeError(message)) == is_memory
+
+
+def test_files_that_are_open_elsewhere_as_on_windows_do_not_end_a_run(candle_file, monkeypatch, capsys):
+    whole, replace, busy = train(candle_file, "whole"), Path.replace, ["last.ckpt"] * 3
+
+    def unless_open(source, target):
+        if target.name in ("history.csv", "model.safetensors") or (target.name in busy and busy.pop()):
+            raise PermissionError(13, "Access is denied")
+        return replace(source, target)
+
+    monkeypatch.setattr(Path, "replace", unless_open)
+    run = train(candle_file, "run")
+    assert (run.metrics, busy) == (whole.metrics, [])
+    assert capsys.readouterr().err.count("Cannot write run/history.csv: Access is denied") == 1

@@ -2,6 +2,7 @@ import os
 import shutil
 import signal
 import socket
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -138,3 +139,56 @@ def test_a_launcher_that_disagrees_with_the_settings_is_refused(monkeypatch, var
         monkeypatch.setenv(name, value)
     with pytest.raises(UserError, match=message):
         cluster_environment({"devices": 2, "num_nodes": 1})
+
+
+@pytest.fixture
+def machines():
+    """Two network namespaces with a cable between them, and the command that plugs it in or pulls it."""
+    names = [f"lmtrain{os.getpid()}{side}" for side in "ab"]
+    if not shutil.which("ip") or subprocess.run(["ip", "netns", "add", names[0]], capture_output=True).returncode:
+        if os.environ.get("LMTRAIN_TEST_ALL"):
+            pytest.fail("This test needs iproute2, and the right to make network namespaces.")
+        pytest.skip("network namespaces cannot be made here")
+
+    def ip(line):
+        subprocess.run(["ip", *line.split()], check=True)
+
+    try:
+        ip(f"netns add {names[1]}")
+        ip(f"-n {names[0]} link add cable type veth peer name cable netns {names[1]}")
+        for number, name in enumerate(names, 1):
+            for line in (f"address add 10.77.0.{number}/24 dev cable", "link set cable up", "link set lo up"):
+                ip(f"-n {name} {line}")
+        yield names, lambda state: ip(f"-n {names[1]} link set cable {state}")
+    finally:
+        for name in names:
+            subprocess.run(["ip", "netns", "delete", name])
+
+
+@pytest.mark.slow
+def test_a_cut_link_ends_both_machines_and_the_same_command_finishes_the_run(candle_file, unbroken, machines):
+    names, set_cable = machines
+    shared = {"MASTER_ADDR": "10.77.0.1", "MASTER_PORT": "29500", "GLOO_SOCKET_IFNAME": "cable"}
+    shared = os.environ | shared | {"LMTRAIN_RANK_TIMEOUT": "10"}
+
+    def start_both():
+        return [
+            start(
+                candle_file,
+                "run",
+                *TWO_NODES,
+                env=shared | {"NODE_RANK": str(node)},
+                within=("ip", "netns", "exec", name),
+            )
+            for node, name in enumerate(names)
+        ]
+
+    nodes = start_both()
+    wait_for(RUN.path / "checkpoints/last.ckpt", nodes[0])
+    set_cable("down")
+    for node in nodes:
+        assert "out of reach. The same command continues" in finish(node, 1)[1]
+    set_cable("up")
+    (_, errors), _ = map(finish, start_both())
+    assert "Continuing from step" in errors
+    assert_same(RUN, unbroken)

@@ -78,3 +78,15 @@ def test_muon_takes_the_recurrent_matrices_and_not_the_embeddings():
     matrices = {*muon()(network, False).param_groups[0]["params"]}
     others = {name for name, weight in network.named_parameters() if weight.ndim == 2 and weight not in matrices}
     assert others == {"source_embed.weight", "target_embed.weight"}
+
+
+def test_under_a_gpus_bf16_the_gru_keeps_out_of_autocast_which_would_take_fp16(monkeypatch):
+    network, seen = random_translator(CONFIGS["default"]), []
+    forward = torch.nn.GRU.forward
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    monkeypatch.setattr(
+        torch.nn.GRU, "forward", lambda *args: seen.append(torch.is_autocast_enabled("cpu")) or forward(*args)
+    )
+    with torch.autocast("cpu", torch.bfloat16):
+        network.predict(padded(SOURCES), padded([[1, 0]] * len(SOURCES)))
+    assert seen == [False] * 3

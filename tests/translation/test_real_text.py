@@ -57,3 +57,9 @@ def test_no_span_is_lost_however_many_there_are_and_whatever_the_network_writes(
     parts = Copier.learn(GERMAN, ENGLISH).hide(" mit ".join(numbers))
     assert " ".join(restore(text, spans) for text, spans in parts) == " mit ".join(numbers)
     assert " ".join(restore("", spans) for _, spans in parts).split() == numbers
+
+
+def test_where_sources_often_lack_a_full_stop_a_word_that_only_ever_opens_one_divides():
+    line = "Ein Hund rennt Zwei Kinder spielen"
+    captions, prose = SentenceRules.learn([source[:-1] for source in GERMAN] * 10), SentenceRules.learn(GERMAN * 10)
+    assert (captions.split(line), prose.split(line)) == (["Ein Hund rennt", "Zwei Kinder spielen"], [line])

@@ -8,8 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from lmtrain import load
-from lmtrain.cli.common import Flags, Model, app, report, with_flags
+from lmtrain.cli.common import DEVICE, Flags, Model, app, open_model, report, with_flags
 from lmtrain.cli.guard import protect, scored_sources
 from lmtrain.cli.kline import FORECASTING, HINTS, WEIGHTS, Tokenizer
 from lmtrain.cli.text import LABELS, TEXT_TABLES
@@ -24,7 +23,7 @@ ConfigDir = Annotated[str | None, typer.Option(help="For a network of your own: 
 
 
 @app.command(epilog="Example: lmtrain evaluate runs/btc other.csv")
-@with_flags(TEXT_TABLES | LABELS | SIDES | BEAM | SPLIT | FORECASTING | _WALKING_FORWARD | HINTS)
+@with_flags(TEXT_TABLES | LABELS | SIDES | BEAM | SPLIT | FORECASTING | _WALKING_FORWARD | HINTS | DEVICE)
 def evaluate(
     model: Model,
     file: Annotated[str | None, typer.Argument()] = None,
@@ -34,7 +33,7 @@ def evaluate(
     **options: Any,
 ) -> None:
     """Print the metrics on a file, or on the model's own held-out split, as JSON."""
-    loaded = load(model, tokenizer, config_dir=config_dir)
+    loaded = open_model(model, options, tokenizer, config_dir=config_dir)
     options |= {"output": output} if output else {}
     _refuse_unused(loaded, "evaluate", options)
     inputs = [*scored_sources(loaded, file), options.get("weights"), options.get("ref")]
@@ -55,7 +54,7 @@ def export(
     **options: Any,
 ) -> None:
     """Write the model in a form that other tools load."""
-    loaded = load(model, tokenizer, config_dir=config_dir)
+    loaded = open_model(model, {"device": "cpu"}, tokenizer, config_dir)
     _refuse_unused(loaded, "export", options)
     if str(folder) == "-":
         raise UserError("A model cannot be written to standard output. Name a folder.")

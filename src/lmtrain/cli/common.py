@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
+from lmtrain import load
 from lmtrain.errors import UserError
 from lmtrain.files.output import has_no_reader, is_standard_output, open_output
 from lmtrain.files.tables import write_table
@@ -28,6 +29,10 @@ Output = Annotated[Path | None, typer.Option("--output", "-o", help="Write to th
 # Flags that several verbs share, each with its type and its help. A flag has the name of a method's keyword.
 Flags = dict[str, tuple[type, str]]
 ENCODING: Flags = {"encoding": (str, "The file's text encoding, such as cp1252.")}
+DEVICE: Flags = {
+    "device": (str, "cpu, cuda, cuda:1 or mps; by default a CUDA GPU if there is one."),
+    "precision": (str, "32-true by default. For models of text also bf16-mixed, 16-mixed or auto."),
+}
 TRUNCATION: Flags = {
     "top_k": (int, "Sample from this many of the likeliest tokens."),
     "top_p": (float, "Sample from the likeliest tokens that hold this much probability."),
@@ -38,6 +43,12 @@ _ADVICE_FOR_WRONG_KIND = {
     ("kline_predictor", "encode"): " Its tokenizer is in the run's best_model/tokenizer.",
     ("kline_forecaster", "encode"): " It has no tokens; features gives its numbers for each candle.",
 }
+
+
+def open_model(model: str, options: dict[str, Any], tokenizer: str | None = None, config_dir: str | None = None) -> Any:
+    """Load the model as the `DEVICE` flags say, and take those out of the options."""
+    where = {name: options.pop(name) for name in DEVICE if name in options}
+    return load(model, tokenizer, config_dir=config_dir, **where)
 
 
 def find_verb(model: Any, verb: str, method: str | None = None) -> Callable[..., Any]:

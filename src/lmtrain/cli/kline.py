@@ -7,8 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
-from lmtrain import load
 from lmtrain.cli.common import (
+    DEVICE,
     ENCODING,
     TRUNCATION,
     Flags,
@@ -16,6 +16,7 @@ from lmtrain.cli.common import (
     Output,
     app,
     find_verb,
+    open_model,
     report,
     save_table,
     with_flags,
@@ -59,23 +60,23 @@ Tokenizer = Annotated[str | None, typer.Option(help="For a Kronos predictor whos
 
 
 @app.command(epilog="Example: lmtrain encode runs/btc candles.csv -o tokens.csv")
-@with_flags(HINTS)
-def encode(model: Model, file: str, output: Output = None, **hints: Any) -> None:
+@with_flags(HINTS | DEVICE)
+def encode(model: Model, file: str, output: Output = None, **options: Any) -> None:
     """Turn candles into tokens, with each window's scaling."""
     protect([output], [file], [model])
-    save_table(find_verb(load(model), "encode")(file, **hints), output)
+    save_table(find_verb(open_model(model, options), "encode")(file, **options), output)
 
 
 @app.command(epilog="Example: lmtrain decode runs/btc tokens.csv -o rebuilt.csv")
-@with_flags({"date_order": HINTS["date_order"]})
-def decode(model: Model, file: str, output: Output = None, **hints: Any) -> None:
+@with_flags({"date_order": HINTS["date_order"]} | DEVICE)
+def decode(model: Model, file: str, output: Output = None, **options: Any) -> None:
     """Turn the output of encode back into candles."""
     protect([output], [file], [model])
-    save_table(find_verb(load(model), "decode")(file, **hints), output)
+    save_table(find_verb(open_model(model, options), "decode")(file, **options), output)
 
 
 @app.command(epilog="Example: lmtrain forecast runs/btc candles.csv --horizon 10 --plot forecast.png")
-@with_flags(_OUTLOOK | WEIGHTS | FORECASTING | HINTS)
+@with_flags(_OUTLOOK | WEIGHTS | FORECASTING | HINTS | DEVICE)
 def forecast(
     model: Model,
     file: str,
@@ -91,7 +92,9 @@ def forecast(
     if paths_output and is_standard_output(paths_output) and is_standard_output(output):
         raise UserError("Both tables would go to standard output. Give -o or --paths-output a file.")
     plot = plot and check_picture_name(plot)
-    result = find_verb(load(model, tokenizer), "forecast", method="predict")(file, times=times, **options)
+    result = find_verb(open_model(model, options, tokenizer), "forecast", method="predict")(
+        file, times=times, **options
+    )
     save_table(result.portfolio if "weights" in options else result.table, output)
     if paths_output:
         save_table(result.paths, paths_output)
@@ -99,7 +102,7 @@ def forecast(
 
 
 @app.command(epilog="Example: lmtrain update runs/fx newer.csv -o models/fx-june")
-@with_flags({"seed": (int, "The seed of the batches; 0 by default.")} | HINTS)
+@with_flags({"seed": (int, "The seed of the batches; 0 by default.")} | HINTS | DEVICE)
 def update(
     model: Model,
     file: str,
@@ -112,13 +115,13 @@ def update(
 
     if str(output) == "-":
         raise UserError("An updated model is a folder, which standard output cannot take. Give -o a new folder's name.")
-    scores = find_verb(load(model, tokenizer), "update")(file, output, **options).outcome["update"]
+    scores = find_verb(open_model(model, options, tokenizer), "update")(file, output, **options).outcome["update"]
     print(json.dumps(scores))
     print(f"{describe_update(scores)}\nWrote {output}", file=sys.stderr)
 
 
 @app.command(epilog="Example: lmtrain backtest runs/fx --top 2 --cost-bps 1 --plot equity.png")
-@with_flags(_STRATEGY | HINTS)
+@with_flags(_STRATEGY | HINTS | DEVICE)
 def backtest(
     model: Model,
     file: Annotated[str | None, typer.Argument()] = None,
@@ -128,7 +131,7 @@ def backtest(
     **options: Any,
 ) -> None:
     """Hold the best forecasts over a file or the test split, and print the result beside equal weights, as JSON."""
-    loaded, plot = load(model, tokenizer), plot and check_picture_name(plot)
+    loaded, plot = open_model(model, options, tokenizer), plot and check_picture_name(plot)
     protect([output, plot], scored_sources(loaded, file), [model, tokenizer])
     result = find_verb(loaded, "backtest")(file, **options)
     report(json.dumps(result.metrics), output)
@@ -139,11 +142,11 @@ def backtest(
 
 
 @app.command(epilog="Example: lmtrain features runs/fx candles.csv -o features.csv")
-@with_flags(HINTS)
-def features(model: Model, file: str, output: Output = None, tokenizer: Tokenizer = None, **hints: Any) -> None:
+@with_flags(HINTS | DEVICE)
+def features(model: Model, file: str, output: Output = None, tokenizer: Tokenizer = None, **options: Any) -> None:
     """Describe each candle by numbers that come from it and earlier candles alone."""
     protect([output], [file], [model, tokenizer])
-    save_table(find_verb(load(model, tokenizer), "features")(file, **hints), output)
+    save_table(find_verb(open_model(model, options, tokenizer), "features")(file, **options), output)
 
 
 def _write_figure(result: Any, plot: Path | None) -> None:

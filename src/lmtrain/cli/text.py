@@ -7,8 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
-from lmtrain import load
 from lmtrain.cli.common import (
+    DEVICE,
     ENCODING,
     TRUNCATION,
     Flags,
@@ -16,6 +16,7 @@ from lmtrain.cli.common import (
     Output,
     app,
     find_verb,
+    open_model,
     save_table,
     with_flags,
     write_pieces,
@@ -40,7 +41,7 @@ Temperature = Annotated[float, typer.Option(help="Lower is tamer, and 0 takes th
 
 
 @app.command(epilog='Example: lmtrain generate runs/plays "ROMEO:" --seed 1')
-@with_flags(_SAMPLING)
+@with_flags(_SAMPLING | DEVICE)
 def generate(
     model: Model,
     prompt: Annotated[str, typer.Argument(metavar="[PROMPT]", help="- reads standard input.", show_default=False)] = "",
@@ -55,20 +56,20 @@ def generate(
     protect([output], [prompts], [model])
     if prompts is None:
         prompt = _or_standard_input(prompt)
-        pieces = find_verb(load(model), "generate", method="stream")(prompt, **options)
+        pieces = find_verb(open_model(model, options), "generate", method="stream")(prompt, **options)
         write_pieces(itertools.chain([prompt], pieces, ["\n"]), output)
         return
     if prompt:
         raise UserError("A prompt and --prompts both say what to continue. Give one of them.")
     path = None if prompts == "-" else user_path(prompts)
     lines = [line.removesuffix("\r") for line in read_lines(path, "utf-8")]
-    texts = find_verb(load(model), "generate")(lines, **options)
+    texts = find_verb(open_model(model, options), "generate")(lines, **options)
     rows = ({"prompt": line, "completion": text[len(line) :]} for line, text in zip(lines, texts, strict=True))
     write_rows(rows, output)
 
 
 @app.command(epilog='Example: lmtrain chat runs/support "Where is my card?"')
-@with_flags(_SAMPLING)
+@with_flags(_SAMPLING | DEVICE)
 def chat(
     model: Model,
     message: Annotated[str | None, typer.Argument(metavar="[MESSAGE]", help="- reads standard input.")] = None,
@@ -78,7 +79,7 @@ def chat(
     **options: Any,
 ) -> None:
     """Print the answer to a message. Without one, hold a conversation, with a message on each line of input."""
-    loaded, messages = load(model), []
+    loaded, messages = open_model(model, options), []
     answer = find_verb(loaded, "chat", method="stream_chat")
     loaded.chat_tokenizer  # noqa: B018 (it refuses a model without a template, before the user has typed)
     for text in _typed_lines() if message is None else [_or_standard_input(message)]:
@@ -89,13 +90,13 @@ def chat(
 
 
 @app.command(epilog="Example: lmtrain score runs/plays lines.txt -o scores.csv")
-@with_flags(ENCODING | TEXT_TABLES)
+@with_flags(ENCODING | TEXT_TABLES | DEVICE)
 def score(model: Model, file: str, output: Output = None, **options: Any) -> None:
     """Write the loss and the perplexity of each line of a text file, or of each document or conversation."""
     from lmtrain.text.corpus.sources import text_files
 
     protect([output], [file], [model], text_files)
-    write_table(find_verb(load(model), "score")(user_path(file), **options), output)
+    write_table(find_verb(open_model(model, options), "score")(user_path(file), **options), output)
 
 
 def _or_standard_input(text: str) -> str:
@@ -112,10 +113,11 @@ def _typed_lines() -> Iterator[str]:
 
 
 @app.command(epilog='Example: lmtrain fill runs/plays "to be or <mask> to be"')
-def fill(model: Model, text: str, output: Output = None) -> None:
+@with_flags(DEVICE)
+def fill(model: Model, text: str, output: Output = None, **options: Any) -> None:
     """Put the likeliest token in place of each <mask>. The runners-up go to standard error."""
     protect([output], models=[model])
-    loaded = load(model)
+    loaded = open_model(model, options)
     write_pieces([find_verb(loaded, "fill")(text), "\n"], output)
     for number, candidates in enumerate(loaded.candidates(text), 1):
         print(
@@ -126,22 +128,22 @@ def fill(model: Model, text: str, output: Output = None) -> None:
 
 
 @app.command(epilog="Example: lmtrain classify runs/tickets new.csv -o labels.csv")
-@with_flags(ENCODING | TEXT_TABLES)
+@with_flags(ENCODING | TEXT_TABLES | DEVICE)
 def classify(model: Model, file: str, output: Output = None, **options: Any) -> None:
     """Write each text of a table, or each line of a text file, with its label and that label's probability."""
     from lmtrain.text.corpus.sources import text_files
 
     protect([output], [file], [model], text_files)
-    save_table(find_verb(load(model), "classify")(user_path(file), **options), output)
+    save_table(find_verb(open_model(model, options), "classify")(user_path(file), **options), output)
 
 
 @app.command(epilog="Example: lmtrain embed runs/tickets new.csv -o vectors.parquet")
-@with_flags(ENCODING | TEXT_TABLES)
+@with_flags(ENCODING | TEXT_TABLES | DEVICE)
 def embed(model: Model, file: str, output: Output = None, **options: Any) -> None:
     """Write a vector for each text of a table, or each line of a text file. -o may end in .npy."""
     from lmtrain.text.corpus.sources import text_files
     from lmtrain.text.embedding import write_vectors
 
     protect([output], [file], [model], text_files)
-    texts = find_verb(loaded := load(model), "embed", method="texts_in")(user_path(file), **options)
+    texts = find_verb(loaded := open_model(model, options), "embed", method="texts_in")(user_path(file), **options)
     write_vectors(texts, loaded.embed(texts), output)

@@ -5,14 +5,15 @@ from typing import Annotated, Any
 
 import typer
 
-from lmtrain import load
 from lmtrain.cli.common import (
+    DEVICE,
     ENCODING,
     Flags,
     Model,
     Output,
     app,
     find_verb,
+    open_model,
     with_flags,
     write_pieces,
 )
@@ -31,7 +32,9 @@ SIDES: Flags = {
 
 
 @app.command(epilog="Example: lmtrain translate runs/de-en news.de -o news.en")
-@with_flags(BEAM | SPLIT | ENCODING | {"length_penalty": (float, "1 by default, and more gives longer translations.")})
+@with_flags(
+    BEAM | SPLIT | ENCODING | {"length_penalty": (float, "1 by default, and more gives longer translations.")} | DEVICE
+)
 def translate(
     model: Model,
     file: Annotated[str | None, typer.Argument(help="Standard input by default.", show_default=False)] = None,
@@ -42,7 +45,7 @@ def translate(
     """Write a line of translation for each line read."""
     path, encoding = None if file in (None, "-") else user_path(str(file)), options.pop("encoding", "utf-8")
     protect([output], [file if path else None], [model])
-    stream = find_verb(loaded := load(model), "translate", method="stream")
+    stream = find_verb(loaded := open_model(model, options), "translate", method="stream")
     [*stream([], **options)]  # a bad option is refused before anyone types
     if path is None and sys.stdin.isatty():
         print("Type a sentence on each line. Ctrl-D ends.", file=sys.stderr)

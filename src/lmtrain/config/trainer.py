@@ -67,6 +67,7 @@ def resolve_hardware(
             f"trainer.accelerator={accelerator} needs a GPU, and torch {torch.__version__} sees none. "
             "Leave the setting out, or install a CUDA build of torch."
         )
+    hardware.find_device(device_type)
     if devices in ("auto", -1):
         devices = max(1, torch.cuda.device_count()) if device_type == "cuda" else 1
     if precision == "auto":

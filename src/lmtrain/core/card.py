@@ -1,7 +1,6 @@
 """The short model card of an export."""
 
 import textwrap
-from pathlib import PurePath
 from typing import Any
 
 import yaml
@@ -13,8 +12,6 @@ _FOR_PROGRAMS = ("marks", "token_counts", "cache_dir", "calibration", "copying",
 
 def model_card(record: dict[str, Any]) -> str:
     data = {name: value for name, value in record["data"].items() if name not in _FOR_PROGRAMS}
-    paths = {name: [path] if isinstance(path, str) else path for name, path in data.items() if name.endswith("path")}
-    data |= {name: ", ".join(PurePath(path).name for path in some) for name, some in paths.items() if some}
     sections = {"Scores": record["outcome"], "Data": data, "Settings": record["model"]}
     return "\n".join(
         [

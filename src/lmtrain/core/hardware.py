@@ -1,13 +1,18 @@
 """Choices that depend on the machine."""
 
 import ctypes
+import importlib.util
 import os
 import platform
 import shutil
+import sysconfig
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import torch
+
+from lmtrain.errors import UserError
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
@@ -31,18 +36,77 @@ def best_precision(device_type: str) -> str:
     return "16-mixed" if device_type == "cuda" and torch.cuda.get_device_capability() >= (7, 0) else "32-true"
 
 
+def find_device(name: str | torch.device) -> torch.device:
+    """Return the device of a name such as `auto`, `cpu`, `cuda:1` or `mps`, or refuse one that is not there."""
+    try:
+        device = torch.device({"auto": best_accelerator(), "gpu": "cuda"}.get(str(name), name))
+    except (RuntimeError, TypeError):
+        device = torch.device("meta")
+    if device.type not in ("cpu", "cuda", "mps"):
+        raise UserError(f"There is no device {name}. Name auto, cpu, cuda, cuda:1 and so on, or mps.")
+    if (device.index or 0) >= (count := torch.get_device_module(device.type).device_count()):
+        raise UserError(
+            f"The device {name} is not here: torch {torch.__version__} sees {count} of its kind. "
+            "Name another, or install a build of torch that supports it."
+        )
+    return device
+
+
+def seed_generators(device: torch.device, seed: int) -> None:
+    """Seed the CPU and this device. `torch.manual_seed` takes milliseconds, as it visits every kind of device."""
+    torch.default_generator.manual_seed(seed)
+    if device.type != "cpu":
+        torch.get_device_module(device.type).manual_seed(seed)
+
+
 @contextmanager
 def tf32(allowed: bool) -> Iterator[None]:
-    """Allow or forbid a GPU to round the inputs of float32 matmuls to 10 bits."""
-    before, torch.backends.cuda.matmul.allow_tf32 = torch.backends.cuda.matmul.allow_tf32, allowed
+    """Allow or forbid a GPU to round the inputs of float32 matmuls to 10 bits. A CPU never rounds them.
+
+    torch has an old switch and new ones, and raises when the old one is read while they disagree, as Lightning reads
+    it. So they agree inside the block, and each gets the user's own value back.
+    """
+    gpu, cpu = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    new = gpu.fp32_precision, cpu.fp32_precision
+    gpu.fp32_precision = cpu.fp32_precision = "ieee"  # with which the old switch can always be read
+    old = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("high" if allowed else "highest")
+    cpu.fp32_precision = "ieee"
     try:
         yield
     finally:
-        torch.backends.cuda.matmul.allow_tf32 = before
+        torch.set_float32_matmul_precision(old)
+        gpu.fp32_precision, cpu.fp32_precision = new
 
 
-def has_compiler() -> bool:
-    return shutil.which(os.environ.get("CXX", "g++" if platform.system() == "Linux" else "clang++")) is not None
+@contextmanager
+def attention_for(steady_shapes: bool) -> Iterator[None]:
+    """Keep cuDNN's attention to work whose shapes repeat, because it makes a new plan for each shape."""
+    before = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(before and steady_shapes)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(before)
+
+
+def missing_to_compile(device_type: str) -> str | None:
+    """Name what `torch.compile` needs for this kind of device, and this machine lacks."""
+    if device_type == "mps":
+        return "a CPU or a CUDA GPU"
+    if device_type == "cuda":
+        if torch.cuda.get_device_capability() < (7, 0):
+            return "a GPU of capability 7.0 or more"
+        if importlib.util.find_spec("triton") is None:
+            return "the package triton"
+    compilers = {"Windows": ("cl", "cl"), "Darwin": ("clang", "clang++")}.get(platform.system(), ("gcc", "g++"))
+    # Triton builds its launchers in C, and a CPU's kernels are C++.
+    compiler = os.environ.get("CC", compilers[0]) if device_type == "cuda" else os.environ.get("CXX", compilers[1])
+    if shutil.which(compiler) is None:
+        return f"the compiler {compiler}"
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        return "Python's headers, which Debian and Ubuntu have as python3-dev"
+    return None
 
 
 def device_name(device: torch.device) -> str:

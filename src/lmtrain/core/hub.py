@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from lmtrain.errors import as_user_error
+from lmtrain.files.hub_errors import explain_hub_errors
 
 # The hub gives out no more names without an owner, so any other single word is a mistyped path.
 _OWNERS = {
@@ -29,7 +29,7 @@ def download(name: str, check: Callable[[Path], None]) -> Path:
     remedy = "Check the name and the connection, or download the model and name its folder."
 
     def fetch(patterns: list[str]) -> Path:
-        with as_user_error(f"{name} is not a folder here, and the Hugging Face hub did not give it", remedy):
+        with explain_hub_errors(f"{name} is not a folder here, and the Hugging Face hub did not give it", remedy):
             return Path(snapshot_download(repository, allow_patterns=patterns, **options))
 
     check(fetch(_SETTINGS))

@@ -2,9 +2,10 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, NamedTuple
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -31,12 +32,19 @@ if TYPE_CHECKING:
 Pictures = dict[str, "Figure"]  # by name. matplotlib is slow to import, so a module imports it inside `pictures`.
 
 
-class Step(NamedTuple):
-    """An optimiser step, as every rank sees it."""
+class Step:
+    """An optimiser step, as every rank sees it. Reading its losses or its norm waits for the device, so do it late."""
 
-    losses: dict[str, float]
-    gradient_norm: float
-    rate: float
+    def __init__(self, losses: Mapping[str, Tensor], gradient_norm: Tensor, rate: float) -> None:
+        self._losses, self._gradient_norm, self.rate = losses, gradient_norm, rate
+
+    @cached_property
+    def losses(self) -> dict[str, float]:
+        return {name: loss.item() for name, loss in self._losses.items()}
+
+    @cached_property
+    def gradient_norm(self) -> float:
+        return self._gradient_norm.item()
 
     @property
     def skipped(self) -> bool:
@@ -159,6 +167,11 @@ class TaskModule(LightningModule, ABC):
         """Whether FSDP has sharded the weights, so that no rank can use the network alone."""
         return self.device_mesh is not None
 
+    @property
+    def runs_ahead(self) -> bool:
+        """Whether Python queues the next step while the device works on this one, so that reading a number stalls."""
+        return self.device.type == "cuda" and not self.is_sharded
+
     def configure_model(self) -> None:
         """Shard the weights under FSDP. Each large layer is gathered only while it runs, and the rest for a batch."""
         if self.device_mesh is None:
@@ -237,24 +250,28 @@ class TaskModule(LightningModule, ABC):
         weights = [weight for group in optimizer.param_groups for weight in group["params"]]
         norm = nn.utils.get_total_norm([weight.grad for weight in weights if weight.grad is not None])
         norm = norm.full_tensor() if self.is_sharded else norm  # type: ignore[attr-defined]
-        self.finished_step = Step(self._mean_losses(), norm.item(), optimizer.param_groups[0]["lr"])
-        if self.finished_step.skipped:
+        losses = self._mean_losses()
+        self.finished_step = Step(losses, norm, optimizer.param_groups[0]["lr"])
+        if self.runs_ahead and isinstance(optimizer, torch.optim.Adam) and optimizer.defaults["fused"]:
+            # A fused step reads this flag on the device, as it does for fp16's loss scaling.
+            optimizer.found_inf = (~(losses["loss"] + norm).isfinite()).float()  # type: ignore[attr-defined]
+        elif self.finished_step.skipped:
             optimizer.zero_grad()  # optimisers skip a weight that has no gradient
-        elif gradient_clip_val and gradient_clip_algorithm == "value":
+            return
+        if gradient_clip_val and gradient_clip_algorithm == "value":
             nn.utils.clip_grad_value_(weights, gradient_clip_val)
         elif gradient_clip_val:
             nn.utils.clip_grads_with_norm_(weights, gradient_clip_val, norm)
 
-    def _mean_losses(self) -> dict[str, float]:
+    def _mean_losses(self) -> dict[str, Tensor]:
         """Average each loss term over the step's micro-batches and ranks."""
         terms = torch.stack([term for losses in self._step_losses for term in losses.values()]).float()
         means = self.trainer.strategy.reduce(terms.view(len(self._step_losses), -1).mean(0))
-        return dict(zip(self._step_losses[0], means.tolist(), strict=True))
+        return dict(zip(self._step_losses[0], means, strict=True))
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         # With dropout a function of the micro-batch's number, a resume has no random state to restore.
-        seed = derive_seed(self.seed, batch_idx, self.global_rank)
-        (torch.default_generator if self.device.type == "cpu" else torch).manual_seed(seed)
+        hardware.seed_generators(self.device, derive_seed(self.seed, batch_idx, self.global_rank))
         if batch_idx % self.trainer.accumulate_grad_batches == 0:
             self.finished_step, self._step_losses = None, []
             self.zero_grad()  # Lightning would keep the last step's gradients through this forward pass

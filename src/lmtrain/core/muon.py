@@ -34,6 +34,8 @@ def _orthogonalise_sharded(matrix: Any) -> Tensor:
 class Muon(torch.optim.AdamW):
     """AdamW, except for the groups that have a `muon_momentum`. One optimiser keeps Lightning's loop automatic."""
 
+    found_inf: Tensor | None = None  # 1 to skip a step, as torch's fused optimisers read it without a wait
+
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = closure() if closure else None
         for group in self.param_groups:
@@ -44,7 +46,7 @@ class Muon(torch.optim.AdamW):
 
     @torch.no_grad()
     def _update_matrices(self, group: dict[str, Any]) -> None:
-        by_shape = defaultdict(list)
+        by_shape, taken = defaultdict(list), 1 if self.found_inf is None else 1 - self.found_inf
         for matrix in group["params"]:
             if matrix.grad is not None:
                 by_shape[matrix.shape].append(matrix)
@@ -53,7 +55,8 @@ class Muon(torch.optim.AdamW):
             sharded = hasattr(directions[0], "full_tensor")
             updates = map(_orthogonalise_sharded, directions) if sharded else orthogonalise(torch.stack(directions))
             for matrix, update in zip(matrices, updates, strict=True):
-                matrix.mul_(1 - group["lr"] * group["weight_decay"])
+                matrix.mul_(1 - group["lr"] * group["weight_decay"] * taken)
+                update = update if self.found_inf is None else update * taken
                 matrix.sub_(update, alpha=group["lr"] * max(1, rows / columns) ** 0.5)
 
     def _take_gradient(self, matrix: Tensor, momentum: float) -> Tensor:
@@ -63,4 +66,6 @@ class Muon(torch.optim.AdamW):
         state = self.state[matrix]
         if not state:
             state.update(momentum=torch.zeros_like(matrix), step=torch.zeros(()))  # AdamW's loader wants a step
+        if self.found_inf is not None:
+            gradient = gradient.where(self.found_inf == 0, state["momentum"])
         return gradient.lerp(state["momentum"].lerp_(gradient, 1 - momentum), momentum)

@@ -5,7 +5,7 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import FrameType
 
 from lmtrain.errors import Interrupted
@@ -57,7 +57,8 @@ def exit_after(wait_for_parent: Callable[[], object]) -> None:
     """Exit this process once its parent has. An orphan would keep writing to the run folder, or keep its lock."""
 
     def watch() -> None:
-        wait_for_parent()
+        with suppress(OSError):  # what it watched went with the parent
+            wait_for_parent()
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()

@@ -2,14 +2,15 @@
 
 import zipfile
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import torch
 
-from lmtrain.core import hub
+from lmtrain.core import hardware, hub, local_paths
 from lmtrain.core.card import CARD_FILE, model_card
 from lmtrain.core.weights import NoLargerThan, load_weights, read_safetensors, write_safetensors
 from lmtrain.errors import UserError, as_user_error
@@ -24,6 +25,11 @@ LAST_CHECKPOINT = Path("checkpoints/last.ckpt")
 BEST_MODEL = Path("best_model")
 RUN_FILE = "run.json"  # in a run folder: what identifies the run
 _WHAT_TO_NAME = "Name a run folder, a checkpoint, a model folder or a hub name."
+_PRECISIONS = {
+    **dict.fromkeys(("32-true", "32", "float32")),
+    **dict.fromkeys(("bf16-mixed", "bf16"), torch.bfloat16),
+    **dict.fromkeys(("16-mixed", "16", "fp16"), torch.float16),
+}
 
 Data = TypeVar("Data")
 
@@ -39,11 +45,14 @@ class TrainedModel(ABC):
         network: The plain torch module, in evaluation mode.
         data: The data's settings and fingerprint, and what was fitted to it. Empty for another tool's folder.
         outcome: The experiment, the best step and its scores, once the run has ended.
+        device, precision: Where and how its verbs run.
         location: A whole path or a hub name by which `lmtrain.load` finds these weights again.
     """
 
     kind: str
     location: str | None = None
+    precision = "32-true"
+    takes_16_bits = False  # whether its verbs use `autocast`
 
     def __init__(self, network: Any, data: dict[str, Any]) -> None:
         self.network = network
@@ -95,6 +104,29 @@ class TrainedModel(ABC):
         stored = {"model": read_json(folder / "config.json"), "state_dict": read_safetensors(folder / WEIGHTS_FILE)}
         return cls.from_checkpoint(record | stored, folder / WEIGHTS_FILE)
 
+    @property
+    def device(self) -> torch.device:
+        return next((weight.device for weight in self.network.parameters()), torch.device("cpu"))
+
+    def move(self, device: torch.device, precision: str) -> None:
+        """Make the verbs run on this device. The weights stay in float32, whatever the precision."""
+        if precision == "auto":
+            precision = hardware.best_precision(device.type) if self.takes_16_bits else "32-true"
+        if precision not in _PRECISIONS:
+            raise UserError(f"There is no precision {precision}. Name 32-true, bf16-mixed, 16-mixed or auto.")
+        if _PRECISIONS[precision] and not self.takes_16_bits:
+            raise UserError(f"A {self.kind} model runs in float32 alone. Leave out the precision.")
+        self.precision = precision
+        for model in (self, *self.parts.values()):
+            model.network.to(device)
+
+    @contextmanager
+    def autocast(self) -> Iterator[None]:
+        """Run the network in the model's precision."""
+        dtype = _PRECISIONS[self.precision]
+        with torch.autocast(self.device.type, dtype) if dtype else nullcontext(), hardware.attention_for(False):
+            yield
+
     def export(self, folder: StrPath, overwrite: bool = False) -> Path:
         """Write the model as a folder that `lmtrain.load` opens, as do transformers or Kronos for their kinds.
 
@@ -114,8 +146,8 @@ class TrainedModel(ABC):
         check_export_folder(folder, overwrite, "Name a new folder, or pass --overwrite (overwrite=True in Python).")
         with atomic_folder(folder, "config.json") as temporary:
             self.save_network(temporary)
-            write_json(temporary / RECORD_FILE, self.record())
-            write_text(temporary / CARD_FILE, model_card(self.record()))
+            write_json(temporary / RECORD_FILE, record := local_paths.hidden(self.record()))
+            write_text(temporary / CARD_FILE, model_card(record))
         return folder
 
     def save_network(self, folder: Path) -> None:
@@ -234,6 +266,11 @@ def read_versioned(path: Path) -> dict[str, Any]:
     content = read_json(path)
     check_version(content, path)
     return content
+
+
+def read_record(folder: Path) -> dict[str, Any]:
+    """Read an export's record, with the whole paths of its data if this machine wrote it."""
+    return local_paths.restored(read_versioned(folder / RECORD_FILE))
 
 
 def check_version(stored: Any, path: StrPath) -> None:

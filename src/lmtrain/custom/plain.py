@@ -199,7 +199,7 @@ class _PlainModuleObserver(Callback):
         gradients = [weight.grad for group in optimizer.param_groups for weight in group["params"]]
         norm = nn.utils.get_total_norm([grad for grad in gradients if grad is not None and not grad.is_sparse])
         loss, self._loss = trainer.strategy.reduce(self._loss), torch.zeros(())
-        self.adapter.finished_step = Step({"loss": loss.item()}, norm.item(), float(optimizer.param_groups[0]["lr"]))
+        self.adapter.finished_step = Step({"loss": loss}, norm, float(optimizer.param_groups[0]["lr"]))
         if self.adapter.finished_step.skipped:
             optimizer.zero_grad()
 

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import torch
 from lightning import Trainer
+from lightning.pytorch.utilities import move_data_to_device
 from torch import nn
 
 from lmtrain.core.build import import_target
@@ -89,7 +90,11 @@ class TrainedNetwork(TrainedModel):
 
     @torch.no_grad()
     def __call__(self, *arguments: Any, **options: Any) -> Any:
-        return self.network(*arguments, **options)
+        """Run the network on its device. Inputs that are all on the CPU get their result there."""
+        inputs = (*arguments, *options.values())
+        arguments, options = move_data_to_device((arguments, options), self.device)
+        result = self.network(*arguments, **options)
+        return move_data_to_device(result, "cpu") if all(getattr(one, "is_cpu", True) for one in inputs) else result
 
     def evaluate(self, source: None = None) -> dict[str, Any]:
         """Score the model on the test split of its own data module, or else on the validation split.
@@ -113,7 +118,11 @@ class TrainedNetwork(TrainedModel):
         module.data = data
         module.start_from(self)
         lightning_module, callbacks = module.for_trainer()
-        trainer = Trainer(accelerator="cpu", callbacks=callbacks, logger=False, enable_progress_bar=False)
+        where: dict[str, Any] = {
+            "accelerator": self.device.type,
+            "devices": [self.device.index] if self.device.index else 1,
+        }
+        trainer = Trainer(**where, callbacks=callbacks, logger=False, enable_progress_bar=False)
         datamodule = data.for_trainer()
         datamodule.trainer = trainer
         datamodule.setup("fit")  # as before the run's own scoring; many data modules make their validation split there

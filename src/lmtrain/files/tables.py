@@ -47,8 +47,14 @@ def write_rows(rows: Iterable[Mapping[str, Any]], path: Path | None) -> None:
 
 
 def _write_delimited(table: "DataFrame", file: IO[bytes], delimiter: str) -> None:
-    texts = {name: cells for name, cells in table.items() if cells.dtype == "str" or name in ("symbol", "text")}
-    safe = {str(name): cells.mask(cells.str.match(FORMULA_START), "'" + cells) for name, cells in texts.items()}
+    from pandas.api.types import infer_dtype  # slow to import
+
+    texts = {
+        name: cells for name, cells in table.items() if infer_dtype(cells) == "string" or name in ("symbol", "text")
+    }
+    safe = {
+        str(name): cells.mask(cells.str.match(FORMULA_START, na=False), "'" + cells) for name, cells in texts.items()
+    }
     table.assign(**safe).to_csv(file, sep=delimiter, index=False, mode="wb")
 
 

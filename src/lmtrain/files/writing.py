@@ -3,11 +3,13 @@
 import filecmp
 import itertools
 import json
+import logging
 import os
 import re
 import shutil
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -15,19 +17,39 @@ from filelock import FileLock, Timeout
 
 from lmtrain.errors import UserError, as_user_error
 
+log = logging.getLogger(__name__)
+
 DEEPEST, _WIDEST = 30, 10**6  # of settings in JSON or YAML
 FORMULA_START = r"'*[=+\-@\t\r]"  # a spreadsheet would run a cell that starts so; an apostrophe keeps it text
 
 
 @contextmanager
-def atomic_write(path: Path) -> Iterator[IO[bytes]]:
-    """Write beside the target, sync, then rename: the target is always the old file or the whole new one."""
+def atomic_write(path: Path, patience: float = 0.5) -> Iterator[IO[bytes]]:
+    """Write beside the target, sync, then rename: the target is always the old file or the whole new one.
+
+    Windows cannot replace a file while another program reads it, so the rename waits up to `patience` seconds.
+    """
     with _temporary(path, path.parent) as temporary:
         with temporary.open("wb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
+        deadline = time.monotonic() + patience
+        while time.monotonic() < deadline:
+            with suppress(PermissionError):
+                temporary.replace(path)
+                return
+            time.sleep(0.05)
         temporary.replace(path)
+
+
+@contextmanager
+def warn_if_unwritten() -> Iterator[None]:
+    """Go on without a file that only reports on the work, such as a table that is open in Excel."""
+    try:
+        yield
+    except UserError as error:
+        log.warning(f"{error} If it is open in another program, close it. The work goes on without it.")
 
 
 @contextmanager

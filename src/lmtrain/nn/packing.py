@@ -20,26 +20,19 @@ class Packing:
         self.counts_B = counts_B
         self.tokens, self.longest = sum(counts), max(counts)
         self.rows = sum(count > 0 for count in counts)
-
-    @cached_property
-    def row_N(self) -> Tensor:
-        return torch.repeat_interleave(self.counts_B, output_size=self.tokens)
-
-    @cached_property
-    def rank_N(self) -> Tensor:
-        """Each token's place among those of its row."""
+        # What a block reads is worked out here, as a cached property would break its compiled graph.
+        self.row_N = torch.repeat_interleave(counts_B, output_size=self.tokens)
         if self.longest == 1:
-            return torch.zeros_like(self.row_N)
-        starts_B = self.counts_B.cumsum(0) - self.counts_B
-        return torch.arange(self.tokens, device=starts_B.device) - starts_B[self.row_N]
+            self.rank_N = torch.zeros_like(self.row_N)  # each token's place among those of its row
+        else:
+            starts_B = counts_B.cumsum(0) - counts_B
+            self.rank_N = torch.arange(self.tokens, device=counts_B.device) - starts_B[self.row_N]
+        if self.rows * self.longest > self.tokens:
+            self._cell_N = ((counts_B > 0).cumsum(0) - 1)[self.row_N] * self.longest + self.rank_N
 
     @cached_property
     def row_R(self) -> Tensor:
         return self.counts_B.nonzero()[:, 0]
-
-    @cached_property
-    def _cell_N(self) -> Tensor:
-        return ((self.counts_B > 0).cumsum(0) - 1)[self.row_N] * self.longest + self.rank_N
 
     def subset(self, index: Tensor) -> "Packing":
         return Packing(self.row_N[index].bincount(minlength=len(self.counts_B)))

@@ -31,7 +31,8 @@ def sample(
 def _draw(weights_BV: Tensor, generator: torch.Generator | None, uniform_B: Tensor | None) -> Tensor:
     """Sample by the inverse CDF. `multinomial` would draw a number for every token, and wait for the device."""
     if uniform_B is None:
-        uniform_B = torch.rand(len(weights_BV), generator=generator, device=weights_BV.device)
+        uniform_B = torch.rand(len(weights_BV), generator=generator, device=(generator or weights_BV).device)
+        uniform_B = uniform_B.to(weights_BV.device)
     totals_BV = weights_BV.cumsum(-1)
     drawn_B1 = torch.searchsorted(totals_BV, uniform_B[:, None].clamp(min=1e-30) * totals_BV[:, -1:])
     return drawn_B1[:, 0].clamp(max=weights_BV.size(1) - 1)  # a diverged network's NaN would fall past the end

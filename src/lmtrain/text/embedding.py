@@ -86,6 +86,7 @@ class Embedding:
     tokenizer: TextTokenizer
     data: dict[str, Any]
     context: int
+    autocast: Any
 
     def embed(self, source: Any, encoding: str = "utf-8", text_column: str | None = None) -> np.ndarray:
         """Give each text a vector of length 1: the mean of its tokens' last states, as sentence-transformers takes it.
@@ -102,7 +103,8 @@ class Embedding:
             >>> model.embed(["Where is my card?", "My card has not come."]) @ model.embed(["lost card"]).T
         """
         rows = self.rows_of(self.texts_in(source, encoding, text_column))
-        vectors = in_batches(lambda *batch: mean_states(self.network, *batch), rows, self.network.device)
+        with self.autocast():
+            vectors = in_batches(lambda *batch: mean_states(self.network, *batch), rows, self.network.device)
         return nn.functional.normalize(vectors.float(), dim=1).numpy()
 
     def texts_in(self, source: Any, encoding: str = "utf-8", text_column: str | None = None) -> list[str]:

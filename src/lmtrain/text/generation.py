@@ -2,6 +2,7 @@
 
 import codecs
 from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor
@@ -19,6 +20,7 @@ def continue_prompts(
     pick: Callable[[Tensor], Tensor],
     repetition_penalty: float = 1.0,
     stopped: Collection[int] = (),
+    autocast: Callable[[], AbstractContextManager[None]] = nullcontext,
 ) -> Iterator[dict[int, int]]:
     """Yield, at each step, the new token of each row that has neither picked an end nor joined `stopped`.
 
@@ -33,10 +35,11 @@ def continue_prompts(
         longest = max(lengths := list(map(len, unread)))
         tokens_BT = torch.tensor([tokens + [0] * (longest - len(tokens)) for tokens in unread], device=device)
         lengths_B = torch.tensor(lengths, device=device)
-        states_ND = network.hidden(tokens_BT, lengths_B, caches).states_ND
-        if longest > 1:
-            states_ND = states_ND[lengths_B.cumsum(0)[list(windows)] - 1]
-        logits_RV = network.logits(states_ND)
+        with autocast():  # for each step by itself, as the caller's code runs between them
+            states_ND = network.hidden(tokens_BT, lengths_B, caches).states_ND
+            if longest > 1:
+                states_ND = states_ND[lengths_B.cumsum(0)[list(windows)] - 1]
+            logits_RV = network.logits(states_ND)
         if repetition_penalty != 1:
             for logits_V, window in zip(logits_RV, windows.values(), strict=True):
                 seen = logits_V[window]

@@ -66,6 +66,7 @@ def new_network(config: TextConfig, vocab_size: int) -> TextNetwork:
 
 class TrainedTextModel(TrainedModel):
     network: TextNetwork
+    takes_16_bits = True
 
     def __init__(self, network: TextNetwork, tokenizer: TextTokenizer, data: dict[str, Any]) -> None:
         super().__init__(network, data)
@@ -227,7 +228,8 @@ class TrainedTextModel(TrainedModel):
         counts = self.data.get("token_counts") or spans.tokens.counts().tolist()  # the text's own, for want of others
         metric = TextScores(config, self.tokenizer, counts).to(device)
         for indices in scoring_batches(len(examples), scoring_batch_size(self.context)):
-            metric.update(self.network, Batch(*(part.to(device) for part in examples[indices])))
+            with self.autocast():
+                metric.update(self.network, Batch(*(part.to(device) for part in examples[indices])))
         return {name: value.item() for name, value in metric.compute().items()} | {"tokens": int(metric.tokens)}
 
 

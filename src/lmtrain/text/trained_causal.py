@@ -205,7 +205,8 @@ class TrainedLanguageModel(TrainedTextModel):
             rows = [self._scored_tokens(text) for text in texts]
         if not texts:
             raise UserError(f"There is no text in {found.name}. Give some to score.")
-        nats, counts = losses_by_row(self.network, rows, min(self.positions, max(self.context, SCORING_TOKENS)))
+        with self.autocast():
+            nats, counts = losses_by_row(self.network, rows, min(self.positions, max(self.context, SCORING_TOKENS)))
         loss = pd.Series(nats) / counts
         return pd.DataFrame({"text": texts, "tokens": counts, "loss": loss, "perplexity": np.exp(loss)})
 
@@ -292,7 +293,7 @@ class TrainedLanguageModel(TrainedTextModel):
 
     def _pieces(self, rows: list[list[int]], sampling: Sampling, is_chat: bool = False) -> Iterator[tuple[int, str]]:
         """Yield pieces of the continuations as they come, each after its row."""
-        generator = torch.Generator(self.network.device)
+        generator = torch.Generator()  # the CPU's, so that a seed draws the same numbers for every device
         generator.manual_seed(generator.seed() if sampling.seed is None else sampling.seed)
         pick = partial(
             sample, temperature=sampling.temperature, top_k=sampling.top_k, top_p=sampling.top_p, generator=generator
@@ -311,6 +312,7 @@ class TrainedLanguageModel(TrainedTextModel):
                 pick,
                 sampling.repetition_penalty,
                 stopped,
+                self.autocast,
             )
             for number, step in enumerate(steps):
                 for row, token in step.items():

@@ -109,7 +109,9 @@ class TrainedMaskedModel(Embedding, TrainedTextModel):
         start = max(0, min(place - self.context // 2, len(tokens) - self.context))
         window = torch.tensor([tokens[start : start + self.context]], device=self.network.device)
         allowed = [token for token, choice in enumerate(choices) if choice]
-        probabilities, picks = self.network(window)[0, place - start, allowed].softmax(-1).topk(min(top, len(allowed)))
+        with self.autocast():
+            logits = self.network(window)[0, place - start, allowed]
+        probabilities, picks = logits.softmax(-1).topk(min(top, len(allowed)))
         return [
             (choices[allowed[pick]], probability)
             for pick, probability in zip(picks.tolist(), probabilities.tolist(), strict=True)

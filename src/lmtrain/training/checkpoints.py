@@ -14,20 +14,23 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 
 from lmtrain.config.settings import Section
 from lmtrain.config.trainer import EarlyStopping
-from lmtrain.core.module import TaskModule
+from lmtrain.core.module import Step, TaskModule
 from lmtrain.core.stored import BEST_CHECKPOINT, BEST_MODEL, LAST_CHECKPOINT, TrainedModel, read_checkpoint
 from lmtrain.errors import Interrupted, UserError
-from lmtrain.files.writing import atomic_write, write_text
+from lmtrain.files.writing import atomic_write, warn_if_unwritten, write_text
 from lmtrain.training.divergence import divergence_error
 from lmtrain.training.history import History
 from lmtrain.training.memory import is_out_of_memory
+
+_STEPS_TO_AGREE = 10
+_SECONDS_FOR_READERS = 30  # of a checkpoint, which Windows cannot replace while one has it open
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
     """An atomic write. Lightning's is not atomic across file systems, and it swallows a PermissionError."""
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
-        with atomic_write(Path(path)) as file:
+        with atomic_write(Path(path), _SECONDS_FOR_READERS) as file:
             try:
                 torch.save(checkpoint, file)
             except RuntimeError as error:  # on a full disk, torch fails again as it closes its archive
@@ -68,10 +71,12 @@ class CheckpointCallback(Callback):
         self.saving_seconds = 0.0
         self._clock = time.monotonic()
         self._losses: list[float] = []  # of the steps since the last validation
+        self._unread: list[Step] = []
         self._step_before = 0  # the global step before the latest batch
         self._between_steps = False  # whether the weights, the optimiser and the history are those of a whole step
 
     def state_dict(self) -> dict[str, Any]:
+        self._read_steps()
         times = {"seconds": self.seconds, "saving_seconds": self.saving_seconds}
         return {"rows": self.history.rows, "losses": self._losses} | times
 
@@ -109,8 +114,9 @@ class CheckpointCallback(Callback):
         trainer.val_check_batch = 1 if validates else sys.maxsize
         if step is None:
             return
-        if not step.skipped:
-            self._losses.append(step.losses["loss"])
+        self._unread.append(step)
+        if len(self._unread) >= trainer.log_every_n_steps:  # type: ignore[attr-defined]
+            self._read_steps()
         if trainer.global_step >= trainer.max_steps:
             trainer.should_stop = True  # which makes Lightning validate once more
         elif not validates:
@@ -131,7 +137,7 @@ class CheckpointCallback(Callback):
             self._save(trainer, BEST_CHECKPOINT)
         self.write_history(trainer)
         if is_best and trainer.is_global_zero:
-            with self._saving():
+            with self._saving(), warn_if_unwritten():
                 self._whole_model().export(self.folder / BEST_MODEL, overwrite=True)
         if not trainer.sanity_checking:
             trainer.should_stop |= self.stop_reason is not None
@@ -163,7 +169,7 @@ class CheckpointCallback(Callback):
 
     def write_history(self, trainer: Trainer) -> None:
         if trainer.is_global_zero:
-            with self._saving():
+            with self._saving(), warn_if_unwritten():
                 write_text(self.folder / "history.csv", self.history.to_csv())
 
     def add_outcome(self, outcome: dict[str, Any]) -> None:
@@ -172,7 +178,8 @@ class CheckpointCallback(Callback):
             model, best = self._whole_model(), self.folder / BEST_CHECKPOINT
             model.outcome = outcome
             AtomicCheckpointIO().save_checkpoint(read_checkpoint(best) | model.record(), best)
-            model.export(self.folder / BEST_MODEL, overwrite=True)
+            with warn_if_unwritten():
+                model.export(self.folder / BEST_MODEL, overwrite=True)
 
     def _whole_model(self) -> TrainedModel:
         """Return the best model. A sharded module holds only a slice of it, so then it is read from the checkpoint."""
@@ -183,9 +190,14 @@ class CheckpointCallback(Callback):
         """Whether the latest batch reached a multiple of `every`. With several optimisers it takes several steps."""
         return trainer.global_step // every > self._step_before // every
 
+    def _read_steps(self) -> None:
+        self._losses += [step.losses["loss"] for step in self._unread if not step.skipped]
+        self._unread = []
+
     def _add_row(self, trainer: Trainer) -> None:
+        self._read_steps()
         if not math.isfinite(self.module.scores[self.history.monitor]):
-            raise divergence_error(trainer, f"{self.history.monitor} is")
+            raise divergence_error(trainer.global_step, f"{self.history.monitor} is")
         row: dict[str, float] = {"step": trainer.global_step}
         if self._losses:
             row["train/loss"] = sum(self._losses) / len(self._losses)
@@ -194,7 +206,9 @@ class CheckpointCallback(Callback):
 
     def _end_step(self, trainer: Trainer) -> None:
         self._count_time()
-        self._between_steps, stopping = True, self._asked_to_stop(trainer)
+        # Ranks agree on a signal through their devices, which is a wait that most steps can do without.
+        is_late = self.module.runs_ahead and trainer.world_size > 1 and not self._is_due(trainer, _STEPS_TO_AGREE)
+        self._between_steps, stopping = True, not is_late and self._asked_to_stop(trainer)
         if stopping or trainer.should_stop or self._is_due(trainer, self.checkpoint_every):
             self._save(trainer, LAST_CHECKPOINT)
         if stopping:
@@ -208,7 +222,7 @@ class CheckpointCallback(Callback):
             self._count_time()
         with self._saving():
             if not trainer.strategy.reduce_boolean_decision(self.module.weights_are_finite(), all=True):
-                raise divergence_error(trainer, "the weights are")
+                raise divergence_error(trainer.global_step, "the weights are")
             for logger in trainer.loggers:  # or a kill could leave a gap in the curves
                 logger.save()
             trainer.save_checkpoint(self.folder / name, weights_only=name == BEST_CHECKPOINT and self.module.light_best)

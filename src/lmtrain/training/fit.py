@@ -3,8 +3,10 @@
 import gc
 import logging
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
+
+import torch
 
 from lmtrain.config.settings import Settings
 from lmtrain.core import hardware, signals
@@ -13,6 +15,7 @@ from lmtrain.core.module import TaskModule, can_test
 from lmtrain.core.stored import BEST_CHECKPOINT, TrainedModel, read_checkpoint
 from lmtrain.errors import Interrupted, LostRank, OutOfMemory, UserError
 from lmtrain.files.output import write_picture
+from lmtrain.files.writing import warn_if_unwritten
 from lmtrain.training.budget import count_parameters, steps_per_epoch
 from lmtrain.training.build import build_additions, build_module
 from lmtrain.training.checkpoints import CheckpointCallback
@@ -37,7 +40,8 @@ def fit(settings: Settings, plan: Plan, data: TaskData, parts: Mapping[str, Trai
     gc.collect()  # the plan's module is in a cycle with its Trainer, and may hold gigabytes
     rank = _Rank(settings, plan, build_module(settings, data, parts), first_step)
     settings.forget_source()
-    with signals.deferred() as rank.checkpoints.signals:
+    on_gpu = rank.trainer.strategy.root_device.type == "cuda"
+    with signals.deferred() as rank.checkpoints.signals, hardware.tf32(on_gpu):
         try:
             rank.train()
             rank.write_results(rank.outcome() | {"metrics": rank.score_best()} | rank.module.notes())
@@ -67,6 +71,10 @@ def _explain(error: Exception, step: int, run: Run) -> Exception:
     return error
 
 
+def _eager_if_compiling_fails(is_wanted: bool) -> AbstractContextManager[Any]:
+    return torch._dynamo.config.patch(suppress_errors=True) if is_wanted else nullcontext()
+
+
 class _Rank:
     """A module with its Trainer and callbacks."""
 
@@ -78,7 +86,7 @@ class _Rank:
         self.history = self.checkpoints.history
         self.headline = f"val/{module.headline or module.monitor}"
         self.tensorboard = RunTensorBoardLogger(self.run.path, first_step)
-        self.skipped = SkippedSteps(module)
+        self.skipped = SkippedSteps(module, plan.config["trainer.log_every_n_steps"])
         self.lightning_module, callbacks = module.for_trainer()
         callbacks += [
             self.skipped,
@@ -93,7 +101,9 @@ class _Rank:
     def train(self) -> None:
         self._announce()
         hardware.keep_freed_memory()
-        if self.plan.config["compile"] and self.module.compile_blocks(self.module.has_steady_shapes(self.data)):
+        steady_shapes = self.module.has_steady_shapes(self.data)
+        compiles = self.plan.config["compile"] and self.module.compile_blocks(steady_shapes)
+        if compiles:
             log.info("Compiling: the first step can take a minute or two")
         self.tensorboard.open()
         self.tensorboard.pair_curves(self.module.monitor)
@@ -101,7 +111,10 @@ class _Rank:
             self.tensorboard.list_settings(self.settings.swept, self._compared_scores())
         last = self.run.last_checkpoint if self.first_step else None
         try:
-            with hardware.tf32(self.trainer.strategy.root_device.type == "cuda"):
+            with (
+                hardware.attention_for(steady_shapes),
+                _eager_if_compiling_fails(compiles and self.settings["compile"] == "auto"),
+            ):
                 self.trainer.fit(self.lightning_module, self.data.for_trainer(), ckpt_path=last, weights_only=True)
         finally:
             self.trainer.fit_loop.teardown()  # after an error in validation, Lightning leaves the loader's workers
@@ -200,5 +213,6 @@ class _Rank:
         with self.module.as_loaded():
             pictures = self.module.pictures()
         for name, figure in pictures.items():
-            write_picture(self.run.path / "pictures" / f"{name}.png", figure)
+            with warn_if_unwritten():
+                write_picture(self.run.path / "pictures" / f"{name}.png", figure)
             self.tensorboard.experiment.add_figure(f"pictures/{name}", figure, step, close=False)

@@ -1,15 +1,18 @@
 """Running out of memory: how to tell, and what to advise."""
 
 import math
+import re
 import shlex
 
 import torch
 
+# Only CUDA's own allocator raises torch.OutOfMemoryError. The CPU, the driver, its libraries and MPS say it in words.
+_MESSAGES = re.compile(r"DefaultCPUAllocator|(CUDA error:|MPS backend) out of memory|CU\w+_ALLOC(ATION)?_FAILED")
+
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Whether the error means that memory ran out. On a CPU, torch raises a bare RuntimeError for that."""
-    on_cpu = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
-    return on_cpu or isinstance(error, torch.OutOfMemoryError | MemoryError)
+    in_words = isinstance(error, RuntimeError) and bool(_MESSAGES.search(str(error)))
+    return in_words or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
 def advice(batch_sizes: dict[str, int], accumulation: int, run_dir: str, below: int | None = None) -> str:

@@ -111,13 +111,13 @@ def _divide_batch(settings: Settings, trainer: Section, data: TaskData, stored: 
 
 
 def _should_compile(asked: str | bool, trainer: Section, module: TaskModule, data: TaskData) -> bool:
-    on_cpu = trainer["accelerator"] == "cpu"
-    if asked is True and on_cpu and not hardware.has_compiler():
-        raise UserError("compile=true needs a C++ compiler. Install g++, or set compile=false.")
+    on_cpu, missing = trainer["accelerator"] == "cpu", hardware.missing_to_compile(trainer["accelerator"])
+    if asked is True and missing:
+        raise UserError(f"compile=true needs {missing}. Without that, set compile=false.")
     if asked != "auto":
         return bool(asked)
     repays = trainer["max_steps"] >= min(
         COMPILE_FROM_STEPS, COMPILE_FROM_WEIGHT_STEPS / max(1, count_parameters(module))
     )
     spoils_resume = on_cpu and not module.has_steady_shapes(data)
-    return repays and not spoils_resume and hardware.has_compiler()
+    return repays and not spoils_resume and not missing

@@ -2,10 +2,14 @@
 
 Lightning's launcher would run the user's whole script or sweep again in every rank, and it kills its own process
 when a rank fails.
+
+They talk through the files of a private folder. On Windows a thread that waits on standard input hangs numpy's import
+(numpy issue 24290), and one process cannot send another a signal that it could save on.
 """
 
 import os
 import pickle
+import shutil
 import signal
 import socket
 import subprocess
@@ -14,8 +18,11 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from tempfile import TemporaryFile
-from typing import IO, Any
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, NoReturn
+
+from filelock import FileLock, Timeout
 
 from lmtrain.core import signals
 from lmtrain.errors import Interrupted, Killed, LostRank, UserError, first_line
@@ -23,25 +30,45 @@ from lmtrain.files.output import prepare_standard_streams
 
 GRACE_SECONDS = 10  # for the other ranks to end by themselves, once one has failed
 QUIET_TORCH = {"TORCH_CPP_LOG_LEVEL": "ERROR"}  # its C++ warnings pass our logs by, and come from every rank
+_OUTCOME = "LMTRAIN_OUTCOME"  # the variable that names the file for a started process's result
+_FUNCTION, _STOP, _PARENT = "function", "stop", "parent.lock"  # the parent holds the lock for as long as it lives
+_POLL_SECONDS = 0.05
 
 
 def run(function: Callable[[], Any], count: int, should_stop: Callable[[], bool] = lambda: False) -> Any:
     """Return what the first process returns, or raise what made any of them fail."""
-    payload, environment = pickle.dumps(function), _environment(count)
+    environment = _environment(count)
     with signals.deferred() as received, ExitStack() as stack:
-        files = [stack.enter_context(TemporaryFile()) for _ in range(count)]
-        ranks = [_start(environment | {"LOCAL_RANK": str(rank)}, file, stack) for rank, file in enumerate(files)]
-        for process in ranks:
-            assert process.stdin
-            with suppress(BrokenPipeError):  # it is dead already, which `_wait` finds
-                pickle.dump(payload, process.stdin)
-                process.stdin.flush()
-        _wait(ranks, lambda: bool(received) or should_stop())
+        folder = Path(stack.enter_context(TemporaryDirectory(prefix="lmtrain-", ignore_cleanup_errors=True)))
+        stack.enter_context(FileLock(folder / _PARENT))
+        (folder / _FUNCTION).write_bytes(pickle.dumps(function))
+        files = [folder / str(rank) for rank in range(count)]
+        ranks = [_start(environment | {"LOCAL_RANK": file.name, _OUTCOME: str(file)}, stack) for file in files]
+        _wait(ranks, lambda: bool(received) or should_stop(), folder / _STOP)
         outcomes = [_outcome(process, file) for process, file in zip(ranks, files, strict=True)]
         failures = [outcome for outcome in outcomes if isinstance(outcome, BaseException)]
         if failures:
             raise min(failures, key=lambda failure: isinstance(failure, LostRank))  # the cause, not its echo
     return outcomes[0]
+
+
+def leave(error: BaseException) -> NoReturn:
+    """Report a failure and end this process at once.
+
+    Python's exit hooks would close the process group, which under NCCL waits for peers that are waiting for this rank.
+    """
+    if _OUTCOME in os.environ:
+        Path(os.environ[_OUTCOME]).write_bytes(pickle.dumps(error))
+    else:
+        print(f"Error: {error}", file=sys.stderr)
+    exit_now(1)
+
+
+def exit_now(status: int) -> NoReturn:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError):
+            stream.flush()
+    os._exit(status)
 
 
 def _environment(count: int) -> dict[str, str]:
@@ -54,57 +81,60 @@ def _environment(count: int) -> dict[str, str]:
     return meeting_place | environment if one_of_several_machines else environment | meeting_place
 
 
-def _start(environment: dict[str, str], outcome: IO[bytes], stack: ExitStack) -> subprocess.Popen:
-    process = subprocess.Popen([sys.executable, "-m", __name__], stdin=subprocess.PIPE, stdout=outcome, env=environment)
-    stack.callback(_end, process)
+def _start(environment: dict[str, str], stack: ExitStack) -> subprocess.Popen:
+    process = subprocess.Popen([sys.executable, "-m", __name__], stdin=subprocess.DEVNULL, env=environment)
+    stack.callback(process.wait)
+    stack.callback(process.kill)
     return process
 
 
-def _end(process: subprocess.Popen) -> None:
-    process.kill()
-    process.communicate()
-
-
-def _wait(ranks: list[subprocess.Popen], should_stop: Callable[[], bool]) -> None:
-    deadline, told = float("inf"), False
+def _wait(ranks: list[subprocess.Popen], should_stop: Callable[[], bool], stop_file: Path) -> None:
+    deadline = float("inf")
     while None in (codes := [process.poll() for process in ranks]) and time.monotonic() < deadline:
         if any(codes):
             deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
-        if not told and (told := should_stop()):
-            for process in ranks:
-                process.terminate()
-        time.sleep(0.05)
+        if should_stop():
+            stop_file.touch()
+        time.sleep(_POLL_SECONDS)
 
 
-def _outcome(process: subprocess.Popen, file: IO[bytes]) -> Any:
-    file.seek(0)
-    with suppress(EOFError):
-        return pickle.load(file)
+def _outcome(process: subprocess.Popen, file: Path) -> Any:
+    with suppress(FileNotFoundError, EOFError):
+        return pickle.loads(file.read_bytes())
     if process.returncode is None:
         return LostRank()
-    if -process.returncode in signals.STOP_SIGNALS:  # before it began to train
+    if file.with_name(_STOP).exists() or -process.returncode in signals.STOP_SIGNALS:  # before it began to train
         return Interrupted()
     ending = signal.strsignal(-process.returncode) if process.returncode < 0 else f"status {process.returncode}"
     return Killed(f"A training process ended without warning ({ending}).")
 
 
+def _follow_parent(folder: Path) -> None:
+    """Turn the parent's request to stop into a signal, and return once the parent has died."""
+    lock, was_told = FileLock(folder / _PARENT), False
+    while folder.exists():
+        with suppress(Timeout), lock.acquire(blocking=False):
+            break
+        if not was_told and (was_told := (folder / _STOP).exists()):
+            signal.raise_signal(signal.SIGTERM)
+        time.sleep(_POLL_SECONDS)
+    shutil.rmtree(folder, ignore_errors=True)
+
+
 def _serve() -> None:
-    """Run the function that comes on standard input, and send its result or its error back on standard output."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent passes a Ctrl-C on as SIGTERM
+    """Run the function in the parent's folder, and leave its result or its error there."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent passes a Ctrl-C on
+    os.dup2(2, 1)  # standard output is for the parent's summary alone
     prepare_standard_streams()
-    payload = pickle.load(sys.stdin.buffer)
-    signals.exit_after(lambda: os.read(0, 1))  # the pipe closes however the parent ends
-    with os.fdopen(os.dup(1), "wb") as channel:
-        os.dup2(2, 1)
-        try:
-            outcome = pickle.loads(payload)()
-        except (UserError, Interrupted) as error:
-            outcome = error
-        except Exception as error:
-            traceback.print_exc()
-            outcome = UserError(f"Training failed: {first_line(error)}")
-        pickle.dump(outcome, channel)
-    sys.exit(isinstance(outcome, BaseException))
+    file = Path(os.environ[_OUTCOME])
+    signals.exit_after(lambda: _follow_parent(file.parent))
+    try:
+        file.write_bytes(pickle.dumps(pickle.loads(file.with_name(_FUNCTION).read_bytes())()))
+    except (UserError, Interrupted) as error:
+        leave(error)
+    except Exception as error:
+        traceback.print_exc()
+        leave(UserError(f"Training failed: {first_line(error)}"))
 
 
 if __name__ == "__main__":

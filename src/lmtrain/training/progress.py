@@ -38,8 +38,10 @@ class ProgressCallback(Callback):
         self._bar: Progress | None = None
         self._first_report: tuple[int, float] | None = None  # the step and the time of the first report
         self._losses: list[dict[str, float]] = []  # of the steps since the last report
+        self._unread: list[Step] = []
 
     def state_dict(self) -> dict[str, Any]:
+        self._read_steps()
         return {"losses": self._losses}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -54,10 +56,11 @@ class ProgressCallback(Callback):
             self._bar.start()
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
-        finished = self.module.finished_step
-        if finished and not finished.skipped:
-            self._losses.append(finished.losses)
-            if trainer.global_step % self.every == 0 or trainer.global_step in (1, trainer.max_steps):
+        if finished := self.module.finished_step:
+            self._unread.append(finished)
+            is_due = trainer.global_step % self.every == 0 or trainer.global_step in (1, trainer.max_steps)
+            if is_due and not finished.skipped:
+                self._read_steps()
                 self._report(trainer, finished)
 
     def on_validation_start(self, trainer: Trainer, _: Any) -> None:
@@ -79,6 +82,10 @@ class ProgressCallback(Callback):
 
     def on_exception(self, trainer: Trainer, _: Any, exception: BaseException) -> None:
         self.on_train_end(trainer, None)
+
+    def _read_steps(self) -> None:
+        self._losses += [step.losses for step in self._unread if not step.skipped]
+        self._unread = []
 
     def _report(self, trainer: Trainer, finished: Step) -> None:
         step, steps = trainer.global_step, trainer.global_step - self._last_report[0]

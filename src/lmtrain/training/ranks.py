@@ -1,5 +1,6 @@
 """The processes that train a run: this one, ranks that it starts, or ranks that torchrun or SLURM started."""
 
+import atexit
 import logging
 import os
 from collections.abc import Callable, Iterator
@@ -14,16 +15,25 @@ from lightning import Trainer
 
 from lmtrain.config.settings import Section
 from lmtrain.config.trainer import on_this_machine
+from lmtrain.core import hardware
 from lmtrain.core.data import TaskData
 from lmtrain.core.stored import RUN_FILE
-from lmtrain.errors import LostRank, UserError, as_user_error
+from lmtrain.errors import Interrupted, LostRank, UserError, as_user_error
 from lmtrain.training import logs, processes
-from lmtrain.training.cluster import ReplicatedStrategy, cluster_environment, count_ranks, devices_per_node
+from lmtrain.training.cluster import (
+    ReplicatedStrategy,
+    cluster_environment,
+    count_ranks,
+    devices_per_node,
+    is_lost_contact,
+)
+from lmtrain.training.heartbeat import heartbeat
 from lmtrain.training.run_folder import Run
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+_CHECK_ADDRESS = "Check MASTER_ADDR and MASTER_PORT."
 
 
 @dataclass
@@ -70,6 +80,7 @@ class LaunchedRanks(Ranks):
 
     def __init__(self, count: int, number: int) -> None:
         super().__init__(count, number=number)
+        self.shared_error: UserError | None = None
         self._patient_group = dist.new_group(backend="gloo", timeout=timedelta(days=7))  # a corpus can take hours
 
     def on_first(self, function: Callable[..., T], *arguments: Any) -> T:
@@ -83,6 +94,7 @@ class LaunchedRanks(Ranks):
             received = [result]
             dist.broadcast_object_list(received, group=self._patient_group)
         if isinstance(received[0], UserError):
+            self.shared_error = received[0]
             raise received[0]
         return result if self.is_first else received[0]
 
@@ -110,16 +122,36 @@ def with_ranks(
 def _as_launched_rank(function: Callable[[Ranks], T], trainer: Section) -> T:
     environment = cluster_environment(trainer)
     number = environment.node_rank() * devices_per_node(trainer) + environment.local_rank()
-    hardware = {name: trainer[name] for name in ("accelerator", "devices", "num_nodes")}
+    devices = {name: trainer[name] for name in ("accelerator", "devices", "num_nodes")}
     with logs.captured(terminal=number == 0):
-        strategy = Trainer(**hardware, strategy=ReplicatedStrategy(), plugins=[environment], logger=False).strategy
+        strategy = Trainer(**devices, strategy=ReplicatedStrategy(), plugins=[environment], logger=False).strategy
         log.info(f"Waiting for all {count_ranks(trainer)} ranks to start")
-        with as_user_error("The ranks did not meet", "Check MASTER_ADDR and MASTER_PORT.", dist.DistError):
+        with hardware.tf32(False), as_user_error("The ranks did not meet", _CHECK_ADDRESS, dist.DistError):
             strategy.setup_environment()  # the run's Trainer will find the process group ready
+        ranks = LaunchedRanks(count_ranks(trainer), dist.get_rank())
         try:
-            return function(LaunchedRanks(count_ranks(trainer), dist.get_rank()))
-        finally:
-            dist.destroy_process_group()
+            with heartbeat():
+                outcome = _outcome_of_all(function, ranks)
+        except BaseException as error:
+            # Closing the group would wait for peers that are waiting for this rank, and so would Lightning's exit hook.
+            atexit.register(processes.exit_now, 130 if isinstance(error, Interrupted | KeyboardInterrupt) else 1)
+            if is_lost_contact(error):
+                raise LostRank from None
+            raise
+        dist.destroy_process_group()
+        if isinstance(outcome, UserError):
+            raise outcome
+        return outcome
+
+
+def _outcome_of_all(function: Callable[[Ranks], T], ranks: LaunchedRanks) -> T | UserError:
+    """Return the result, or a refusal that every rank has got. Raise what this rank may have met alone."""
+    try:
+        return function(ranks)
+    except UserError as error:
+        if error is ranks.shared_error:
+            return error
+        raise
 
 
 def _in_child(function: Callable[[], None], run: Run) -> None:

@@ -20,7 +20,15 @@ from lmtrain.core.stored import (
     read_versioned,
 )
 from lmtrain.errors import Interrupted, UserError
-from lmtrain.files.writing import atomic_write, clear_temporaries, locked, read_json, write_json, write_text
+from lmtrain.files.writing import (
+    atomic_write,
+    clear_temporaries,
+    locked,
+    read_json,
+    warn_if_unwritten,
+    write_json,
+    write_text,
+)
 
 log = logging.getLogger(__name__)
 
@@ -118,7 +126,8 @@ class Run:
             if self.is_complete:  # first, so that no crash leaves the larger budget marked as spent
                 self.write_results(self.results | {"status": "interrupted"})
             write_json(self.path / RUN_FILE, plan | {"format_version": FORMAT_VERSION})
-            write_text(self.path / "config.yaml", OmegaConf.to_yaml(config.to_dict()))
+            with warn_if_unwritten():
+                write_text(self.path / "config.yaml", OmegaConf.to_yaml(config.to_dict()))
             yield step
 
     def _latest_step(self) -> int:

@@ -20,7 +20,7 @@ from lmtrain.core.stored import RUN_FILE
 from lmtrain.errors import Interrupted, UserError
 from lmtrain.files.digests import digest
 from lmtrain.files.paths import user_path
-from lmtrain.files.writing import clear_temporaries, locked, read_json, write_json, write_text
+from lmtrain.files.writing import clear_temporaries, locked, read_json, warn_if_unwritten, write_json, write_text
 from lmtrain.training.run_folder import Run
 
 if TYPE_CHECKING:
@@ -114,7 +114,8 @@ class Sweep:
 
         table = ranking.table(jobs)
         print(f"{ranking.for_screen(table)}\nTable:  {self.folder / TABLE}")
-        write_text(self.folder / TABLE, ranking.to_csv(table))
+        with warn_if_unwritten():
+            write_text(self.folder / TABLE, ranking.to_csv(table))
 
     @property
     def _job_records(self) -> Path:

@@ -34,12 +34,22 @@ def resized(before: int, after: int) -> nn.Module:
     return nn.Identity() if before == after else nn.Linear(before, after, bias=False)
 
 
+class GRU(nn.GRU):
+    """torch's own, but in float32 under a GPU's bf16. Autocast would give cuDNN fp16 there, with no loss scaling."""
+
+    def forward(self, x: Tensor, state: Tensor | None = None) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+        if not (x.is_cuda and torch.get_autocast_dtype(x.device.type) == torch.bfloat16):
+            return super().forward(x, state)
+        with torch.autocast(x.device.type, enabled=False):
+            return super().forward(x.float(), state if state is None else state.float())
+
+
 class EncoderLayer(HiddenLayer):
     def __init__(self, inputs: int, config: TranslatorConfig) -> None:
         super().__init__()
         width = config.width // (1 + config.bidirectional)
-        self.forwards = nn.GRU(inputs, width, batch_first=True)
-        self.backwards = nn.GRU(inputs, width, batch_first=True) if config.bidirectional else None
+        self.forwards = GRU(inputs, width, batch_first=True)
+        self.backwards = GRU(inputs, width, batch_first=True) if config.bidirectional else None
 
     def forward(self, x_BSE: Tensor, lengths_B: Tensor) -> tuple[Tensor, Tensor]:
         """Return all states, and each direction's last. Padding follows the words both ways, so it changes neither."""
@@ -87,8 +97,8 @@ class SourceAttention(HiddenLayer):
         return x.unflatten(-1, (self.heads, -1))
 
 
-class DecoderGRU(nn.GRU, HiddenLayer):
-    """torch's own GRU, marked as a hidden layer for Muon."""
+class DecoderGRU(GRU, HiddenLayer):
+    """A GRU that is marked as a hidden layer for Muon."""
 
 
 class Translator(nn.Module):

@@ -9,6 +9,7 @@ from typing import Self
 
 # A mark that may end a sentence, with the word before it and the quotes after it.
 _END = re.compile(r"(?<!\S)(\S*?)([.!?\u2026\u061f]{1,9})[\"'\u201c\u201d\u2019\xbb\xab)\]]{0,3} (?=(\S{1,40}))")
+_UNMARKED = re.compile(r"(?<=\w) (?=(\w{2,40}) )")
 _WIDE_END = re.compile(r"[\u3002\uff01\uff1f\u0964]+[\u300d\u300f\u201d\uff09]*")
 _OPENING = "\"'([\u201e\u201c\u2018\xab\xbb\xbf\xa1"
 _TITLES = "mr mrs ms dr prof st sr sra jr mme mlle hr fr nr no vs ca bzw vgl ggf inkl evtl sog str mio mrd mt"
@@ -21,6 +22,7 @@ class SentenceRules:
     are_single: bool = True  # whether the training sources were single sentences
     abbreviations: list[str] = field(default_factory=list)  # in lower case, without the full stop
     starters: list[str] = field(default_factory=list)  # words that are capitalised only to begin a sentence
+    openers: list[str] = field(default_factory=list)  # starters so sure that they need no full stop before them
 
     @classmethod
     def learn(cls, sources: Sequence[str]) -> Self:
@@ -36,16 +38,19 @@ class SentenceRules:
         complete = {word.lower() for word in words} | {source.rpartition(" ")[2][:-1].lower() for source in sources}
         rules = cls(True, sorted(filter(str.isalpha, stopped - complete))[:500], starters)
         several = sum(len(rules.split(source)) > 1 for source in sources)
-        return cls(several < 0.15 * len(sources), rules.abbreviations, starters)
+        lack_stops = sum(source[-1:].isalnum() for source in sources) > len(sources) / 200  # as captions do
+        openers = [word for word in starters if lack_stops and word[1:] and firsts[word] > max(50, 0.98 * words[word])]
+        return cls(several < 0.15 * len(sources), rules.abbreviations, starters, openers)
 
     def joined_with(self, other: Self) -> Self:
         abbreviations, starters = {*self.abbreviations, *other.abbreviations}, {*self.starters, *other.starters}
-        return type(self)(self.are_single, sorted(abbreviations), sorted(starters))
+        return type(self)(self.are_single, sorted(abbreviations), sorted(starters), self.openers)
 
     def split(self, line: str) -> list[str]:
         ends = [found.end() for found in _WIDE_END.finditer(line)]
         is_lower = line.islower()
         ends += [found.end() for found in _END.finditer(line) if self._ends_sentence(found, is_lower)]
+        ends += [found.end() for found in _UNMARKED.finditer(line) if found[1] in self.openers]
         bounds = [0, *sorted(ends), len(line)]
         return [sentence for start, stop in pairwise(bounds) if (sentence := line[start:stop].strip())]
 

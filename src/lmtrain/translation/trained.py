@@ -59,6 +59,7 @@ class TrainedTranslator(TrainedModel):
 
     kind = TranslatorConfig.kind
     network: Translator
+    takes_16_bits = True
 
     def __init__(self, network: Translator, vocabularies: Vocabularies, data: dict[str, Any]) -> None:
         super().__init__(network, data)
@@ -176,7 +177,8 @@ class TrainedTranslator(TrainedModel):
         while block := list(islice(numbered, at_once)):
             parts = [self._parts(line, number, split) for number, line in block]
             count = 2 * n_best - 1  # with some to spare, as several may spell one text
-            found = iter(self._search([*chain.from_iterable(parts)], beam, length_penalty, count))
+            with self.autocast():
+                found = iter(self._search([*chain.from_iterable(parts)], beam, length_penalty, count))
             for line in parts:
                 yield self._best_of(line, [*islice(found, len(line))], n_best)
 
@@ -272,7 +274,8 @@ class TrainedTranslator(TrainedModel):
         """Return the summed loss of the references, without smoothing, and the number of their tokens."""
         pairs, total = TokenPairs.encode(sentences, references, self.vocabularies), 0.0
         for indices in by_length(pairs.lengths, _TOKENS_AT_ONCE):
-            logits, targets = self.network.predict(*(side.to(self.network.device) for side in pairs[indices]))
+            with self.autocast():
+                logits, targets = self.network.predict(*(side.to(self.network.device) for side in pairs[indices]))
             total += F.cross_entropy(logits, targets, reduction="sum").item()
         return total, int(pairs.targets.lengths.sum())
 

@@ -45,7 +45,7 @@ def read_numbers(table: Table, cols: Iterable[int], decimal: str | None, separat
 def _digits_only(table: Table, col: int) -> pd.Series:
     """Strip currencies and spaces, leaving digits, marks, a sign and an exponent. A blank becomes missing."""
     text = table.with_ascii_digits(col).mask(table.blank(col))
-    if text.str.fullmatch(r"[\d.,]*").where(text.notna(), True).all():
+    if text.str.fullmatch(r"[\d.,]*", na=True).all():
         return text
     text = text.str.normalize("NFKC")
     for pattern, plain in (
@@ -67,7 +67,7 @@ def _digits_only(table: Table, col: int) -> pd.Series:
 def _fits(text: pd.Series, mark: str) -> pd.Series:
     decimal, thousands = map(re.escape, _MARKS[mark])
     whole = rf"\d+|[1-9]\d{{0,2}}(?:{thousands}\d{{2,3}})*{thousands}\d{{3}}"  # India groups by two
-    return text.str.fullmatch(rf"[-+]?(?:(?:{whole})(?:{decimal}\d*)?|{decimal}\d+)(?:e[-+]?\d+)?")
+    return text.str.fullmatch(rf"[-+]?(?:(?:{whole})(?:{decimal}\d*)?|{decimal}\d+)(?:e[-+]?\d+)?", na=False)
 
 
 def _shown_mark(text: pd.Series) -> str | None:
@@ -76,7 +76,7 @@ def _shown_mark(text: pd.Series) -> str | None:
 
 
 def _mark_by_others(table: Table, col: int, texts: dict[int, pd.Series], shown: set, separator: str | None) -> str:
-    ambiguous = texts[col].str.fullmatch(_EITHER)
+    ambiguous = texts[col].str.fullmatch(_EITHER, na=False)
     if len(shown) == 1:
         return shown.pop()
     if not ambiguous.any():

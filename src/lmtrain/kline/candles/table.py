@@ -36,7 +36,7 @@ class Table:
         cells = self.cells[col]
         if cells.dtype.kind == "f" and (cells.dropna() % 1 == 0).all() and not cells.abs().max() >= 2**63:
             cells = cells.astype("Int64")  # a blank has turned whole numbers into floats
-        return cells.astype(str).fillna("").str.strip()
+        return cells.astype(str).mask(cells.isna(), "").str.strip()
 
     def with_ascii_digits(self, col: int) -> pd.Series:
         """Return the text of numbers or times, with the digits of any script as 0 to 9."""

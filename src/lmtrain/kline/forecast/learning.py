@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lmtrain.core.hardware import seed_generators
+
 MOST_STEPS = 60
 _CANDLES_A_STEP = 25  # so that a few new candles are not learnt by heart
 _BATCH_SIZE = 16
@@ -31,7 +33,7 @@ def learn(network: nn.Module, lessons: Lessons, is_new: np.ndarray, seed: int) -
     weights = [weight for weight in network.parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(weights, lessons.rate, betas=(0.9, 0.99), weight_decay=0.0)
     with torch.random.fork_rng([]), torch.enable_grad():
-        torch.default_generator.manual_seed(seed)
+        seed_generators(weights[0].device, seed)
         network.train()
         for step in range(steps):
             optimizer.param_groups[0]["lr"] = lessons.rate * min((step + 1) / 5, 1 - step / steps)

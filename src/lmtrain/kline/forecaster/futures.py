@@ -53,7 +53,7 @@ class MoveForecaster(Forecaster):
         steps, first = times_BT.shape[1] - length, max(0, length - self.spans.context)
         inputs = Inputs(*(part[:, first:] for part in read_inputs(history_BTC, times_BT, self.spans)))
         outlook = self.network(inputs.to(device), steps, last=1)
-        log_sizes_BS, drifts_BS = (part[:, 0].double().cpu().numpy() for part in outlook[:2])
+        log_sizes_BS, drifts_BS = (part[:, 0].cpu().double().numpy() for part in outlook[:2])
         trained = self.spans.horizon
         if steps > trained:  # the network's curves are unproven there, so they give way to the usual size
             seasons_BS = self.network.seasonal_factors(inputs.seasons_BU6.to(device)).cpu().numpy()

@@ -69,7 +69,7 @@ class TrainedForecaster(ForecastModel):
         windows, spans = MoveWindows.over(Period.alone("file", candles), self.spans), self.spans
 
         def loss(indices: np.ndarray) -> Tensor:
-            return self.network.losses(windows[indices], DRIFT_WEIGHT)["loss"]
+            return self.network.losses(tuple(part.to(self.device) for part in windows[indices]), DRIFT_WEIGHT)["loss"]
 
         return Lessons(windows.ends, loss, spans.context + spans.horizon, rate=1e-3)
 
@@ -92,7 +92,7 @@ class TrainedForecaster(ForecastModel):
         for first in range(0, int(window_N[-1]) + 1, _FEATURE_BATCH):
             rows_BU = half * torch.arange(first, first + _FEATURE_BATCH)[:, None] + torch.arange(context + 1)
             windows = Inputs(*(part[rows_BU.clamp(max=len(candles) - 1)] for part in series))
-            parts.append(self.network(windows, 1).hidden_BLD)
+            parts.append(self.network(windows.to(self.device), 1).hidden_BLD.cpu())
         hidden_ND = torch.cat(parts)[window_N, rows_N - half * window_N]
         moves = dict(zip(("gap", "body", "upper_wick", "lower_wick"), series.moves_BT4.numpy().T, strict=True))
         return moves | {f"hidden_{number}": column for number, column in enumerate(hidden_ND.numpy().T)}
@@ -101,11 +101,11 @@ class TrainedForecaster(ForecastModel):
     def _errors(self, period: Period, after_batch: Callable[[], None] = lambda: None) -> Errors:
         windows, parts = MoveWindows.over(period, self.spans, _CALIBRATED_WINDOWS), []
         for indices in scoring_batches(len(windows), 64):
-            *inputs, is_scored_BT = (part.to(self.network.seasons.device) for part in windows[indices])
+            *inputs, is_scored_BT = (part.to(self.device) for part in windows[indices])
             outlook, _, returns_BTS = self.network.compare(Inputs(*inputs), self.spans.context)
             rows_N = windows.rows(indices)[:, : self.spans.context][is_scored_BT.cpu().numpy()]
             parts.append(
-                (rows_N, *(part[is_scored_BT].double().cpu().numpy() for part in (outlook.drifts_BLS, returns_BTS)))
+                (rows_N, *(part[is_scored_BT].cpu().double().numpy() for part in (outlook.drifts_BLS, returns_BTS)))
             )
             after_batch()
         rows_N, drifts_NS, returns_NS = map(np.concatenate, zip(*parts, strict=True))

@@ -63,7 +63,7 @@ class KronosSampler:
         spec, device = replace(self.spec, lookback=length), self.tokenizer.head.weight.device
         known = torch.stack(self.tokenizer.encode(spec.scale(history_BTC).to(device)), -1)
         tokens = torch.zeros(len(known), length + steps, 7, dtype=torch.long, device=device)
-        tokens[:, :length, :2], tokens[..., 2:] = known, torch.tensor(calendar[:, : length + steps])
+        tokens[:, :length, :2], tokens[..., 2:] = known, tokens.new_tensor(calendar[:, : length + steps])
         tokens = tokens.repeat_interleave(paths, 0)
         self._sample_tokens(tokens, paths, torch.tensor(noise, dtype=torch.float32, device=device).flatten(0, 1))
 

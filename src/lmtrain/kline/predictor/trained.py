@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lmtrain.core.card import CARD_FILE
 from lmtrain.core.settings import build
-from lmtrain.core.stored import RECORD_FILE, read_versioned
+from lmtrain.core.stored import RECORD_FILE, read_record
 from lmtrain.core.weights import load_weights, weights_fingerprint
 from lmtrain.errors import UserError
 from lmtrain.kline import leakage
@@ -68,7 +68,7 @@ class TrainedPredictor(ForecastModel):
     def from_folder(cls, folder: Path, record: dict[str, Any]) -> Self:
         tokenizer, inner = None, folder / TOKENIZER_FOLDER
         if (inner / CARD_FILE).exists() or (inner / RECORD_FILE).exists():  # as in our exports
-            tokenizer = TrainedTokenizer.from_folder(inner, read_versioned(inner / RECORD_FILE))
+            tokenizer = TrainedTokenizer.from_folder(inner, read_record(inner))
         return cls(KlinePredictor.from_pretrained(folder), record.get("data", {}), tokenizer)
 
     def save_network(self, folder: Path) -> None:
@@ -140,7 +140,9 @@ class TrainedPredictor(ForecastModel):
         windows = DatedWindows.of(Windows.over(candles, spec), candles["timestamps"])
 
         def loss(indices: np.ndarray) -> Tensor:
-            return self.network.losses(token_rows(tokenizer, *windows[indices]), spec.horizon + 1)["loss"]
+            return self.network.losses(
+                token_rows(tokenizer, *(part.to(self.device) for part in windows[indices])), spec.horizon + 1
+            )["loss"]
 
         return Lessons(
             windows.windows.starts + spec.length - 1, loss, spec.length, rate=0.02 / self.network.config.width
@@ -150,9 +152,9 @@ class TrainedPredictor(ForecastModel):
     def features_of(self, candles: pd.DataFrame) -> dict[str, np.ndarray]:
         parts = []
         for batch in trailing_windows(candles, self.spec):
-            tokens_BT7 = token_rows(self.tokenizer.network, *batch)
+            tokens_BT7 = token_rows(self.tokenizer.network, *(part.to(self.device) for part in batch))
             parts.append((tokens_BT7[:, -1, :2].clone(), self.network.hidden(tokens_BT7)[:, -1].clone()))
-        return token_features(*(torch.cat(part)[: len(candles)] for part in zip(*parts, strict=True)))
+        return token_features(*(torch.cat(part)[: len(candles)].cpu() for part in zip(*parts, strict=True)))
 
     def _evidence(self, period: Period, most_origins: int, after_batch: Callable[[], None]) -> list[np.ndarray]:
         forecaster = self.forecaster()

@@ -131,10 +131,9 @@ class TrainedTokenizer(CandleModel):
 
         hints = self._hints(locals())
         split, windows = self._held_out_windows() if source is None else ("file", self._windows_of(source, hints))
-        device = self.network.head.weight.device
-        metric = TokenizerScores(self.network.config).to(device)
+        metric = TokenizerScores(self.network.config).to(self.device)
         for indices in scoring_batches(len(windows), self.spec.inference_batch_size):
-            metric.update(self.network, windows[indices].to(device))
+            metric.update(self.network, windows[indices].to(self.device))
         scores = {name: value.item() for name, value in metric.compute().items() if value.ndim == 0}
         return scores | {"windows": len(windows), "split": split}
 
@@ -148,9 +147,9 @@ class TrainedTokenizer(CandleModel):
 
     @torch.inference_mode()
     def features_of(self, candles: pd.DataFrame) -> dict[str, np.ndarray]:
-        latents = [self.network.latent(x_BTC)[:, -1].clone() for x_BTC, _ in trailing_windows(candles, self.spec)]
-        z_NL = torch.cat(latents)[: len(candles)]
-        return token_features(torch.stack(self.network.tokens(z_NL), -1), z_NL)
+        batches = (x_BTC.to(self.device) for x_BTC, _ in trailing_windows(candles, self.spec))
+        z_NL = torch.cat([self.network.latent(x_BTC)[:, -1].clone() for x_BTC in batches])[: len(candles)]
+        return token_features(torch.stack(self.network.tokens(z_NL), -1).cpu(), z_NL.cpu())
 
     def report_changes_from(self, earlier: "TrainedTokenizer") -> None:
         """Warn of the share of this model's validation tokens that the earlier one gives differently."""

@@ -41,6 +41,7 @@ class TrainedClassifier(Embedding, TrainedModel):
 
     kind = ClassifierConfig.kind
     network: Classifier
+    takes_16_bits = True
 
     def __init__(self, network: Classifier, tokenizer: TextTokenizer, data: dict[str, Any]) -> None:
         super().__init__(network, data)
@@ -192,7 +193,8 @@ class TrainedClassifier(Embedding, TrainedModel):
         )
 
     def _logits(self, texts: list[str]) -> Tensor:
-        return in_batches(self.network, self.rows_of(texts), self.network.device) / self.data.get("temperature", 1.0)
+        with self.autocast():
+            return in_batches(self.network, self.rows_of(texts), self.device) / self.data.get("temperature", 1.0)
 
     def _training_data(self) -> dict[str, Labelled]:
         return self.reread_data(lambda: build(LabelledCorpus, self.data).read(), fingerprint)

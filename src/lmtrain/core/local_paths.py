@@ -1,0 +1,46 @@
+"""Keeping a user's folders out of an export, which may be published.
+
+The export gets bare file names. The whole paths go into the user's cache, so that on this machine `evaluate` still
+finds the training data.
+"""
+
+from contextlib import suppress
+from pathlib import Path, PurePath
+from typing import Any
+
+from lmtrain.errors import UserError
+from lmtrain.files.digests import digest
+from lmtrain.files.paths import cache_folder
+from lmtrain.files.writing import read_json, write_json
+
+_PATH_SETTINGS = ("path", "_dir", "tokenizer")  # the ends of their names
+
+
+def hidden(record: dict[str, Any]) -> dict[str, Any]:
+    """Return the record with each absolute path cut to its last part."""
+    public = _without_folders(record)
+    changed = {name: part for name, part in record.items() if part != public[name] and name != "outcome"}
+    with suppress(UserError):  # a cache that cannot be written only means that `evaluate` has to be given a file
+        if changed:
+            write_json(_entry(public), changed)
+    return public
+
+
+def restored(record: dict[str, Any]) -> dict[str, Any]:
+    with suppress(UserError):
+        return record | read_json(_entry(record))
+    return record
+
+
+def _without_folders(value: Any, name: str = "") -> Any:
+    if isinstance(value, dict):
+        return {key: _without_folders(part, str(key)) for key, part in value.items()}
+    if isinstance(value, list):
+        return [_without_folders(part, name) for part in value]
+    is_path = isinstance(value, str) and name.endswith(_PATH_SETTINGS) and PurePath(value).is_absolute()
+    return PurePath(value).name if is_path else value
+
+
+def _entry(public: dict[str, Any]) -> Path:
+    """The scores are left out of its name, so that a run's many exports share one entry."""
+    return cache_folder() / "paths" / f"{digest({**public, 'outcome': None}, 16)}.json"
