@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import sys
@@ -17,6 +18,13 @@ from lmtrain.text.modules import RecursiveModule
 from lmtrain.translation.module import TranslationModule
 
 LEARN = ("model.width=32", "data.batch_size=16", "trainer.max_steps=150", "eval_every=75", "checkpoint_every=75")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _frozen_libraries():
+    """Each run collects garbage, and would spend a third of a second on what the imports left."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -27,8 +27,9 @@ DEFAULTS = (
 SMOKE = ["debug=smoke", "trainer.max_steps=2"]
 # Each command gets a process of its own, forked so that all share the seconds of importing Lightning.
 SHELL = """
-import json, multiprocessing, runpy, sys
-import lightning, lmtrain
+import gc, json, multiprocessing, runpy, sys
+import lightning, lmtrain, pandas
+gc.freeze()
 assert lmtrain.__file__.startswith(sys.argv[1]), lmtrain.__file__
 for sys.argv in json.loads(sys.argv[2]):
     process = multiprocessing.get_context("fork").Process(target=runpy.run_module, args=(sys.argv[0], {}, "__main__"))

@@ -4,9 +4,11 @@ Lightning is imported late throughout, so that a wrong name is refused before it
 """
 
 if __name__ == "__main__":  # before the imports below, which take long enough to be interrupted
+    from lmtrain import startup
     from lmtrain.errors import exit_quietly_on_ctrl_c
 
     exit_quietly_on_ctrl_c()
+    startup.begin_command()
 
 import argparse
 import os

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from lmtrain import startup
 from lmtrain.config.settings import Settings
 from lmtrain.core import hardware, signals
 from lmtrain.core.data import TaskData
@@ -101,6 +102,7 @@ class _Rank:
     def train(self) -> None:
         self._announce()
         hardware.keep_freed_memory()
+        startup.begin_training()
         steady_shapes = self.module.has_steady_shapes(self.data)
         compiles = self.plan.config["compile"] and self.module.compile_blocks(steady_shapes)
         if compiles:

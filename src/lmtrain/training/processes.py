@@ -24,6 +24,7 @@ from typing import Any, NoReturn
 
 from filelock import FileLock, Timeout
 
+from lmtrain import startup
 from lmtrain.core import signals
 from lmtrain.errors import Interrupted, Killed, LostRank, UserError, first_line
 from lmtrain.files.output import prepare_standard_streams
@@ -126,6 +127,7 @@ def _serve() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent passes a Ctrl-C on
     os.dup2(2, 1)  # standard output is for the parent's summary alone
     prepare_standard_streams()
+    startup.begin_command()
     file = Path(os.environ[_OUTCOME])
     signals.exit_after(lambda: _follow_parent(file.parent))
     try:

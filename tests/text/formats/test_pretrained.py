@@ -82,10 +82,12 @@ def test_a_short_name_and_a_revision_reach_the_hub_and_a_refusal_comes_before_th
     monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
     assert lmtrain.load("gpt2@refs/pr/1").location == "openai-community/gpt2@0123abc"
     assert calls == [("openai-community/gpt2", "refs/pr/1", weights) for weights in (False, True)]
-    (folder / "config.json").write_text(json.dumps({"model_type": "bert", "architectures": ["BertForMaskedLM"]}))
-    with pytest.raises(UserError, match="holds a bert model"):
-        lmtrain.load("owner/bert")
-    assert calls[2:] == [("owner/bert", None, False)]
+    (folder / "config.json").write_text(
+        json.dumps({"model_type": "t5", "architectures": ["T5ForConditionalGeneration"]})
+    )
+    with pytest.raises(UserError, match="holds a t5 model"):
+        lmtrain.load("owner/t5")
+    assert calls[2:] == [("owner/t5", None, False)]
 
 
 @pytest.mark.slow
