@@ -7,7 +7,7 @@ defaults:
 
 module: lmtrain.kline.predictor_module.PredictorModule
 tokenizer: null # a run, checkpoint, Kronos folder or hub name; null: that of init_from, or else a first stage trains one
-tokenizer_steps: 1200 # the budget of that stage
+tokenizer_steps: 750 # the budget of that stage
 eval_every: 100 # a small file is overfitted within a few hundred steps
 data:
   _target_: lmtrain.kline.data.DatedKlineData

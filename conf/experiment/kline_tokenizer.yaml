@@ -2,7 +2,7 @@
 defaults:
   - override /model: kline_tokenizer_small
   - override /data: kline
-  - override /optim: muon
+  - override /optim: shampoo
   - override /schedule: hold_decay
 
 module: lmtrain.kline.tokenizer_module.TokenizerModule
@@ -15,4 +15,4 @@ model:
   decorrelation: {scratch: 1.0, fine_tune: 0.0}
   evenness: {scratch: 0.02, fine_tune: 0.0}
 trainer:
-  max_steps: 2600
+  max_steps: 1450

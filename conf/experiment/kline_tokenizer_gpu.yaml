@@ -3,6 +3,7 @@
 defaults:
   - kline_tokenizer
   - override /model: kline_tokenizer_base
+  - override /optim: muon # Shampoo gains most on small batches
 
 data:
   batch_size: 512

@@ -2,17 +2,16 @@
 defaults:
   - override /model: gru
   - override /data: parallel
-  - override /optim: muon
-  - override /schedule: hold_decay
+  - override /optim: muon_quick
+  - override /schedule: long_decay
 
 module: lmtrain.translation.module.TranslationModule
 epoch_limit: 30
 eval_every: 200
 checkpoint_every: 200
+model:
+  dropout: 0.0 # it slows learning, and so short a budget gains nothing back
 data:
   copy: true # numbers, names and addresses pass through
-optim:
-  lr: {scratch: 1e-2, fine_tune: 2e-3}
-  weight_decay: 0.1
 trainer:
-  max_steps: 1000
+  max_steps: 560

@@ -99,13 +99,21 @@ def _to_request(config: DictConfig, about: Any) -> "Request":
     own = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
     values: Any = OmegaConf.to_container(own, resolve=True)
 
+    from lmtrain.config.earlier import composing_as_in
+    from lmtrain.config.identity import REVISION, revision_of
     from lmtrain.config.settings import Request, Section
     from lmtrain.config.validation import find_task
 
     folders = [Path(source.path) for source in about.runtime.config_sources if source.schema == "file"]
-    config_dir = next((folder for folder in folders if folder != CONF), None)
+    config_dir = next((folder for folder in folders if folder not in (folders[0], CONF)), None)
     overrides: Any = OmegaConf.to_container(about.overrides)
     search = [override for override in overrides["hydra"] if override.startswith("hydra.searchpath")]
+    if folders[0] == CONF and (revision := revision_of(str(values.get("run_dir") or ""))) < REVISION:
+        others = [
+            quote(f"{source.schema}://{source.path}") for source in about.runtime.config_sources if _is_users(source)
+        ]
+        with composing_as_in(revision):
+            return _compose([f"hydra.searchpath=[{','.join(others)}]", *overrides["task"]])
     stages = {
         stage.name: _compose([*search, f"experiment={stage.kind}", *([f"debug={debug}"] if debug else [])])
         for stage in find_task(values).stages
@@ -114,8 +122,15 @@ def _to_request(config: DictConfig, about: Any) -> "Request":
     return Request(experiment, Section(values), origins, config_dir, stages)
 
 
+def _is_users(source: Any) -> bool:
+    return source.provider == "command-line" or source.provider.startswith("hydra.searchpath")
+
+
 def _find_origins(root: str, search: list[str], typed: list[str], folders: list[Path]) -> dict[str, "Origin"]:
-    """Tell where each setting and each group's choice comes from, by reading the files in Hydra's order."""
+    """Tell where each setting and each group's choice comes from, by reading the files in Hydra's order.
+
+    The first of the folders is our conf/.
+    """
     from lmtrain.config.settings import Origin
 
     origins = {}
@@ -127,7 +142,7 @@ def _find_origins(root: str, search: list[str], typed: list[str], folders: list[
         if file is None or name.startswith("hydra/"):
             continue
         origin = Origin.EXPERIMENT if name.startswith("experiment/") else Origin.DEFAULT
-        origin = origin if file.is_relative_to(CONF) else Origin.USER
+        origin = origin if file.is_relative_to(folders[0]) else Origin.USER
         origin = Origin.PRESET if name.startswith(("debug/", "sweep/")) else origin
         content: Any = OmegaConf.to_container(OmegaConf.load(file))
         chosen = [group for choice in content.pop("defaults", []) if isinstance(choice, dict) for group in choice]

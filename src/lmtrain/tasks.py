@@ -45,7 +45,7 @@ class Task:
     builder: str = "lmtrain.core.build"  # the Python module whose `build_data` and `build_module` make the objects
     # A function from the settings and the model in `init_from` to defaults that suit them, by dotted name.
     suited_defaults: str | None = None
-    # The defaults that a run keeps if it began before this `identity.REVISION`.
+    # In place of `defaults`, those that a run keeps if it began before this `identity.REVISION`.
     defaults_before: Mapping[int, Mapping[str, Any]] = field(default_factory=dict)
     keeps_table: str | None = None  # a function that saves data from memory, and returns the settings that read it
 
@@ -161,7 +161,6 @@ _ENTRIES = (
         module="lmtrain.translation.module.TranslationModule",
         data="lmtrain.translation.data.TranslationData",
         trained="lmtrain.translation.trained.TrainedTranslator",
-        defaults_before={3: {"data.copy": False}},
     ),
     _OWN_NETWORK,
     replace(

@@ -6,6 +6,7 @@ from samples import random_tokenizer
 
 from lmtrain import UserError
 from lmtrain.core import muon, optim, schedules
+from lmtrain.nn.block import HiddenLayer
 
 
 def rates(schedule, steps):
@@ -76,13 +77,47 @@ def test_muon_matches_torchs_muon_and_adamw(monkeypatch, bf16):
         assert (mine - reference).norm() < 0.06 * (reference - before).norm()  # torch's is in bf16
 
 
-def test_muon_goes_on_exactly_from_its_state():
+@pytest.mark.parametrize("kind", [optim.muon, optim.shampoo])
+def test_an_optimiser_goes_on_exactly_from_its_state(kind):
     network = random_tokenizer()
-    optimizer = optim.muon()(network, True)
+    optimizer = kind()(network, True)
     step(network, optimizer, 0)
     twin = copy.deepcopy(network)
-    restored = optim.muon(lr=9.0)(twin, True)
+    restored = kind(lr=9.0)(twin, True)
     restored.load_state_dict(copy.deepcopy(optimizer.state_dict()))
     step(network, optimizer, 1)
     step(twin, restored, 1)
     torch.testing.assert_close(twin.state_dict(), network.state_dict(), rtol=0, atol=0)
+
+
+class OneMatrix(HiddenLayer):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.zeros(8, 8))
+
+
+def test_shampoo_solves_a_badly_scaled_regression_that_adam_does_not():
+    generator = torch.Generator().manual_seed(0)
+    turn, truth = (torch.linalg.qr(torch.randn(8, 8, generator=generator)).Q for _ in range(2))
+    inputs = torch.randn(300, 32, 8, generator=generator) * torch.logspace(0, -1.5, 8) @ turn
+
+    def error(factory):
+        network = OneMatrix()
+        optimizer = factory(network, True)
+        schedule = schedules.hold_decay(0.0, 0.9)(optimizer, len(inputs))
+        for x in inputs:
+            (x @ (network.weight - truth).T).square().mean().backward()
+            optimizer.step(), optimizer.zero_grad(), schedule.step()
+        return (network.weight - truth).norm() / truth.norm()
+
+    assert error(optim.shampoo(lr=0.03)) < 0.05 < error(optim.adam(lr=0.03))
+
+
+def test_shampoo_leaves_a_matrix_without_a_gradient_alone_and_survives_one_of_zero():
+    network = torch.nn.ModuleList([OneMatrix(), OneMatrix(), OneMatrix()])
+    optimizer = optim.shampoo()(network, True)
+    for _ in range(12):
+        network[1].weight.grad, network[2].weight.grad = torch.zeros(8, 8), torch.eye(8)
+        optimizer.step()
+    assert not network[0].weight.any() and not network[1].weight.any()
+    torch.testing.assert_close(network[2].weight, -0.12 * torch.eye(8))

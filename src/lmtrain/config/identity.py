@@ -4,6 +4,7 @@ import inspect
 import json
 import os
 import re
+from pathlib import Path
 from typing import Any
 
 from lmtrain.config.overrides import is_path
@@ -15,10 +16,12 @@ from lmtrain.core.stored import BEST_CHECKPOINT, BEST_MODEL, LAST_CHECKPOINT, RU
 from lmtrain.core.weights import weights_fingerprint
 from lmtrain.files.digests import file_digest
 from lmtrain.files.paths import user_path
+from lmtrain.tasks import TASKS
 
 # Raised when the same command would resolve to other settings, so that a run that began earlier keeps its own.
 # In revision 1, YAML did not count as given, a fine-tune forgot that it was pretrained, and no path was identifying.
 # Up to revision 2, a pretrained tokenizer took special tokens for text, and llama.cpp did not know our own.
+# `earlier.py` keeps the recipes that have changed.
 REVISION = 3
 
 # These never change the result. The models that a run names count through the fingerprints of their weights.
@@ -85,7 +88,9 @@ def describe_changes(before: Values, now: Values) -> list[str]:
 def revision_of(run_dir: str | None) -> int:
     """Return the revision under which the run in the folder began, or today's if there is nothing to resume."""
     folder = user_path(run_dir or "")
-    has_begun = run_dir and any((folder / name).exists() for name in (BEST_CHECKPOINT, LAST_CHECKPOINT, BEST_MODEL))
+    stages = {stage.name for task in TASKS.values() for stage in task.stages}
+    saved = (folder / part / name for part in ("", *stages) for name in (BEST_CHECKPOINT, LAST_CHECKPOINT, BEST_MODEL))
+    has_begun = run_dir and (folder / RUN_FILE).exists() and any(map(Path.exists, saved))
     return read_versioned(folder / RUN_FILE).get("revision", 1) if has_begun else REVISION
 
 

@@ -9,12 +9,14 @@ from torch.optim import Optimizer
 
 from lmtrain.core.muon import Muon
 from lmtrain.core.settings import NonNegative, Positive, ShareBelowOne
+from lmtrain.core.shampoo import Shampoo
 from lmtrain.nn.block import HiddenLayer
 
 log = logging.getLogger(__name__)
 
 OptimizerFactory = Callable[[nn.Module, bool], Optimizer]  # (network, whether to fuse the update)
 Betas = tuple[ShareBelowOne, ShareBelowOne]
+_NARROW = 1024  # a side's covariance is its square, which a vocabulary would make too large
 
 
 def adamw(
@@ -45,18 +47,57 @@ def muon(
     """
 
     def build(network: nn.Module, fused: bool) -> Optimizer:
-        layers = nn.ModuleList(module for module in network.modules() if isinstance(module, HiddenLayer))
-        matrices = dict.fromkeys(weight for weight in layers.parameters() if weight.ndim == 2)
-        if not matrices:
-            log.warning(
-                f"optim=muon finds no matrices to update, so every weight gets AdamW at {lr * adamw_lr_ratio:g}. Set "
-                "optim=adamw, or make your hidden layers subclasses of lmtrain.nn.block.HiddenLayer."
-            )
-        others = [weight for weight in network.parameters() if weight not in matrices]
+        matrices = _hidden_matrices(network, "muon", lr * adamw_lr_ratio)
         groups = [
-            {"params": list(matrices), "muon_momentum": momentum, "weight_decay": weight_decay},
-            {"params": others, "lr": lr * adamw_lr_ratio, "weight_decay": 0.0},
+            {"params": matrices, "muon_momentum": momentum, "weight_decay": weight_decay},
+            {"params": _others(network, matrices), "lr": lr * adamw_lr_ratio, "weight_decay": 0.0},
         ]
         return Muon(groups, lr, betas, eps, fused=fused)
 
     return build
+
+
+def shampoo(
+    lr: Positive = 1e-2,
+    momentum: ShareBelowOne = 0.97,
+    weight_decay: NonNegative = 0.0,
+    adamw_lr_ratio: Positive = 0.4,
+    betas: Betas = (0.9, 0.99),
+    eps: Positive = 1e-8,
+) -> OptimizerFactory:
+    """Return a factory of KL-Shampoo, for narrow networks and small batches. Its settings are those of `muon`.
+
+    It also updates the narrow linear layers at a network's two ends.
+    """
+
+    def build(network: nn.Module, fused: bool) -> Optimizer:
+        matrices = _hidden_matrices(network, "shampoo", lr * adamw_lr_ratio)
+        if any(hasattr(matrix, "full_tensor") for matrix in matrices):
+            log.warning("Shampoo's covariances cannot be sharded, so under FSDP the matrices get Muon's update.")
+            return muon(lr, momentum, weight_decay, adamw_lr_ratio, betas, eps)(network, fused)
+        linear = (module.weight for module in network.modules() if isinstance(module, nn.Linear))
+        matrices = [*dict.fromkeys([*matrices, *(weight for weight in linear if max(weight.shape) <= _NARROW)])]
+        groups = [
+            {"params": matrices, "shampoo_momentum": momentum, "weight_decay": weight_decay},
+            {"params": _others(network, matrices), "lr": lr * adamw_lr_ratio, "weight_decay": 0.0},
+        ]
+        # Unfused on a GPU, so that the module skips a step that is not finite before it spoils the covariances.
+        return Shampoo(groups, lr, betas, eps, fused=fused and next(network.parameters()).is_cpu)
+
+    return build
+
+
+def _hidden_matrices(network: nn.Module, optimizer: str, adamw_lr: float) -> list[nn.Parameter]:
+    layers = nn.ModuleList(module for module in network.modules() if isinstance(module, HiddenLayer))
+    matrices = [weight for weight in layers.parameters() if weight.ndim == 2]
+    if not matrices:
+        log.warning(
+            f"optim={optimizer} finds no matrices to update, so every weight gets AdamW at {adamw_lr:g}. Set "
+            "optim=adamw, or make your hidden layers subclasses of lmtrain.nn.block.HiddenLayer."
+        )
+    return matrices
+
+
+def _others(network: nn.Module, matrices: list[nn.Parameter]) -> list[nn.Parameter]:
+    taken = set(matrices)
+    return [weight for weight in network.parameters() if weight not in taken]

@@ -89,9 +89,8 @@ class Sweep:
             if self._stop_file.exists():
                 raise Interrupted
             print(f"\nJob {number + 1}: {run.path.name}", file=sys.stderr)
-            request = compose(overrides)
-            request = replace(request, values=request.values.updated({"run_dir": str(run)}), swept=swept)
-            launch(request, self._stop_file.exists)
+            request = compose([*overrides, f"++run_dir={quote(str(run))}"])
+            launch(replace(request, swept=swept), self._stop_file.exists)
             job |= run.results
         except Interrupted:
             job |= {"status": "interrupted", "error": "Interrupted."}

@@ -1,0 +1,18 @@
+# @package _global_
+defaults:
+  - override /model: kline_tokenizer_small
+  - override /data: kline
+  - override /optim: muon
+  - override /schedule: hold_decay
+
+module: lmtrain.kline.tokenizer_module.TokenizerModule
+model:
+  # Upstream's quantiser (0.05, 0.05, 0, 0) costs both accuracy and codebook use.
+  beta: 0.0
+  zeta: 0.01
+  sharpness: 1.5
+  # These would rearrange the codes of a model that was trained without them.
+  decorrelation: {scratch: 1.0, fine_tune: 0.0}
+  evenness: {scratch: 0.02, fine_tune: 0.0}
+trainer:
+  max_steps: 2600

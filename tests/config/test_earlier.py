@@ -1,0 +1,68 @@
+"""A run resumes on the recipe that it began with."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from omegaconf import OmegaConf
+from own_code import write_experiment
+from samples import command, weights
+
+import lmtrain
+from lmtrain import UserError, run
+from lmtrain.config import identity
+
+FIRST_RELEASE = {
+    "kline_tokenizer": ["optim=muon", "model.layers=2"],
+    "seq2seq": ["optim=muon", "optim.weight_decay=0.1", "schedule=hold_decay", "model.dropout=0.1", "data.copy=false"],
+}
+QUICK = ["debug=smoke", "data.val_limit=4", "trainer.max_steps=2"]
+LONGER = [*QUICK[:2], "trainer.max_steps=4"]
+
+
+def make_old(folder):
+    plan = json.loads((file := Path(folder, "run.json")).read_text())
+    del plan["revision"]
+    file.write_text(json.dumps(plan))
+
+
+def data_of(experiment, candle_file):
+    return [f"data.path={candle_file}", "data.lookback=20"] * (experiment != "seq2seq")
+
+
+@pytest.mark.parametrize("experiment", FIRST_RELEASE)
+def test_the_old_command_goes_on_as_the_old_recipe_would(experiment, candle_file):
+    data, recipe = data_of(experiment, candle_file), FIRST_RELEASE[experiment]
+    for folder in ("old", "spelt_out"):
+        lmtrain.train(experiment, *data, *QUICK, *recipe, f"run_dir={folder}")
+    with pytest.raises(UserError, match="optim"):  # a run of today's is held to today's defaults
+        lmtrain.train(experiment, *data, *LONGER, "run_dir=old")
+    make_old("old")
+    resumed = lmtrain.train(experiment, *data, *LONGER, "run_dir=old")
+    expected = lmtrain.train(experiment, *data, *LONGER, *recipe, "run_dir=spelt_out")
+    torch.testing.assert_close(weights(resumed), weights(expected), rtol=0, atol=0)
+
+
+def test_the_old_budget_holds_in_an_experiment_that_extends_ours(candle_file):
+    write_experiment(
+        "defaults: [kline_tokenizer]\nmodel: {width: 16, heads: 2, layers: 1}\nearly_stopping: {target: 1e9}"
+    )
+    settings = *data_of("kline_tokenizer", candle_file), "eval_every=1", "run_dir=old"
+    lmtrain.train("mine", *settings, "optim=muon", "trainer.max_steps=2600", config_dir="configs")
+    make_old("old")
+    ended = command("lmtrain.run", "--config-dir=configs", "experiment=mine", *settings)
+    assert ended.returncode == 0, ended.stderr
+    assert OmegaConf.load("old/config.yaml").trainer.max_steps == 2600
+
+
+def test_a_predictor_that_was_stopped_in_its_first_stage_keeps_that_stages_recipe(monkeypatch):
+    for name in ("old/run.json", "old/tokenizer/checkpoints/last.ckpt"):
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text('{"format_version": 1}')
+    assert identity.revision_of("old") == 1
+    monkeypatch.setattr(run, "_train", lambda request: request)
+    old, new = (run.compose_and_train(["experiment=kline_predictor", f"run_dir={name}"]) for name in ("old", "new"))
+    assert old.values["tokenizer_steps"] == 1200 != new.values["tokenizer_steps"]
+    assert old.stages["tokenizer"].values["optim"]["_target_"].endswith("muon")
+    assert new.stages["tokenizer"].values["optim"]["_target_"].endswith("shampoo")
