@@ -1,6 +1,7 @@
 """One rank's share of a run: Lightning's `fit`, then the final scores of the best checkpoint."""
 
 import gc
+import io
 import logging
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -15,12 +16,13 @@ from lmtrain.core.data import TaskData
 from lmtrain.core.module import TaskModule, can_test
 from lmtrain.core.stored import BEST_CHECKPOINT, TrainedModel, read_checkpoint
 from lmtrain.errors import Interrupted, LostRank, OutOfMemory, UserError
-from lmtrain.files.output import write_picture
+from lmtrain.files.output import open_output
 from lmtrain.files.writing import warn_if_unwritten
 from lmtrain.training.budget import count_parameters, steps_per_epoch
 from lmtrain.training.build import build_additions, build_module
 from lmtrain.training.checkpoints import CheckpointCallback
 from lmtrain.training.cluster import is_lost_contact
+from lmtrain.training.contention import sharing_cores
 from lmtrain.training.divergence import SkippedSteps
 from lmtrain.training.logs import LOG_ONLY
 from lmtrain.training.memory import is_out_of_memory
@@ -41,8 +43,9 @@ def fit(settings: Settings, plan: Plan, data: TaskData, parts: Mapping[str, Trai
     gc.collect()  # the plan's module is in a cycle with its Trainer, and may hold gigabytes
     rank = _Rank(settings, plan, build_module(settings, data, parts), first_step)
     settings.forget_source()
-    on_gpu = rank.trainer.strategy.root_device.type == "cuda"
-    with signals.deferred() as rank.checkpoints.signals, hardware.tf32(on_gpu):
+    device = rank.trainer.strategy.root_device.type
+    on_gpu, on_cpu = device == "cuda", device == "cpu"
+    with signals.deferred() as rank.checkpoints.signals, hardware.tf32(on_gpu), sharing_cores(on_cpu):
         try:
             rank.train()
             rank.write_results(rank.outcome() | {"metrics": rank.score_best()} | rank.module.notes())
@@ -215,6 +218,10 @@ class _Rank:
         with self.module.as_loaded():
             pictures = self.module.pictures()
         for name, figure in pictures.items():
-            with warn_if_unwritten():
-                write_picture(self.run.path / "pictures" / f"{name}.png", figure)
-            self.tensorboard.experiment.add_figure(f"pictures/{name}", figure, step, close=False)
+            from matplotlib.image import imread  # late, as it is slow and not every model draws
+
+            figure.savefig(png := io.BytesIO(), format="png")  # once for both, as drawing takes a second
+            with warn_if_unwritten(), open_output(self.run.path / "pictures" / f"{name}.png") as file:
+                file.write(png.getvalue())
+            png.seek(0)
+            self.tensorboard.experiment.add_image(f"pictures/{name}", imread(png)[..., :3], step, dataformats="HWC")
