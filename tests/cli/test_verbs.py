@@ -82,3 +82,10 @@ def test_verbs_do_not_pay_for_imports_that_they_do_not_need(trained, arguments, 
     imported = {row.rpartition("|")[2].strip() for row in report.splitlines()}
     assert "typer" in imported
     assert unwanted not in imported
+
+
+def test_generating_does_not_wait_for_the_compiler_to_be_imported(language_model):
+    line = [sys.executable, "-X", "importtime", "-m", "lmtrain", "generate", str(language_model), "The"]
+    report = subprocess.run(line, capture_output=True, text=True, check=True).stderr
+    assert "lmtrain.nn.cache" in report
+    assert "torch._dynamo" not in report

@@ -47,8 +47,13 @@ class Cached(Scope):
             slots_S = torch.arange(self._reach, device=self.slot_N.device)
             self._mask_R1LS = slots_S <= self.packing.to_rows(self.slot_N)[:, None, :, None]
 
-    @torch.compiler.disable  # or each layer's entry in the cache would need a compilation of its own
     def attend(self, layer: Attention, q: Tensor, *keys_and_values: Tensor) -> Tensor:
+        # Each layer's entry in the cache would need a compilation of its own. As a decorator, `disable` would import
+        # the compiler, which takes as long as importing torch.
+        eagerly = torch.compiler.disable(Cached._attend) if torch.compiler.is_compiling() else Cached._attend
+        return eagerly(self, layer, q, *keys_and_values)
+
+    def _attend(self, layer: Attention, q: Tensor, *keys_and_values: Tensor) -> Tensor:
         cache, packing = self.cache, self.packing
         if layer not in cache.layers:
             shape = len(cache.lengths_B), layer.heads[1], cache.capacity, layer.head_size
