@@ -76,7 +76,7 @@ def test_lightnings_loggers_and_callbacks_come_from_the_config(candle_file):
     added += ["callbacks.keep._target_=lightning.pytorch.callbacks.ModelCheckpoint", "callbacks.keep.dirpath=kept"]
     run = train(candle_file, "run", *added)
     (file,) = run.path.glob("lightning_logs/*/metrics.csv")
-    assert {"train/loss", "val/mse", "test/mse", "lr-Muon/pg1"} <= {*pd.read_csv(file)}
+    assert {"train/loss", "val/mse", "test/mse", "lr-Shampoo/pg1"} <= {*pd.read_csv(file)}
     assert lmtrain.load(next(Path("kept").glob("*.ckpt"))).kind == "kline_tokenizer"
     assert_same(run, train(candle_file, "plain"))
 

@@ -137,7 +137,7 @@ def test_a_run_that_stopped_early_resumes_with_a_larger_budget_and_no_target(can
         ("data.batch_size=8", "data.batch_size times accumulation and devices was 8 and is now 16"),
         ("trainer.devices=9", "too few for 9 devices"),
         ("data.lookback=11", "data.lookback was 12 and is now 11"),
-        ("optim.lr=0.5", "optim.lr was 0.01 and is now 0.5"),
+        ("optim.lr=0.5", "optim.lr was 0.013 and is now 0.5"),
     ],
 )
 def test_other_changes_are_refused_by_name(candle_file, unbroken, override, message):

@@ -75,8 +75,10 @@ def shampoo(
         if any(hasattr(matrix, "full_tensor") for matrix in matrices):
             log.warning("Shampoo's covariances cannot be sharded, so under FSDP the matrices get Muon's update.")
             return muon(lr, momentum, weight_decay, adamw_lr_ratio, betas, eps)(network, fused)
-        linear = (module.weight for module in network.modules() if isinstance(module, nn.Linear))
-        matrices = [*dict.fromkeys([*matrices, *(weight for weight in linear if max(weight.shape) <= _NARROW)])]
+        linear = {module.weight for module in network.modules() if isinstance(module, nn.Linear)}
+        matrices += [
+            weight for weight in _others(network, matrices) if weight in linear and max(weight.shape) <= _NARROW
+        ]
         groups = [
             {"params": matrices, "shampoo_momentum": momentum, "weight_decay": weight_decay},
             {"params": _others(network, matrices), "lr": lr * adamw_lr_ratio, "weight_decay": 0.0},

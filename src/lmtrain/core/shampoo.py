@@ -16,6 +16,7 @@ from torch import Tensor
 _MEMORY = 0.95  # of the covariances
 _LOOK_AHEAD = 0.15  # the newest gradient's share of the direction, as in Nesterov's momentum
 _DAMPING = 1e-4  # of the mean eigenvalue
+_UNRESOLVED = 1e-2  # likewise. Directions under it take several turns to part.
 _REFRESH_EVERY = 10  # steps between turns of the bases
 
 
@@ -86,8 +87,10 @@ def _turn_basis(state: dict[str, Tensor], side: str) -> Tensor:
     covariance_NSS = state[side]
     values_N1S = covariance_NSS.diagonal(dim1=1, dim2=2)[:, None]
     scaled_NSS = covariance_NSS / values_N1S.mean(2, keepdim=True).clamp(min=1e-30)
-    scaled_NSS.diagonal(dim1=1, dim2=2).add_(1e-6)  # so that a basis stays where there has been no gradient
-    largest_first = values_N1S.argsort(dim=2, descending=True, stable=True)
+    # Where there has been next to no gradient, the basis stays as it is, or rounding errors would choose it.
+    diagonal_NS = scaled_NSS.diagonal(dim1=1, dim2=2)
+    largest_first = diagonal_NS.clamp(min=_UNRESOLVED).argsort(dim=1, descending=True, stable=True)[:, None]
+    diagonal_NS.add_(_UNRESOLVED)
     turn_NSS = torch.linalg.qr(scaled_NSS.take_along_dim(largest_first, 2)).Q.contiguous()
     state[side], state[f"{side}_basis"] = turn_NSS.mT @ covariance_NSS @ turn_NSS, state[f"{side}_basis"] @ turn_NSS
     return turn_NSS
