@@ -110,8 +110,9 @@ def test_a_longer_run_continues_exactly(candle_file):
 
 @pytest.mark.slow
 def test_two_ranks_learn_what_one_does(candle_file):
+    """The drift loss is a ratio within each micro-batch, so both runs take the same two."""
     plain = ("optim=adamw", "optim.eps=1e-3", "trainer.max_steps=3")
-    one = train_forecaster(candle_file, "one", *plain, "data.batch_size=8")
+    one = train_forecaster(candle_file, "one", *plain, "trainer.accumulate_grad_batches=2")
     two = train_forecaster(candle_file, "two", *plain, "trainer.devices=2")
     torch.testing.assert_close(weights(two), weights(one), rtol=0, atol=1e-5)
     assert two.results["forecasts"]["pinball"] == pytest.approx(one.results["forecasts"]["pinball"], rel=1e-3)
