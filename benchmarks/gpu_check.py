@@ -1,6 +1,6 @@
 """Every experiment in bf16 and fp16, compiled and not; a resume; every verb; and speed beside the peers.
 
-python benchmarks/gpu_check.py [--kronos CHECKOUT] [--peak TFLOPS]
+python benchmarks gpu_check [--kronos CHECKOUT] [--peak TFLOPS]
 
 Without a GPU it runs at smoke size, and graphs are traced but not built. It ends with status 1 if anything failed.
 """
@@ -67,10 +67,10 @@ VERBS = {
 }
 
 
-def made_up_lines(lines: int, words: int) -> list[str]:
+def made_up_lines(lines: int, words: int, length: int = 16) -> list[str]:
     rng = np.random.default_rng(0)
     spellings = ["".join(letters) for letters in rng.choice(list(string.ascii_lowercase), (words, 6))]
-    return [" ".join(line) for line in rng.choice(spellings, (lines, 16))]
+    return [" ".join(line) for line in rng.choice(spellings, (lines, length))]
 
 
 def write_data() -> None:
@@ -78,7 +78,7 @@ def write_data() -> None:
     pd.read_csv(sample_path(), nrows=500).to_csv("candles.csv", index=False)
     chat = '{{"messages": [{{"role": "user", "content": "{0}"}}, {{"role": "assistant", "content": "{0}"}}]}}'
     files = {
-        "words.txt": made_up_lines(8000 if ON_GPU else 300, 40),
+        "words.txt": made_up_lines(4000 if ON_GPU else 150, 40, 32),  # mor_lm_classic keeps lines of 30 tokens
         "sources.txt": lines[:3],
         "pairs.tsv": [f"{line[:27]}\t{line[26::-1]}" for line in lines],
         "labelled.csv": ["text,label", *(f"{line},{line < 'm'}" for line in lines)],
