@@ -14,4 +14,4 @@ model:
 data:
   copy: true # numbers, names and addresses pass through
 trainer:
-  max_steps: 560
+  max_steps: 700
