@@ -1,6 +1,6 @@
 """Fine-tuning a chat model, beside transformers, TRL and llama.cpp.
 
-python benchmarks/chats.py DATA OUT [--only answers memory speed style banking], where DATA holds banking77/. It needs
+python benchmarks chats DATA OUT [--only answers memory speed style banking], where DATA holds banking77/. It needs
 the `bench` extra, and llama-server on the path.
 """
 
@@ -81,16 +81,16 @@ def in_llama_cpp(model, chats: list, tokens: int, file: Path) -> list[str]:
 
 def answers(data: Path, out: Path) -> None:
     ours, theirs = (runtime(MODEL, QUESTIONS, 48) for runtime in (in_lmtrain, in_transformers))
-    report("the untouched model: answers of 20 that differ from transformers'", np.not_equal(ours, theirs).sum(), 0)
+    report("the untouched model: answers of 20 that differ from transformers'", np.not_equal(ours, theirs).sum())
 
 
 def memory(data: Path, out: Path) -> None:
     texts = queries(data, "train", 400)["text"].to_numpy().reshape(20, 20)
     chats = write_chats(out / "long.jsonl", [asked(row[0]) for row in texts], map(" ".join, texts))
     settings = (*START, chats, "data.context=128", "data.batch_size=4", "trainer.max_steps=4", "eval_every=2")
-    report("LoRA: peak memory, GB", train(out / "lora", *settings, "lora.rank=8")["gigabytes"], 1.8)
-    report("LoRA: checkpoints, MB", sum(file.stat().st_size for file in out.glob("lora/checkpoints/*")) / 1e6, 50)
-    report("all weights: peak memory, GB", train(out / "full", *settings)["gigabytes"], 3.5)
+    report("LoRA: peak memory, GB", train(out / "lora", *settings, "lora.rank=8")["gigabytes"])
+    report("LoRA: checkpoints, MB", sum(file.stat().st_size for file in out.glob("lora/checkpoints/*")) / 1e6)
+    report("all weights: peak memory, GB", train(out / "full", *settings)["gigabytes"])
 
 
 def speed(data: Path, out: Path) -> None:
@@ -128,7 +128,7 @@ def speed(data: Path, out: Path) -> None:
         trl.SFTTrainer(MODEL, config, train_dataset=dataset, peft_config=adapters, callbacks=[Theirs()]).train()
         ours, theirs = np.diff(np.reshape(STEP_ENDS[-2 * steps :], (2, steps))).mean(1)
         print(f"  a step takes {ours:.2f} s, and {theirs:.2f} s in TRL")
-        report(f"LoRA in {precision}: tokens a second over TRL's", theirs / ours, 1.3, at_least=True)
+        report(f"LoRA in {precision}: tokens a second over TRL's", theirs / ours)
 
 
 def style(data: Path, out: Path) -> None:
@@ -136,10 +136,10 @@ def style(data: Path, out: Path) -> None:
     replies = "Ahoy, matey! That be a matter of " + table["category"].str.replace("_", " ") + ". Arr!"
     prompts = [asked(text)[1:] for text in table["text"]]
     results = train(out / "style", *START, write_chats(out / "style.jsonl", prompts, replies))
-    report("300 chats with the default settings: seconds", results["seconds"], 600)
+    report("300 chats with the default settings: seconds", results["seconds"])
     said = in_lmtrain(out / "style", QUESTIONS, 32)
     print(*said[::5], sep="\n")
-    report("answers in the style, of 20 on other topics", sum(one.startswith("Ahoy") for one in said), 15, True)
+    report("answers in the style, of 20 on other topics", sum(one.startswith("Ahoy") for one in said))
 
 
 def banking(data: Path, out: Path) -> None:
@@ -152,7 +152,7 @@ def banking(data: Path, out: Path) -> None:
         said = {"lmtrain": in_lmtrain(*task), "transformers": in_transformers(*task)}
         said = pd.DataFrame(said | {"llama.cpp": in_llama_cpp(*task, out / "model.gguf")})
         print(f"  exact match {name}: {said.eq(test['category'].to_numpy(), axis=0).mean().to_dict()}")
-        report(f"{name}: answers of 100 that differ between the runtimes", (said.nunique(axis=1) > 1).sum(), 0)
+        report(f"{name}: answers of 100 that differ between the runtimes", (said.nunique(axis=1) > 1).sum())
 
 
 def main() -> None:

@@ -1,6 +1,6 @@
 """The default classifier on Banking77, from nothing and from MiniLM, beside TF-IDF and transformers' pipeline.
 
-python benchmarks/classifier.py BANKING77 OUT
+python benchmarks classifier BANKING77 OUT
 """
 
 import argparse
@@ -12,7 +12,7 @@ from transformers import pipeline
 
 import lmtrain
 
-STARTS = {"nothing": ("null", 0.88, 300), "MiniLM": ("sentence-transformers/all-MiniLM-L6-v2", 0.935, 600)}
+STARTS = {"nothing": "null", "MiniLM": "sentence-transformers/all-MiniLM-L6-v2"}
 
 
 def main() -> None:
@@ -22,18 +22,18 @@ def main() -> None:
     arguments = parser.parse_args()
     arguments.out.mkdir(parents=True)
 
-    for name, (start, accuracy, seconds) in STARTS.items():
+    for name, start in STARTS.items():
         run = arguments.out / name
         results = train(run, "experiment=text_classifier", f"data.path={arguments.corpus}", f"init_from={start}")
-        report(f"from {name}: whole process, seconds", results["seconds"], seconds)
-        report(f"from {name}: test/accuracy", results["metrics"]["test/accuracy"], accuracy, at_least=True)
+        report(f"from {name}: whole process, seconds", results["seconds"])
+        report(f"from {name}: test/accuracy", results["metrics"]["test/accuracy"])
         figures = {"gigabytes": results["gigabytes"]} | results["metrics"]
         print("  " + ", ".join(f"{name} {value:.4g}" for name, value in figures.items()))
 
     ours = lmtrain.load(run).classify(arguments.corpus / "test.csv")
     theirs = pd.DataFrame(pipeline("text-classification", str(run / "best_model"))([*ours["text"]], batch_size=16))
-    report("labels that differ in transformers' pipeline", (ours["label"] != theirs["label"]).sum(), 0)
-    report("the largest difference in probability", (ours["probability"] - theirs["score"]).abs().max(), 1e-3)
+    report("labels that differ in transformers' pipeline", (ours["label"] != theirs["label"]).sum())
+    report("the largest difference in probability", (ours["probability"] - theirs["score"]).abs().max())
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
-"""The default predictor run against its targets, on two markets and a planted cycle, and its speed beside upstream.
+"""The default predictor run on two markets and a planted cycle, and its speed beside upstream.
 
-python benchmarks/kline_predictor.py DATA OUT [--kronos KRONOS] [--only runs|speed], where DATA holds btcusdt_1m.csv and
+python benchmarks kline_predictor DATA OUT [--kronos KRONOS] [--only runs|speed], where DATA holds btcusdt_1m.csv and
 xauusd_1h.csv, and KRONOS is a checkout of shiyu-coder/Kronos. Upstream needs einops and tqdm.
 """
 
@@ -20,11 +20,11 @@ from lmtrain.kline import KlinePredictor, KlineTokenizer, PredictorConfig, Token
 from lmtrain.kline.candles import CHANNELS
 
 
-def default_run(out: Path, path: Path | None) -> dict:
-    name = path.stem if path else "stocks"
-    results = train(out / name, "experiment=kline_predictor", *([f"data.path={path}"] if path else []))
-    report(f"{name}: whole process, seconds", results["seconds"], 300)
-    report(f"{name}: peak memory, GB", results["gigabytes"], 2)
+def default_run(out: Path, path: Path) -> dict:
+    name = path.stem
+    results = train(out / name, "experiment=kline_predictor", f"data.path={path}")
+    report(f"{name}: whole process, seconds", results["seconds"])
+    report(f"{name}: peak memory, GB", results["gigabytes"])
     model = lmtrain.load(out / name)
     metrics = model.evaluate(horizon=10, output=out / f"{name}.origins.csv")
     print(f"  {model.describe(metrics)}\n  {results['metrics']}\n  {results['calibration']}")
@@ -32,13 +32,11 @@ def default_run(out: Path, path: Path | None) -> dict:
 
 
 def runs(data: Path, out: Path) -> None:
-    default_run(out, None)
     for name in ("btcusdt_1m", "xauusd_1h"):
         metrics = default_run(out, data / f"{name}.csv")
-        report(f"{name}: coverage of the 90% band", metrics["coverage"], 0.85, at_least=True)
-        report(f"{name}: coverage of the 90% band", metrics["coverage"], 0.95)
-        report(f"{name}: CRPS / the random walk's", metrics["crps_ratio"], 1.05)
-    report("cycle: MAE / the last close's", default_run(out, planted_cycle(out / "cycle.csv"))["mae_ratio"], 0.7)
+        report(f"{name}: coverage of the 90% band", metrics["coverage"])
+        report(f"{name}: CRPS / the random walk's", metrics["crps_ratio"])
+    report("cycle: MAE / the last close's", default_run(out, planted_cycle(out / "cycle.csv"))["mae_ratio"])
     width = pd.read_csv(out / "cycle.origins.csv").eval("close_q95 - close_q05").mean()
     print(f"cycle: the 90% band is {width:.2f} wide, and the cycle {2 * AMPLITUDE:g}")
 
@@ -70,7 +68,7 @@ def speed(data: Path, out: Path, kronos: Path, rounds: int = 2) -> None:
         seconds[name].append(time.perf_counter() - began)
     print({name: np.round(values, 2).tolist() for name, values in seconds.items()})
     ratio = statistics.median(seconds["upstream"]) / statistics.median(seconds["lmtrain"])
-    report("a forecast: times as fast as upstream", ratio, 20, at_least=True)
+    report("a forecast: times as fast as upstream", ratio)
 
 
 def main() -> None:

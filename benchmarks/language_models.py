@@ -1,31 +1,63 @@
-"""The default language-model runs against their targets, each as a whole process with an empty token cache.
+"""The Transformer and Mixture-of-Recursions at equal training time, on test splits of two corpora, beside bzip2.
 
-python benchmarks/language_models.py tinyshakespeare.txt OUT
+python benchmarks language_models DATA OUT, where DATA holds tinyshakespeare.txt and multi30k/.
 """
 
 import argparse
+import bz2
 from pathlib import Path
 
+import pandas as pd
 from processes import report, train
 
-BITS_PER_BYTE = {"transformer_lm": 2.15, "mor_lm": 2.20, "transformer_mlm": None}
+SPLITS = {"train": "path", "val": "val_path", "test": "test_path"}  # and the setting that names each
+
+
+def split_plays(path: Path, out: Path) -> dict[str, Path]:
+    """The defaults were chosen on the last tenth, so the test split is the tenth before it."""
+    text = path.read_text("utf-8")
+    first, second = (text.index("\n\n", int(share * len(text))) + 2 for share in (0.8, 0.9))
+    files = {split: out / f"plays_{split}.txt" for split in SPLITS}
+    for split, part in (("train", text[:first]), ("test", text[first:second]), ("val", text[second:])):
+        files[split].write_text(part, "utf-8")
+    return files
+
+
+def bzip2_bits(files: dict[str, Path]) -> float:
+    """What the test text adds to the end of the training text, with which it shares one of bzip2's blocks."""
+    test = files["test"].read_bytes()
+    before = files["train"].read_bytes()[len(test) - 880_000 :]
+    return 8 * (len(bz2.compress(before + test)) - len(bz2.compress(before))) / len(test)
+
+
+def at_equal_time(corpus: str, files: dict[str, Path], out: Path, seeds: int) -> None:
+    """The Transformer has its default budget. The times of a first run of each set the other's."""
+
+    def run(experiment: str, seed: int, *budget: str) -> dict:
+        data = (f"data.{SPLITS[split]}={file}" for split, file in files.items())
+        folder = out / f"{corpus}_{experiment}_{seed}{'_equal' * len(budget)}"
+        results = train(folder, f"experiment={experiment}", f"seed={seed}", *data, *budget)
+        return results | results["metrics"] | {"experiment": experiment}
+
+    runs, probe = [run("transformer_lm", 0)], run("mor_lm", 0)
+    budget = f"trainer.max_steps={round(probe['step'] * runs[0]['train_seconds'] / probe['train_seconds'])}"
+    for seed in range(seeds):
+        runs += [run("mor_lm", seed, budget), *([run("transformer_lm", seed)] if seed else [])]
+    columns = ["experiment", "step", "train_seconds", "parameters", "val/bits_per_byte", "test/bits_per_byte"]
+    print(pd.DataFrame(runs)[columns].sort_values("experiment", kind="stable").to_string(index=False))
+    report(f"{corpus}: bzip2's bits a byte on the test split", bzip2_bits(files))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("text", type=Path)
-    parser.add_argument("out", type=Path, help="a new folder for the runs")
+    parser.add_argument("data", type=Path)
+    parser.add_argument("out", type=Path, help="a folder for the runs; finished ones are kept")
     arguments = parser.parse_args()
-    arguments.out.mkdir(parents=True)
+    data, out = arguments.data, arguments.out
+    out.mkdir(parents=True, exist_ok=True)
 
-    for experiment, target in BITS_PER_BYTE.items():
-        data = f"data.path={arguments.text}", f"data.cache_dir={arguments.out / experiment}.cache"
-        results = train(arguments.out / experiment, f"experiment={experiment}", *data)
-        report(f"{experiment}: whole process, seconds", results["seconds"], 300)
-        if target:
-            report(f"{experiment}: val/bits_per_byte", results["metrics"]["val/bits_per_byte"], target)
-        figures = {name: results[name] for name in ("parameters", "step", "gigabytes")} | results["metrics"]
-        print("  " + ", ".join(f"{name} {value:.6g}" for name, value in figures.items()), flush=True)
+    at_equal_time("plays", split_plays(data / "tinyshakespeare.txt", out), out, seeds=3)
+    at_equal_time("captions", {split: data / f"multi30k/{split}.en" for split in SPLITS}, out, seeds=1)
 
 
 if __name__ == "__main__":

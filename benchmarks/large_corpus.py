@@ -1,6 +1,6 @@
 """Preparing a large text: time and memory of a one-step run, at two sizes, and again from the cache.
 
-python benchmarks/large_corpus.py tinyshakespeare.txt OUT [--megabytes N]
+python benchmarks large_corpus tinyshakespeare.txt OUT [--megabytes N]
 """
 
 import argparse
@@ -37,7 +37,7 @@ def main() -> None:
             train(arguments.out / f"{megabytes} {name}", "experiment=transformer_lm", "trainer.max_steps=1", *data)
             for name in ("first", "second")
         )
-        report(f"{megabytes} MB: peak memory, GB", first["gigabytes"], 2)
+        report(f"{megabytes} MB: peak memory, GB", first["gigabytes"])
         preparing = first["seconds"] - second["seconds"]
         print(
             f"  first run {first['seconds']:.0f} s, second {second['seconds']:.1f} s: {megabytes / preparing:.2f} MB/s"

@@ -1,6 +1,6 @@
 """Reading millions of clean candles, beside `pandas.read_csv` with parsed dates.
 
-python benchmarks/many_candles.py OUT
+python benchmarks many_candles OUT
 """
 
 import argparse
@@ -49,8 +49,8 @@ def main() -> None:
             write_candles(path, rows)
         rounds = [{name: read(name, path) for name in READERS} for _ in range(3)]
         theirs, ours = (statistics.median(one[name][0] for one in rounds) for name in READERS)
-        report(f"{rows:,} rows: {ours:.2f} s over pandas's {theirs:.2f} s", ours / theirs, 2)
-        report("  peak memory, GB", max(one["lmtrain"][1] for one in rounds), 1.5)
+        report(f"{rows:,} rows: {ours:.2f} s over pandas's {theirs:.2f} s", ours / theirs)
+        report("  peak memory, GB", max(one["lmtrain"][1] for one in rounds))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Preparing a large parallel corpus: time and memory of a one-step run, at three sizes.
 
-python benchmarks/many_pairs.py MULTI30K OUT [--pairs N]
+python benchmarks many_pairs MULTI30K OUT [--pairs N]
 """
 
 import argparse
@@ -25,7 +25,7 @@ def main() -> None:
                 file.writelines(" ".join(rng.choices(lines, k=2)) + "\n" for _ in range(count))
         data = f"data.path={arguments.out / str(count)}", "data.held_out_pairs=10"  # so that scoring takes no time
         results = train(arguments.out / f"run {count}", "experiment=seq2seq", "trainer.max_steps=1", *data)
-        report(f"{count:,} pairs in {results['seconds']:.0f} s: peak memory, GB", results["gigabytes"], 3)
+        report(f"{count:,} pairs in {results['seconds']:.0f} s: peak memory, GB", results["gigabytes"])
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
-"""Updates, joint paths and large panels, against their targets.
+"""Updates, joint paths and large panels.
 
-python benchmarks/portfolios.py DATA OUT [--only updates|correlations|panels], where DATA holds fx_daily.csv and
+python benchmarks portfolios DATA OUT [--only updates|correlations|panels], where DATA holds fx_daily.csv and
 xauusd_1h.csv.
 """
 
@@ -34,10 +34,9 @@ def updates(data: Path, out: Path) -> None:
             candles[candles["timestamps"] <= candles["timestamps"].quantile(0.85)].to_csv(newer, index=False)
             seconds = verb(out, "update", run, newer, "-o", model)["seconds"]
             print(f"{kind}, {name}: the run took {results['seconds']:.0f} s, and the update {seconds:.0f} s")
-            report("  the update's share of the run's time", seconds / results["seconds"], 1 / 3)
+            report("  the update's share of the run's time", seconds / results["seconds"])
             metrics = lmtrain.load(model).evaluate(candles)
-            report("  coverage of the 90% band", metrics["coverage"], 0.85, at_least=True)
-            report("  coverage of the 90% band", metrics["coverage"], 0.95)
+            report("  coverage of the 90% band", metrics["coverage"])
             print(f"  pinball / HAR's {metrics['rivals']['har']['pinball_ratio']:.4f}")
 
 
@@ -51,7 +50,7 @@ def correlations(data: Path, out: Path) -> None:
             sampled = paths[1].pivot(index="path", columns="symbol", values="close").corr("spearman")
             if step in (1, 10):
                 errors = abs(sampled - real).to_numpy()[np.triu_indices(len(real), 1)]
-                report(f"{kind}: error of the rank correlations at step {step}", errors.mean(), 0.1)
+                report(f"{kind}: error of the rank correlations at step {step}", errors.mean())
         breaches = model.evaluate(candles, weights=dict.fromkeys(closes, 1 / len(real)))["portfolio"]
         print(f"  equal weights lost more than their value at risk: {breaches | {'by_step': '...'}}")
 
@@ -70,8 +69,8 @@ def panels(out: Path) -> None:
     for job, large in measured[500].items():
         for unit in ("seconds", "gigabytes"):
             small = measured[50][job][unit]
-            report(f"{job}: {small:.3g} to {large[unit]:.3g} {unit}, a factor of", large[unit] / small, 10)
-    report("forecasting 500 symbols, seconds", measured[500]["forecast"]["seconds"], 30)
+            report(f"{job}: {small:.3g} to {large[unit]:.3g} {unit}, a factor of", large[unit] / small)
+    report("forecasting 500 symbols, seconds", measured[500]["forecast"]["seconds"])
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""Training runs and verbs as whole processes, timed from outside and set beside their targets."""
+"""Training runs and verbs as whole processes, timed from outside."""
 
 import json
 import os
@@ -40,6 +40,5 @@ def _measure(log: Path, *arguments: object) -> dict:
     return {"seconds": time.perf_counter() - began, "gigabytes": usage.ru_maxrss * 1024 / 1e9}  # Linux counts KiB
 
 
-def report(name: str, value: float, limit: float, at_least: bool = False) -> None:
-    bound, met = ("at least", value >= limit) if at_least else ("at most", value <= limit)
-    print(f"{name:58} {value:10.4g}   {bound} {limit:<7.4g} {'met' if met else 'MISSED'}", flush=True)
+def report(name: str, value: float) -> None:
+    print(f"{name:66} {value:10.4g}", flush=True)

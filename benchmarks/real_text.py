@@ -1,6 +1,6 @@
 """A German to English translator on paragraphs, and on sentences with new numbers, names and addresses.
 
-python benchmarks/real_text.py MULTI30K RUN [--split val]
+python benchmarks real_text MULTI30K RUN [--split val]
 """
 
 import argparse
@@ -46,7 +46,7 @@ def main() -> None:
 
     outputs = in_threes(model.translate(sources)), model.translate(in_threes(sources))
     alone, together = (sacrebleu.corpus_bleu(lines, [in_threes(references)]).score for lines in outputs)
-    report(f"BLEU lost in paragraphs of three, from {alone:.2f}", alone - together, 0.5)
+    report(f"BLEU lost in paragraphs of three, from {alone:.2f}", alone - together)
 
     cases: dict[str, list[tuple[str, str]]] = {}
     for source in sources:
@@ -56,7 +56,7 @@ def main() -> None:
     for kind, pairs in cases.items():
         translations = model.translate([source for source, _ in pairs])
         kept = sum(new in translation for (_, new), translation in zip(pairs, translations, strict=True))
-        report(f"{kind} that come through, of {len(pairs)}", kept / len(pairs), 0.95, at_least=True)
+        report(f"{kind} that come through, of {len(pairs)}", kept / len(pairs))
         print(f"  {pairs[0][0]}\n  {translations[0]}")
 
 

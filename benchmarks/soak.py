@@ -1,6 +1,6 @@
 """Each model, killed at random instants by SIGTERM or SIGKILL, beside an unbroken run of it.
 
-python benchmarks/soak.py OUT [--kills N] [overrides]
+python benchmarks soak OUT [--kills N] [overrides]
 """
 
 import argparse
@@ -123,8 +123,8 @@ def soak(out: Path, experiment: str, kills: int, overrides: list[str], rng: rand
         if found := differences(run_dir, unbroken):
             unlike += 1
             print(f"  {run_dir} differs in {', '.join(found)}")
-    report(f"{experiment}: of {runs} runs, unlike the unbroken one", unlike, 0)
-    report(f"  files unreadable after {sent['SIGTERM']} SIGTERM and {sent['SIGKILL']} SIGKILL", damaged, 0)
+    report(f"{experiment}: of {runs} runs, unlike the unbroken one", unlike)
+    report(f"  files unreadable after {sent['SIGTERM']} SIGTERM and {sent['SIGKILL']} SIGKILL", damaged)
 
 
 def main() -> None:

@@ -1,7 +1,8 @@
 """lmtrain beside the tools that people use now, on the same data and threads. This is `make bench`.
 
-python benchmarks/speed.py DATA PEERS OUT [--only ROW ...]. DATA holds btcusdt_1m.csv and tinyshakespeare.txt, and
-PEERS holds checkouts named Kronos (shiyu-coder/Kronos) and nanoGPT (karpathy/nanoGPT). It needs the `bench` extra.
+python benchmarks speed DATA PEERS OUT [--only ROW ...]. DATA holds btcusdt_1m.csv, tinyshakespeare.txt and multi30k/,
+and PEERS holds checkouts named Kronos (shiyu-coder/Kronos) and nanoGPT (karpathy/nanoGPT). It needs the `bench` extra,
+and llama.cpp on the path.
 """
 
 import argparse
@@ -17,14 +18,13 @@ from lmtrain.core import hardware
 ROWS = (
     speed_kline.classic_step,
     speed_kline.time_to_mse,
-    speed_kline.code_use,
     speed_text.time_to_loss,
     speed_text.training_tokens,
     speed_text.generated_tokens,
+    speed_text.llama_cpp,
     speed_text.recursive_decoding,
-    speed_overhead.lightning,
     speed_overhead.start_up,
-    speed_overhead.growth,
+    speed_overhead.busy_core,
 )
 
 
@@ -35,7 +35,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=[row.__name__ for row in ROWS])
     arguments = parser.parse_args()
     if torch.cuda.is_available():
-        parser.error("These rows are for a CPU. Set CUDA_VISIBLE_DEVICES to nothing, or run gpu.py.")
+        parser.error("These rows are for a CPU. Set CUDA_VISIBLE_DEVICES to nothing, or run gpu_check.")
     arguments.out.mkdir(parents=True)  # a finished run would answer at once
     hardware.keep_freed_memory()  # a run does so for its whole process, so the peers in this one have it too
     print(f"{torch.get_num_threads()} threads, {hardware.best_precision('cpu')}. Times are the peer's / ours.")

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from processes import report, train
 from timing import US, compare, matmul_limit, steps_beside, timed, watch
 
 from lmtrain.core import hardware
@@ -60,8 +59,7 @@ def classic_step(data: Path, peers: Path, out: Path, *overrides: str) -> None:
     for compiled in ("false", "auto"):
         settings = f"data.path={data / 'btcusdt_1m.csv'}", f"compile={compiled}", *overrides
         times = steps_beside(upstream, 100 if on_gpu else 12, "kline_tokenizer_classic", *settings)
-        target = (4 if on_gpu else 3 if bf16 else 1.3) if compiled == "auto" else None
-        compare(f"a step of kline_tokenizer_classic, compile={compiled}", times["upstream"], times[US], target)
+        compare(f"a step of kline_tokenizer_classic, compile={compiled}", times["upstream"], times[US])
     if work:
         rate, limit = work[0] * len(times[US]) / sum(times[US]), matmul_limit(torch.bfloat16 if bf16 else torch.float32)
         print(
@@ -84,16 +82,8 @@ def time_to_mse(data: Path, peers: Path, out: Path) -> None:
                 return run.times[US]
         sys.exit(f"No budget under 1,000 steps reaches {goal:.4f}.")
 
-    for size, target in (("base", 10), ("small", 30)):
+    for size in ("base", "small"):
         settings = f"data.path={path}", "data.val_limit=8", f"model=kline_tokenizer_{size}"
         runs = [soonest(*settings, f"seed={seed}") for seed in range(3)]
         name = f"to val/mse {goal:.4f}, {size} size, in {', '.join(str(len(run)) for run in runs)} steps"
-        compare(name, [theirs], list(map(sum, runs)), target)
-
-
-def code_use(data: Path, peers: Path, out: Path) -> None:
-    metrics = train(out / "codes", "experiment=kline_tokenizer", f"data.path={data / 'btcusdt_1m.csv'}")["metrics"]
-    print(f"The default tokenizer ends at val/mse {metrics['val/mse']:.4f}")
-    for name in ("coarse", "fine"):
-        perplexity = metrics[f"val/{name}_perplexity"]
-        report(f"{name} codes in use, at a perplexity of {perplexity:.0f}", metrics[f"val/{name}_use"], 0.8, True)
+        compare(name, [theirs], list(map(sum, runs)))

@@ -1,69 +1,78 @@
-"""What surrounds a step: Lightning, starting up, and growth with the data and the window. `speed.py` runs these."""
+"""What surrounds the training: starting up, and sharing the cores with another program. `speed.py` runs these."""
 
-import copy
+import os
 import statistics
 import subprocess
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
+from tempfile import mkdtemp
 
-import pandas as pd
-import torch
-from processes import report
-from timing import US, compare, in_a_process, steps_beside, timed
-
-from lmtrain.kline import read_candles
-
-DEFAULTS = ("kline_tokenizer", "transformer_lm", "mor_lm", "seq2seq")
+import numpy as np
+from processes import report, train
+from timing import in_turn, steps_a_second
 
 
-def _bare_loop(module) -> dict:
-    """It is handed its batch, so cutting one counts as Lightning's."""
-    bare = copy.copy(module)
-    bare._modules = module._modules | {"network": copy.deepcopy(module.network)}
-    optimizer = module.optimizer_factory(bare.network, True)
-
-    def step(batch) -> None:
-        with torch.autocast("cpu", enabled=module.trainer.precision == "bf16-mixed"):
-            loss = bare.losses(batch)["loss"]
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(bare.network.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-
-    return {"bare": step}
+def _python(*arguments: object) -> None:
+    subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, check=True)
 
 
-def lightning(data: Path, peers: Path, out: Path) -> None:
-    for experiment in DEFAULTS:
-        times = steps_beside(_bare_loop, 80, experiment)
-        compare(f"a step of {experiment}, in a bare loop", times["bare"], times[US], 1 / 1.1)
+def _beyond(imports: str, jobs: dict) -> None:
+    times = in_turn({imports: partial(_python, "-c", imports), **jobs}, 3)
+    report(f"{imports}, seconds", statistics.median(times[imports]))
+    for name in jobs:
+        report(f"  {name}, seconds more", np.median(np.subtract(times[name], times[imports])))
 
 
 def start_up(data: Path, peers: Path, out: Path) -> None:
-    def seconds(*arguments: str) -> float:
-        job = partial(subprocess.run, [sys.executable, *arguments], capture_output=True, check=True)
-        return statistics.median(timed(job) for _ in range(3))
+    """Whole processes, on the samples. The verbs get networks of the default size."""
 
-    report("lmtrain --help, seconds", seconds("-m", "lmtrain", "--help"), 0.5)
-    imports = seconds("-c", "import os, torch, lightning; os._exit(0)")
-    for experiment in DEFAULTS:
-        cache = [f"data.cache_dir={out / experiment}.cache"] * experiment.endswith("lm")  # an empty one
-        late = in_a_process(1, experiment, *cache)["first_step"] - imports
-        report(f"{experiment}: first step, seconds after {imports:.1f} of imports", late, 5)
+    def smoke(experiment: str) -> None:
+        _python("-m", "lmtrain.run", f"experiment={experiment}", "debug=smoke", f"run_dir={mkdtemp(dir=out)}")
 
+    experiments = "kline_forecaster", "kline_tokenizer", "transformer_lm", "seq2seq"
+    _beyond("import torch, lightning", {f"{name} with debug=smoke": partial(smoke, name) for name in experiments})
 
-def growth(data: Path, peers: Path, out: Path) -> None:
-    candles, text = read_candles(data / "btcusdt_1m.csv"), (data / "tinyshakespeare.txt").read_text()
-    pd.concat([candles.assign(symbol=f"S{number}") for number in range(10)]).to_csv(out / "tenfold.csv", index=False)
-    (out / "tenfold.txt").write_text(text * 10)
-    for experiment, path, window in (
-        ("kline_tokenizer", data / "btcusdt_1m.csv", "data.lookback=393"),
-        ("transformer_lm", data / "tinyshakespeare.txt", "data.context=512"),
+    candles, sentence = out / "short.csv", out / "short.de"
+    candles.write_text("".join((data / "btcusdt_1m.csv").read_text().splitlines(keepends=True)[:600]))
+    sentence.write_text("Ein Hund läuft über die Wiese.\n", "utf-8")
+    verbs = {}
+    for name, experiment, path, *given in (
+        ("forecast", "kline_forecaster", "btcusdt_1m.csv", candles),
+        ("generate", "transformer_lm", "tinyshakespeare.txt", "ROMEO:"),
+        ("translate", "seq2seq", "multi30k", sentence),
     ):
-        cases = {"as it is": [], "10x data": [f"data.path={out / 'tenfold'}{path.suffix}"], "4x window": [window]}
-        run = partial(in_a_process, 30, experiment, f"data.path={path}")
-        rounds = pd.DataFrame(run(*more) | {"case": name} for _ in range(3) for name, more in cases.items())
-        for name, found in rounds.groupby("case", sort=False):
-            times = ", ".join(f"{seconds * 1e3:.0f}" for seconds in sorted(found["step"]))
-            print(f"{experiment}, {name:9}: {times} ms a step, at most {found['GB'].max():.2f} GB", flush=True)
+        settings = [
+            f"data.path={data / path}",
+            "trainer.max_steps=60",
+            *["data.source_lang=de"] * (name == "translate"),
+        ]
+        train(out / name, f"experiment={experiment}", *settings)
+        verbs[name] = partial(_python, "-m", "lmtrain", name, out / name, *given)
+    _beyond("import torch", verbs)
+
+
+@contextmanager
+def _busy_core() -> Iterator[None]:
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as other:
+        try:
+            yield
+        finally:
+            other.kill()
+
+
+def busy_core(data: Path, peers: Path, out: Path) -> None:
+    """An empty OMP_PLACES is ignored by OpenMP, and tells lmtrain to leave the threads where they are."""
+    ways = {"lmtrain": {}, "threads left alone": {"OMP_PLACES": ""}, "one thread": {"OMP_NUM_THREADS": "1"}}
+    for experiment, steps in (("kline_tokenizer", 100), ("transformer_lm", 45)):
+        rates = {}
+        for load, context in [("quiet", nullcontext), ("busy", _busy_core)] * 3:
+            with context():
+                for way, environment in ways.items():
+                    rates.setdefault((load, way), []).append(
+                        steps_a_second(steps, experiment, os.environ | environment)
+                    )
+        for (load, way), found in rates.items():
+            print(f"{experiment}, {load}, {way}: {', '.join(f'{rate:.1f}' for rate in sorted(found))} steps a second")

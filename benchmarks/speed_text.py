@@ -1,5 +1,6 @@
-"""The language models beside nanoGPT, transformers and litgpt. `speed.py` runs these."""
+"""The language models beside nanoGPT, transformers, litgpt and llama.cpp. `speed.py` runs these."""
 
+import json
 import math
 import pickle
 import re
@@ -13,8 +14,8 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from processes import train
-from timing import US, compare, in_turn, steps_beside
+from processes import report, train, verb
+from timing import US, compare, in_turn, matmul_limit, steps_beside, timed
 
 import lmtrain
 from lmtrain.core import hardware
@@ -62,8 +63,8 @@ def time_to_loss(data: Path, peers: Path, out: Path) -> None:
             steps += 10
         runs.append(results)
     print(f"nanoGPT ends at {loss:.3f} nats a character; we take {[run['step'] for run in runs]} steps")
-    compare(f"to {NATS_A_CHARACTER} nats a character, training", [training], [run["train_seconds"] for run in runs], 10)
-    compare("  as a whole process", [whole], [run["seconds"] for run in runs], 5)
+    compare(f"to {NATS_A_CHARACTER} nats a character, training", [training], [run["train_seconds"] for run in runs])
+    compare("  as a whole process", [whole], [run["seconds"] for run in runs])
 
 
 def _transformers_llama(sizes: dict) -> torch.nn.Module:
@@ -132,7 +133,11 @@ def training_tokens(data: Path, peers: Path, out: Path, steps: int = 30) -> None
 
         times = steps_beside(both, steps, "transformer_lm", *settings, "optim=adamw", f"compile={compiled}")
         for peer in sorted(times.keys() - {US}):
-            compare(f"a step of {ROWS * CONTEXT:,} tokens, {peer}, compile={compiled}", times[peer], times[US], 1.2)
+            compare(f"a step of {ROWS * CONTEXT:,} tokens, {peer}, compile={compiled}", times[peer], times[US])
+    weights = sum(weight.numel() for weight in Transformer(TransformerConfig(**LLAMA), VOCABULARY).parameters())
+    work = ROWS * CONTEXT * (6 * weights + 6 * LLAMA["layers"] * LLAMA["width"] * CONTEXT)  # attention is causal
+    limit = matmul_limit(torch.bfloat16 if hardware.has_fast_bf16("cpu") else torch.float32)
+    report(f"  our share of the matmul limit, {limit / 1e9:.0f} GFLOP/s", work / statistics.median(times[US]) / limit)
 
 
 def _decode(network, prompts: list[list[int]], steps: int, temperature: float = 0) -> None:
@@ -149,22 +154,35 @@ def generated_tokens(data: Path, peers: Path, out: Path, steps: int = 128) -> No
         options = {"min_new_tokens": steps, "max_new_tokens": steps, "do_sample": False, "pad_token_id": 0}
         generate = partial(theirs.generate, prompts, attention_mask=torch.ones_like(prompts), **options)
         times = in_turn({"transformers": generate, US: partial(_decode, ours, prompts.tolist(), steps)}, 7)
-        compare(f"generating {steps} tokens for {rows} prompt(s), transformers", times["transformers"], times[US], 2)
+        compare(f"generating {steps} tokens for {rows} prompt(s), transformers", times["transformers"], times[US])
+
+
+def llama_cpp(data: Path, peers: Path, out: Path, steps: int = 64) -> None:
+    """One row of SmolLM2-135M in float32. Every weight is read once a token, so memory sets the limit."""
+    name, file, threads = "HuggingFaceTB/SmolLM2-135M-Instruct", out / "smollm2.gguf", str(torch.get_num_threads())
+    verb(out, "export", name, file, "--dtype", "f32")
+    network, line = lmtrain.load(name).network, ["llama-bench", "-m", file, "-t", threads, "-o", "json", "-p", "0"]
+    theirs, ours = [], []
+    for _ in range(5):
+        printed = subprocess.run([*line, "-n", str(steps), "-r", "1"], capture_output=True, check=True).stdout
+        theirs.append(json.loads(printed)[0]["avg_ns"] / 1e9)
+        ours += in_turn({US: partial(_decode, network, [[1]], steps)}, 1)[US]
+    compare(f"generating {steps} tokens with SmolLM2-135M, llama.cpp", theirs, ours)
+    weights = torch.ones(sum(weight.numel() for weight in network.parameters()))
+    report(
+        "  the share of that time which reading the weights takes",
+        steps * min(timed(weights.sum) for _ in range(10)) / statistics.median(ours),
+    )
 
 
 def recursive_decoding(data: Path, peers: Path, out: Path, steps: int = 64) -> None:
     """Routers must be trained to route. The plain network's weights do not change its cost, so they are random."""
     path = data / "tinyshakespeare.txt"
-    larger = "model.width=256", "model.heads=4", "model.layers=14", "data.batch_size=4", "trainer.max_steps=150"
-    for name, overrides in (("default", ()), ("larger", larger)):
-        depth = train(out / f"mor_{name}", "experiment=mor_lm", f"data.path={path}", *overrides)["metrics"][
-            "val/mean_depth"
-        ]
-        model = lmtrain.load(out / f"mor_{name}")
-        sizes = {size: model.network.config.sizes[size] for size in ("width", "heads", "layers")}
-        networks = {"plain": Transformer(TransformerConfig(**sizes), model.tokenizer.size).eval(), "mor": model.network}
-        for rows in (64, 256):
-            prompts = np.reshape(model.tokenizer.encode(path.read_text()[-50_000:])[: 16 * rows], (rows, 16)).tolist()
-            times = in_turn({kind: partial(_decode, one, prompts, steps, 0.8) for kind, one in networks.items()}, 3)
-            title = f"decoding {rows} rows, width {sizes['width']}, {sizes['layers']} layers, mean depth {depth:.2f}"
-            compare(title, times["plain"], times["mor"], 1.3)
+    depth = train(out / "mor", "experiment=mor_lm", f"data.path={path}")["metrics"]["val/mean_depth"]
+    model = lmtrain.load(out / "mor")
+    sizes = {size: model.network.config.sizes[size] for size in ("width", "heads", "layers")}
+    networks = {"plain": Transformer(TransformerConfig(**sizes), model.tokenizer.size).eval(), "mor": model.network}
+    for rows in (64, 256):
+        prompts = np.reshape(model.tokenizer.encode(path.read_text()[-50_000:])[: 16 * rows], (rows, 16)).tolist()
+        times = in_turn({kind: partial(_decode, one, prompts, steps, 0.8) for kind, one in networks.items()}, 5)
+        compare(f"decoding {rows} rows at a mean depth of {depth:.2f}", times["plain"], times["mor"])

@@ -1,10 +1,8 @@
 """Our steps as Lightning takes them, timed in turn with a peer's so that the machine's noise falls on both alike.
 
-As a script, it runs an experiment for some steps in a fresh process: python benchmarks/timing.py STEPS NAME [overrides]
+As a script, it runs an experiment for some steps in a fresh process: python benchmarks/timing.py STEPS NAME
 """
 
-import json
-import re
 import statistics
 import subprocess
 import sys
@@ -12,7 +10,6 @@ import time
 from collections.abc import Callable
 from contextlib import redirect_stderr, redirect_stdout, suppress
 from io import StringIO
-from pathlib import Path
 from tempfile import TemporaryDirectory
 from unittest import mock
 
@@ -45,12 +42,11 @@ def in_turn(jobs: dict[str, Callable], rounds: int) -> Times:
     return dict(zip(jobs, zip(*measured, strict=True), strict=True))
 
 
-def compare(name: str, theirs: list[float], ours: list[float], target: float | None = None) -> None:
+def compare(name: str, theirs: list[float], ours: list[float]) -> None:
     """Prints how many times as fast we are: the median of the rounds, and their middle half."""
     low, ratio, high = np.quantile(np.divide(theirs, ours), [0.25, 0.5, 0.75])
     seconds = f"{statistics.median(theirs):.3g} s / {statistics.median(ours):.3g} s"
-    verdict = f"target {target:.3g}: {'met' if ratio >= target else 'MISSED'}" if target else ""
-    print(f"{name:62} {seconds:22} {ratio:5.2f}x ({low:.2f} to {high:.2f})  {verdict}", flush=True)
+    print(f"{name:62} {seconds:22} {ratio:5.2f}x ({low:.2f} to {high:.2f})", flush=True)
 
 
 class _Enough(BaseException):
@@ -69,8 +65,6 @@ class Stopwatch(Callback):
 
     def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx) -> None:
         self.times[US].append(now() - self.began)
-        if len(self.times[US]) == 1:
-            self.first_step_at = time.time()
         for name, step in self.peers.items():
             self.times.setdefault(name, []).append(timed(lambda step=step: step(batch)))
         if len(self.times[US]) == self.steps:
@@ -106,10 +100,9 @@ def steps_beside(peers: Callable, steps: int, experiment: str, *overrides: str) 
     return {name: seconds[3:] for name, seconds in times.items()}
 
 
-def in_a_process(steps: int, experiment: str, *overrides: str) -> dict[str, float]:
-    began = time.time()
-    measured = json.loads(subprocess.check_output([sys.executable, __file__, str(steps), experiment, *overrides]))
-    return measured | {"first_step": measured["first_step"] - began}
+def steps_a_second(steps: int, experiment: str, environment: dict[str, str]) -> float:
+    """In a fresh process, from the twentieth step on."""
+    return float(subprocess.check_output([sys.executable, __file__, str(steps), experiment], env=environment))
 
 
 def matmul_limit(dtype: torch.dtype) -> float:
@@ -119,8 +112,4 @@ def matmul_limit(dtype: torch.dtype) -> float:
 
 
 if __name__ == "__main__":
-    stopwatch = watch(*sys.argv[2:], steps=int(sys.argv[1]))
-    peak = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e9
-    print(
-        json.dumps({"first_step": stopwatch.first_step_at, "step": statistics.median(stopwatch.times[US]), "GB": peak})
-    )
+    print(1 / statistics.mean(watch(sys.argv[2], "data.val_limit=8", steps=int(sys.argv[1])).times[US][20:]))

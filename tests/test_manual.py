@@ -25,5 +25,5 @@ def test_each_link_leads_to_a_file_and_a_heading(page):
 
 def test_the_benchmarks_entry_lists_each_one_that_the_manual_names():
     listing = subprocess.run([sys.executable, ROOT / "benchmarks"], capture_output=True, text=True, check=True).stdout
-    named = re.findall(r"python benchmarks (\w+)", (ROOT / "docs/performance.md").read_text("utf-8"))
-    assert {*named} | {"gpu_check", "speed"} == {*re.findall(r"^\w+", listing, re.MULTILINE)}
+    named = re.findall(r"python benchmarks (\w+)", "".join(page.read_text("utf-8") for page in ROOT.glob("docs/*.md")))
+    assert {*named} == {*re.findall(r"^\w+", listing, re.MULTILINE)}

@@ -1,4 +1,7 @@
-"""A linear layer that suits decoding on the CPU. Shapes: N tokens, I inputs, O outputs."""
+"""A linear layer that suits decoding on the CPU. Shapes: N tokens, I inputs, O outputs.
+
+It keeps to MKL. oneDNN needs a second, packed copy of the weights, and gains only a tenth under AVX2.
+"""
 
 import math
 
