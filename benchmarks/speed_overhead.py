@@ -64,8 +64,8 @@ def _busy_core() -> Iterator[None]:
 
 
 def busy_core(data: Path, peers: Path, out: Path) -> None:
-    """An empty OMP_PLACES is ignored by OpenMP, and tells lmtrain to leave the threads where they are."""
-    ways = {"lmtrain": {}, "threads left alone": {"OMP_PLACES": ""}, "one thread": {"OMP_NUM_THREADS": "1"}}
+    """Setting OMP_PROC_BIND, even to its default, tells lmtrain to leave the threads where they are."""
+    ways = {"lmtrain": {}, "threads left alone": {"OMP_PROC_BIND": "false"}, "one thread": {"OMP_NUM_THREADS": "1"}}
     for experiment, steps in (("kline_tokenizer", 100), ("transformer_lm", 45)):
         rates = {}
         for load, context in [("quiet", nullcontext), ("busy", _busy_core)] * 3:
