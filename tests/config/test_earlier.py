@@ -1,17 +1,17 @@
 """A run resumes on the recipe that it began with."""
 
-import json
 from pathlib import Path
 
 import pytest
 import torch
 from omegaconf import OmegaConf
 from own_code import write_experiment
-from samples import command, weights
+from samples import command, forget_revision, weights
 
 import lmtrain
 from lmtrain import UserError, run
 from lmtrain.config import identity
+from lmtrain.training.run_folder import Run
 
 FIRST_RELEASE = {
     "kline_tokenizer": ["optim=muon", "model.layers=2"],
@@ -19,12 +19,6 @@ FIRST_RELEASE = {
 }
 QUICK = ["debug=smoke", "data.val_limit=4", "trainer.max_steps=2"]
 LONGER = [*QUICK[:2], "trainer.max_steps=4"]
-
-
-def make_old(folder):
-    plan = json.loads((file := Path(folder, "run.json")).read_text())
-    del plan["revision"]
-    file.write_text(json.dumps(plan))
 
 
 def data_of(experiment, candle_file):
@@ -38,7 +32,7 @@ def test_the_old_command_goes_on_as_the_old_recipe_would(experiment, candle_file
         lmtrain.train(experiment, *data, *QUICK, *recipe, f"run_dir={folder}")
     with pytest.raises(UserError, match="optim"):  # a run of today's is held to today's defaults
         lmtrain.train(experiment, *data, *LONGER, "run_dir=old")
-    make_old("old")
+    forget_revision(Run(Path("old")))
     resumed = lmtrain.train(experiment, *data, *LONGER, "run_dir=old")
     expected = lmtrain.train(experiment, *data, *LONGER, *recipe, "run_dir=spelt_out")
     torch.testing.assert_close(weights(resumed), weights(expected), rtol=0, atol=0)
@@ -50,7 +44,7 @@ def test_the_old_budget_holds_in_an_experiment_that_extends_ours(candle_file):
     )
     settings = *data_of("kline_tokenizer", candle_file), "eval_every=1", "run_dir=old"
     lmtrain.train("mine", *settings, "optim=muon", "trainer.max_steps=2600", config_dir="configs")
-    make_old("old")
+    forget_revision(Run(Path("old")))
     ended = command("lmtrain.run", "--config-dir=configs", "experiment=mine", *settings)
     assert ended.returncode == 0, ended.stderr
     assert OmegaConf.load("old/config.yaml").trainer.max_steps == 2600

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from omegaconf import OmegaConf
 from own_code import train_mine, write_experiment
+from samples import forget_revision
 from texts import text_overrides, train_text
 
 import lmtrain
@@ -34,12 +35,6 @@ def config(run):
 def fine_tune(source, text_file, yaml, *overrides):
     write_experiment(yaml)
     return train_mine(*text_overrides(text_file, "run", f"init_from={source}", *LIKE_ITS_SOURCE, *overrides))
-
-
-def forget_revision(run):
-    plan = json.loads((run.path / "run.json").read_text())
-    del plan["revision"]
-    (run.path / "run.json").write_text(json.dumps(plan))
 
 
 @pytest.mark.parametrize(
