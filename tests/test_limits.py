@@ -142,10 +142,5 @@ def test_ctrl_c_during_an_import_ends_without_a_traceback(module, library):
     write(
         f"{library}.py", "import signal\ntry:\n    signal.raise_signal(2)\nexcept BaseException:\n    raise ImportError"
     )
-    done = subprocess.run(
-        [sys.executable, "-m", module],
-        capture_output=True,
-        text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    )
+    done = subprocess.run([sys.executable, "-m", module], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (130, "Interrupted.\n")

@@ -42,6 +42,14 @@ def test_a_signal_saves_and_the_same_command_ends_as_if_unbroken(candle_file, un
     assert_same(train(candle_file, "run", *SETTINGS), unbroken)
 
 
+def test_ctrl_c_on_the_command_says_how_to_resume(candle_file):
+    process = start(candle_file, "run", *LONGER)
+    wait_for(RUN.path / "checkpoints/last.ckpt", process)
+    os.killpg(process.pid, signal.SIGINT)
+    errors = finish(process, 130)[1]
+    assert errors.endswith(f"Interrupted at step {RUN.results['step']}. The same command continues the run in run\n")
+
+
 @pytest.mark.parametrize("micro_batches", [[1], [11], [5, 13, 23]])
 def test_crashes_change_nothing_and_leave_one_curve(candle_file, unbroken, micro_batches):
     for micro_batch in micro_batches:

@@ -1,5 +1,6 @@
 """Deferring Ctrl-C and other stop signals until the run can save."""
 
+import inspect
 import multiprocessing
 import os
 import signal
@@ -36,8 +37,9 @@ def deferred(on_signal: Callable[[], object] = lambda: None) -> Iterator[list[in
         for number, handler in before.items():
             signal.signal(number, handler)
         for number, handler in before.items():
-            if number in received and callable(handler) and handler is not signal.default_int_handler:
-                handler(number, None)
+            if number in received and callable(handler):
+                with suppress(KeyboardInterrupt):  # it would replace `Interrupted`, which says how to resume
+                    handler(number, inspect.currentframe())
     if received:
         raise Interrupted
 
