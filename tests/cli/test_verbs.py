@@ -75,17 +75,20 @@ def test_a_verb_of_another_model_is_refused(verb, trained, language_model):
     assert "takes no --beam" in verb("evaluate", trained, "--beam", "2")[0]
 
 
+def imports_of(*arguments):
+    line = [sys.executable, "-X", "importtime", "-m", "lmtrain", *map(str, arguments)]
+    report = subprocess.run(line, capture_output=True, text=True, check=True).stderr
+    return {row.rpartition("|")[2].strip() for row in report.splitlines()}
+
+
 @pytest.mark.parametrize(("arguments", "unwanted"), [(["--help"], "torch"), (["evaluate", "{}"], "lightning")])
 def test_verbs_do_not_pay_for_imports_that_they_do_not_need(trained, arguments, unwanted):
-    line = [sys.executable, "-X", "importtime", "-m", "lmtrain", *(part.format(trained) for part in arguments)]
-    report = subprocess.run(line, capture_output=True, text=True, check=True).stderr
-    imported = {row.rpartition("|")[2].strip() for row in report.splitlines()}
+    imported = imports_of(*(part.format(trained) for part in arguments))
     assert "typer" in imported
     assert unwanted not in imported
 
 
 def test_generating_does_not_wait_for_the_compiler_to_be_imported(language_model):
-    line = [sys.executable, "-X", "importtime", "-m", "lmtrain", "generate", str(language_model), "The"]
-    report = subprocess.run(line, capture_output=True, text=True, check=True).stderr
-    assert "lmtrain.nn.cache" in report
-    assert "torch._dynamo" not in report
+    imported = imports_of("generate", language_model, "The")
+    assert "lmtrain.nn.cache" in imported
+    assert "torch._dynamo" not in imported

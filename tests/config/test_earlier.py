@@ -38,6 +38,16 @@ def test_the_old_command_goes_on_as_the_old_recipe_would(experiment, candle_file
     torch.testing.assert_close(weights(resumed), weights(expected), rtol=0, atol=0)
 
 
+def test_a_sweeps_job_keeps_its_old_recipe(candle_file):
+    settings = *data_of("kline_tokenizer", candle_file), *QUICK
+    old = lmtrain.train("kline_tokenizer", *settings, *FIRST_RELEASE["kline_tokenizer"], "run_dir=sweep/seed=0")
+    forget_revision(old)
+    ended = command("lmtrain.run", "-m", "experiment=kline_tokenizer", *settings, "seed=0,1", "run_dir=sweep")
+    assert ended.returncode == 0, ended.stderr
+    optimizers = [OmegaConf.load(f"sweep/seed={seed}/config.yaml").optim._target_ for seed in (0, 1)]
+    assert optimizers == ["lmtrain.core.optim.muon", "lmtrain.core.optim.shampoo"]
+
+
 def test_the_old_budget_holds_in_an_experiment_that_extends_ours(candle_file):
     write_experiment(
         "defaults: [kline_tokenizer]\nmodel: {width: 16, heads: 2, layers: 1}\nearly_stopping: {target: 1e9}"

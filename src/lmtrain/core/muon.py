@@ -1,13 +1,13 @@
 """Muon (Jordan et al., 2024): momentum, made orthogonal, for the hidden matrices; AdamW for the rest."""
 
 from collections import defaultdict
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from lmtrain.core.hardware import has_fast_bf16
+from lmtrain.core.matrix_optimizer import MatrixOptimizer
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:
@@ -31,27 +31,17 @@ def _orthogonalise_sharded(matrix: Any) -> Tensor:
     return distribute_tensor(whole, matrix.device_mesh, matrix.placements, src_data_rank=None)
 
 
-class Muon(torch.optim.AdamW):
-    """AdamW, except for the groups that have a `muon_momentum`. One optimiser keeps Lightning's loop automatic."""
-
+class Muon(MatrixOptimizer):
+    momentum_key = "muon_momentum"
     found_inf: Tensor | None = None  # 1 to skip a step, as torch's fused optimisers read it without a wait
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        loss = closure() if closure else None
-        for group in self.param_groups:
-            if "muon_momentum" in group:
-                self._update_matrices(group)
-        super().step()
-        return loss
-
-    @torch.no_grad()
-    def _update_matrices(self, group: dict[str, Any]) -> None:
+    def update_matrices(self, group: dict[str, Any], momentum: float) -> None:
         by_shape, taken = defaultdict(list), 1 if self.found_inf is None else 1 - self.found_inf
         for matrix in group["params"]:
             if matrix.grad is not None:
                 by_shape[matrix.shape].append(matrix)
         for (rows, columns), matrices in by_shape.items():
-            directions = [self._take_gradient(matrix, group["muon_momentum"]) for matrix in matrices]
+            directions = [self._take_gradient(matrix, momentum) for matrix in matrices]
             sharded = hasattr(directions[0], "full_tensor")
             updates = map(_orthogonalise_sharded, directions) if sharded else orthogonalise(torch.stack(directions))
             for matrix, update in zip(matrices, updates, strict=True):
@@ -60,7 +50,7 @@ class Muon(torch.optim.AdamW):
                 matrix.sub_(update, alpha=group["lr"] * max(1, rows / columns) ** 0.5)
 
     def _take_gradient(self, matrix: Tensor, momentum: float) -> Tensor:
-        """Return the Nesterov direction, and clear the gradient so that AdamW skips this matrix."""
+        """Return the Nesterov direction, and clear the gradient."""
         gradient, matrix.grad = matrix.grad, None
         assert gradient is not None
         state = self.state[matrix]

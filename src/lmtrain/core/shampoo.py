@@ -7,11 +7,12 @@ Shapes: N blocks of one shape, R rows, C columns, S either side.
 """
 
 from collections import defaultdict
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from lmtrain.core.matrix_optimizer import MatrixOptimizer
 
 _MEMORY = 0.95  # of the covariances
 _LOOK_AHEAD = 0.15  # the newest gradient's share of the direction, as in Nesterov's momentum
@@ -20,19 +21,12 @@ _UNRESOLVED = 1e-2  # likewise. Directions under it take several turns to part.
 _REFRESH_EVERY = 10  # steps between turns of the bases
 
 
-class Shampoo(torch.optim.AdamW):
-    """AdamW, except for the groups that have a `shampoo_momentum`. A block's update has the norm that Muon's has."""
+class Shampoo(MatrixOptimizer):
+    """A block's update has the norm that Muon's has."""
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        loss = closure() if closure else None
-        for group in self.param_groups:
-            if "shampoo_momentum" in group:
-                self._update_matrices(group)
-        super().step()
-        return loss
+    momentum_key = "shampoo_momentum"
 
-    @torch.no_grad()
-    def _update_matrices(self, group: dict[str, Any]) -> None:
+    def update_matrices(self, group: dict[str, Any], momentum: float) -> None:
         by_shape = defaultdict(list)
         for matrix in group["params"]:
             rows, columns = matrix.shape
@@ -43,12 +37,12 @@ class Shampoo(torch.optim.AdamW):
                 continue
             gradients = [torch.zeros_like(matrix) if matrix.grad is None else matrix.grad for matrix in matrices]
             # The first matrix holds the state of all, so that a step is a few batched calls.
-            state, momentum = self.state[matrices[0]], group["shampoo_momentum"]
+            state = self.state[matrices[0]]
             updates = _whitened(torch.cat(gradients).view(-1, *shape), state, momentum).flatten(0, 1)
             for matrix, update in zip(matrices, updates.split([*map(len, matrices)]), strict=True):
                 if matrix.grad is not None:
                     matrix.mul_(1 - group["lr"] * group["weight_decay"]).sub_(update, alpha=group["lr"])
-                    matrix.grad = None  # so that AdamW skips it
+                    matrix.grad = None
 
 
 def _whitened(gradient_NRC: Tensor, state: dict[str, Tensor], momentum: float) -> Tensor:
