@@ -61,6 +61,7 @@ def arguments(target, prefix):
 def settings_of(experiment):
     with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
         request = run._compose([f"experiment={experiment}"])
+        chosen = hydra.compose("config", [f"experiment={experiment}"], return_hydra_config=True).hydra.runtime.choices
     task, values = find_task(request.values), validate_settings(request)
     targets = [(TopLevel, ""), *([(import_target(task.options), "")] if task.options else [])]
     targets += [(import_target(values[f"{name}._target_"]), f"{name}.") for name in SECTIONS]
@@ -70,7 +71,7 @@ def settings_of(experiment):
         found |= {stage.name: (str | None, None), stage.steps_setting: (int | None, None)}
     given = {**task.defaults, **flatten(values.to_dict())}
     found = {name: (kind, given.get(name, default)) for name, (kind, default) in found.items()}
-    found |= {name: (None, values[f"{name}._target_"].rpartition(".")[2]) for name in ("optim", "schedule")}
+    found |= {name: (None, chosen[name]) for name in ("optim", "schedule")}
     return task.kind.removesuffix("_classic"), {name: found[name] for name in found.keys() - {"module", "data.seed"}}
 
 

@@ -4,9 +4,5 @@ defaults:
   - override /model: mor
 
 module: lmtrain.text.modules.RecursiveModule
-# Routing saves most in attention, and its own cost is the same for any batch.
-data:
-  context: 256
-  batch_size: 8
 trainer:
-  max_steps: 840
+  max_steps: {scratch: 600, fine_tune: 1100}

@@ -9,5 +9,7 @@ module: lmtrain.text.modules.LanguageModule
 epoch_limit: 5
 eval_every: 200
 checkpoint_every: 200
+model:
+  init: informed
 trainer:
-  max_steps: 1100
+  max_steps: {scratch: 640, fine_tune: 1100}

@@ -4,6 +4,8 @@ defaults:
   - transformer_lm
   - override /model: transformer_124m
 
+model:
+  init: random # a head start of some hundred steps is nothing to this budget
 data:
   vocab_size: 50304
   context: 1024

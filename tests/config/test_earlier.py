@@ -13,7 +13,11 @@ from lmtrain import UserError, run
 from lmtrain.config import identity
 from lmtrain.training.run_folder import Run
 
+FIRST_TEXT = ["model.init=random", "data.words=bounded"]
 FIRST_RELEASE = {
+    "transformer_lm": FIRST_TEXT,
+    "transformer_mlm": FIRST_TEXT,
+    "mor_lm": [*FIRST_TEXT, "data.context=256"],
     "kline_tokenizer": ["optim=muon", "model.layers=2"],
     "seq2seq": ["optim=muon", "optim.weight_decay=0.1", "schedule=hold_decay", "model.dropout=0.1", "data.copy=false"],
 }
@@ -22,7 +26,7 @@ LONGER = [*QUICK[:2], "trainer.max_steps=4"]
 
 
 def data_of(experiment, candle_file):
-    return [f"data.path={candle_file}", "data.lookback=20"] * (experiment != "seq2seq")
+    return [f"data.path={candle_file}", "data.lookback=20"] * experiment.startswith("kline")
 
 
 @pytest.mark.parametrize("experiment", FIRST_RELEASE)
@@ -30,7 +34,7 @@ def test_the_old_command_goes_on_as_the_old_recipe_would(experiment, candle_file
     data, recipe = data_of(experiment, candle_file), FIRST_RELEASE[experiment]
     for folder in ("old", "spelt_out"):
         lmtrain.train(experiment, *data, *QUICK, *recipe, f"run_dir={folder}")
-    with pytest.raises(UserError, match="optim"):  # a run of today's is held to today's defaults
+    with pytest.raises(UserError, match=r"optim|model\.init"):  # a run of today's is held to today's defaults
         lmtrain.train(experiment, *data, *LONGER, "run_dir=old")
     forget_revision(Run(Path("old")))
     resumed = lmtrain.train(experiment, *data, *LONGER, "run_dir=old")

@@ -4,6 +4,7 @@ import json
 import pickle
 from pathlib import Path
 
+import hydra
 import pytest
 from omegaconf import OmegaConf
 from own_code import train_mine, write_experiment
@@ -11,9 +12,12 @@ from samples import forget_revision
 from texts import text_overrides, train_text
 
 import lmtrain
+import lmtrain.run
 from lmtrain import UserError
 from lmtrain.config import identity
+from lmtrain.config.overrides import CONF
 from lmtrain.config.settings import Section
+from lmtrain.config.validation import validate_settings
 
 ADAMW, MUON = "lmtrain.core.optim.adamw", "lmtrain.core.optim.muon"
 LIKE_ITS_SOURCE = ("model.width=32", "trainer.max_steps=2")
@@ -93,9 +97,9 @@ def test_a_fine_tune_of_the_first_release_is_known_as_pretrained_by_its_tokenize
 def test_a_run_of_the_first_release_resumes_on_the_recipe_that_it_began_with(pretrained, text_file, monkeypatch):
     """That release dropped the YAML's rate, and gave Muon to a fine-tune of a fine-tune."""
     monkeypatch.setattr(identity, "REVISION", 1)
-    first = fine_tune(pretrained, text_file, "defaults: [transformer_lm]")
+    first = fine_tune(pretrained, text_file, "defaults: [transformer_lm]", "model.init=random")
     again = (f"init_from={first.path / 'best_model'}", *LIKE_ITS_SOURCE)
-    second = train_text("transformer_lm", text_file, "second", *again, "optim=muon_decay")
+    second = train_text("transformer_lm", text_file, "second", *again, "optim=muon_decay", "model.init=random")
     forget_revision(first), forget_revision(second)
     monkeypatch.setattr(identity, "REVISION", 3)
     assert config(train_text("transformer_lm", text_file, "second", *again, "trainer.max_steps=3")).optim.lr == 3e-3
@@ -144,3 +148,10 @@ def test_a_subclass_of_a_built_in_config_trains_and_opens(experiment, config, te
     write_experiment(f"defaults: [{experiment}]\nmodel: {{_target_: own.Mine, note: mine}}", code)
     run = train_mine("debug=smoke", f"data.path={text_file if experiment == 'transformer_lm' else candle_file}")
     assert lmtrain.load(run).kind == experiment
+
+
+def test_a_setting_may_refer_to_one_that_has_two_sides():
+    with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
+        request = lmtrain.run._compose(["experiment=transformer_lm", "eval_every=${trainer.max_steps}"])
+    values = validate_settings(request)
+    assert values["eval_every"] == values["trainer.max_steps"] == request.values["trainer"]["max_steps"]["scratch"]

@@ -137,7 +137,9 @@ def _settings_of(stage: Stage) -> type:
 def _choose_scratch_or_fine_tune(values: Section) -> Section:
     """Pick one side of each setting that is given as `{scratch: ..., fine_tune: ...}`."""
     side = "fine_tune" if values.get("init_from") else "scratch"
-    settings = {f"{section}.{name}": value for section in SECTIONS for name, value in values[section].items()}
+    settings = dict(values)  # one of these may refer to such a setting, as in `eval_every=${trainer.max_steps}`
+    for section in (*SECTIONS, "trainer"):
+        settings |= {f"{section}.{name}": value for name, value in values[section].items()}
     return values.updated({name: value[side] for name, value in settings.items() if _has_two_sides(value)})
 
 

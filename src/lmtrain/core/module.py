@@ -196,6 +196,9 @@ class TaskModule(LightningModule, ABC):
         """Take the weights of the model that this run fine-tunes."""
         load_weights(self.network, source.network.state_dict(), "The model in init_from")
 
+    def start_from_data(self) -> None:
+        """Set starting weights from `self.data`. It is called before a run's first step, unless it fine-tunes."""
+
     def has_steady_shapes(self, data: Any) -> bool:
         """Whether the blocks meet the same few shapes in every training step."""
         return True

@@ -1,6 +1,6 @@
 """The settings of the text networks. The vocabulary's size is not among them: the data decides it."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
@@ -12,15 +12,20 @@ from lmtrain.errors import UserError
 
 @dataclass(frozen=True)
 class TextConfig(ModelConfig):
-    training_only: ClassVar[tuple[str, ...]] = ("dropout",)
+    training_only: ClassVar[tuple[str, ...]] = ("dropout", "init")
 
     width: Count = 128
     layers: Count = 3
     heads: Count = 4
     dropout: ShareBelowOne = 0.0
+    init: Literal["random", "informed"] = field(default="random", kw_only=True)
 
     def __post_init__(self) -> None:
         check_heads(self.width, self.heads)
+
+    @property
+    def starts_informed(self) -> bool:
+        return self.init == "informed"
 
 
 @dataclass(frozen=True)
@@ -35,7 +40,7 @@ class TransformerConfig(TextConfig):
     """The causal Transformer's settings: a Qwen3 with `qk_norm`, a Qwen2 with `qkv_bias`, and else a Llama."""
 
     kind = "transformer_lm"
-    training_only: ClassVar[tuple[str, ...]] = ("dropout", "init_std")
+    training_only: ClassVar[tuple[str, ...]] = (*TextConfig.training_only, "init_std")
 
     kv_heads: Count | None = None  # None: as many as `heads`
     ff_width: Count | None = None  # None: twice the width
@@ -58,6 +63,10 @@ class TransformerConfig(TextConfig):
             raise UserError("No other tool runs model.qkv_bias with model.qk_norm. Set model.qk_norm=false.")
         if self.heads % (self.kv_heads or 1):
             raise UserError(f"model.kv_heads={self.kv_heads} must divide model.heads={self.heads}.")
+
+    @property
+    def starts_informed(self) -> bool:
+        return super().starts_informed and not (self.init_std or self.transformers)
 
     @property
     def sizes(self) -> dict[str, Any]:

@@ -1,12 +1,15 @@
 """The LightningDataModules for text."""
 
 import logging
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated, Any
 
 import numpy as np
+import torch
 from pydantic import Field
+from torch import Tensor
 
 from lmtrain.core.data import TaskData
 from lmtrain.core.settings import Count, Natural, ShareBelowOne
@@ -19,6 +22,8 @@ from lmtrain.text.tokenizer import TextTokenizer
 from lmtrain.text.trained import INHERITED, TrainedTextModel
 
 log = logging.getLogger(__name__)
+
+_SAMPLED_RUN = 1 << 16  # tokens
 
 
 @dataclass(eq=False)
@@ -78,6 +83,13 @@ class TextData(Corpus, TaskData):
 
     def for_module(self) -> dict[str, Any]:
         return {"tokenizer": self.prepared.tokenizer, "token_counts": self.prepared.token_counts}
+
+    def sample_of_tokens(self, most: int) -> Tensor:
+        """Return the training tokens, or of too many, runs of them from all over the text."""
+        file = self.prepared.splits["train"]
+        starts = np.arange(0, len(file), max(_SAMPLED_RUN, math.ceil(len(file) * _SAMPLED_RUN / most)))
+        places = (starts[:, None] + np.arange(_SAMPLED_RUN)).ravel()
+        return torch.from_numpy(file[places[places <= len(file)]])
 
     def weigh(self, indices: np.ndarray) -> int:
         return int((self.splits["train"][indices].targets != UNSCORED).sum())

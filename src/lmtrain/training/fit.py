@@ -42,6 +42,8 @@ def fit(settings: Settings, plan: Plan, data: TaskData, parts: Mapping[str, Trai
     data.batches_per_step = plan.batching.batches_per_step(data.batch_size)
     gc.collect()  # the plan's module is in a cycle with its Trainer, and may hold gigabytes
     rank = _Rank(settings, plan, build_module(settings, data, parts), first_step)
+    if not first_step and not settings["init_from"]:
+        rank.module.start_from_data()
     settings.forget_source()
     device = rank.trainer.strategy.root_device.type
     on_gpu, on_cpu = device == "cuda", device == "cpu"

@@ -19,10 +19,11 @@ from lmtrain.text.classifier import scoring
 from lmtrain.text.classifier.config import ClassifierConfig
 from lmtrain.text.classifier.data import Batch, LabelledData
 from lmtrain.text.classifier.fitting import fit_last_layer, fit_temperature
-from lmtrain.text.classifier.networks import Classifier, new_classifier, take_encoder
+from lmtrain.text.classifier.networks import Classifier, OwnClassifier, new_classifier, take_encoder
 from lmtrain.text.classifier.rival import BASELINE
 from lmtrain.text.classifier.trained import TrainedClassifier
 from lmtrain.text.embedding import in_batches
+from lmtrain.text.networks.informed_init import MOST_TOKENS, inform
 from lmtrain.text.tokenizer import TextTokenizer
 
 _PROBE_TEXTS = 3000
@@ -85,6 +86,13 @@ class ClassifierModule(TaskModule):
         self._needs_last_layer = source.data.get("labels") != self.labels
         if not self._needs_last_layer:
             self.network.last_layer.load_state_dict(source.network.last_layer.state_dict())
+
+    def start_from_data(self) -> None:
+        if isinstance(self.network, OwnClassifier) and self.network.config.starts_informed:
+            rows = self.data.splits["train"].rows
+            chosen = evenly_spaced(len(rows), max(1, len(rows) * MOST_TOKENS // sum(map(len, rows))))
+            tokens_N = np.concatenate([rows[index] for index in chosen]).astype(np.int64)
+            inform(self.network, torch.from_numpy(tokens_N))
 
     def on_fit_start(self) -> None:
         if not self._needs_last_layer or self.trainer.ckpt_path:

@@ -38,6 +38,8 @@ class TextNetwork(nn.Module):
     `hidden` and `logits` are separate, because few states need logits.
     """
 
+    embed: nn.Embedding
+
     def __init__(self, config: TextConfig, vocab_size: int) -> None:
         super().__init__()
         self.config = config
