@@ -25,7 +25,7 @@ from lmtrain.core.stored import read_checkpoint
 from lmtrain.core.weights import read_safetensors
 
 STEPS = {"kline_tokenizer": 600, "transformer_lm": 200, "transformer_mlm": 200, "mor_lm": 150, "seq2seq": 300}
-STEPS |= {"kline_predictor": 400}
+STEPS |= {"kline_predictor": 400, "kline_forecaster": 600, "text_classifier": 400}
 # Saves come so often that many kills land in one.
 SETTINGS = ("checkpoint_every=2", "eval_every=20", "model.dropout=0.1", "trainer.accumulate_grad_batches=2")
 SETTINGS += ("data.batch_size=4", "data.val_limit=32", "data.workers=1", "trainer.log_every_n_steps=1")

@@ -30,8 +30,8 @@ def assert_same(run, reference):
 
 
 @contextmanager
-def broken_at(micro_batch, action):
-    step = TokenizerModule.training_step
+def broken_at(micro_batch, action, module=TokenizerModule):
+    step = module.training_step
 
     def training_step(self, batch, batch_idx):
         if batch_idx == micro_batch:
@@ -39,7 +39,7 @@ def broken_at(micro_batch, action):
         return step(self, batch, batch_idx)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(TokenizerModule, "training_step", training_step)
+        patch.setattr(module, "training_step", training_step)
         yield
 
 

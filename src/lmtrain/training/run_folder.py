@@ -131,16 +131,19 @@ class Run:
             yield step
 
     def _latest_step(self) -> int:
-        """Make `last.ckpt` the later of the two checkpoints. Either holds all that an exact resume needs."""
+        """Make `last.ckpt` the latest checkpoint that holds all that an exact resume needs, and return its step."""
         best, last = self.path / BEST_CHECKPOINT, self.path / LAST_CHECKPOINT
-        if not best.exists() and not last.exists():
-            if self.is_complete:
-                raise UserError(f"{self} has no checkpoint left to resume from.\n{_ELSEWHERE}")
-            return 0
-        if not best.exists() and not (self.path / "history.csv").exists():  # it has not validated yet
-            return read_checkpoint(last, "Delete it, and the same command starts anew.")["global_step"]
-        best_step = read_checkpoint(best, f"Restore it, or start a new run with init_from={last}.")["global_step"]
-        remedy = f"Delete it, and the same command resumes from {best}, at step {best_step:,}."
+        best_step, remedy = 0, "Delete it, and the same command starts anew."
+        if best.exists() or (last.exists() and (self.path / "history.csv").exists()):  # it has validated
+            saved = read_checkpoint(best, f"Restore it, or start a new run with init_from={last}.")
+            if "optimizer_states" in saved:  # a module's `light_best` goes without them
+                best_step = saved["global_step"]
+                remedy = f"Delete it, and the same command resumes from {best}, at step {best_step:,}."
+            else:
+                remedy = f"Restore it, or start a new run with init_from={best}."
+            del saved
+        if self.is_complete and not best_step and not last.exists():
+            raise UserError(f"{self} has no checkpoint left to resume from.\n{_ELSEWHERE}")
         last_step = read_checkpoint(last, remedy)["global_step"] if last.exists() else 0
         if best_step > last_step:
             with best.open("rb") as original, atomic_write(last) as copy:

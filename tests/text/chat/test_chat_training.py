@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from breaks import assert_same, broken_at, crash
 from chats import pretrained, quiz, their_answer, train_chats, turns, write_chats
 from samples import command
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -16,7 +17,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import lmtrain
 from lmtrain import UserError
+from lmtrain.core.stored import read_checkpoint
 from lmtrain.core.weights import weights_fingerprint
+from lmtrain.text.modules import LanguageModule
 
 LEARN = ("trainer.max_steps=120", "eval_every=60", "checkpoint_every=60", "data.batch_size=8", "optim.lr=1e-2")
 GPT2 = {"initializer_range": 0.1, "resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
@@ -123,6 +126,26 @@ def test_adapters_resume_exactly_with_or_without_recomputing(chat_file, model_ty
     train_chats(chat_file, "parts", *start, "trainer.max_steps=5")
     assert fingerprint(train_chats(chat_file, "parts", *start, "activation_checkpointing=true")) == fingerprint(whole)
     assert whole.results["fine_tune"]["after"] < whole.results["fine_tune"]["before"]
+
+
+@pytest.mark.parametrize("rank", ["null", 2])
+def test_a_crash_after_a_best_checkpoint_of_weights_alone_changes_nothing(chat_file, base, rank):
+    settings = f"init_from={base}", f"lora.rank={rank}", "trainer.max_steps=8", "eval_every=2", "checkpoint_every=4"
+    whole = train_chats(chat_file, "whole", *settings)
+    for step in (3, 7):  # before the first last.ckpt, and after it
+        with broken_at(step, crash, LanguageModule), pytest.raises(RuntimeError, match="power cut"):
+            train_chats(chat_file, "parts", *settings)
+        best = read_checkpoint(Path("parts/checkpoints/best.ckpt"))
+        assert (best["global_step"], "optimizer_states" in best) == (step - 1, False)
+    assert_same(train_chats(chat_file, "parts", *settings), whole)
+
+    last = Path("parts/checkpoints/last.ckpt")
+    last.write_bytes(last.read_bytes()[:1000])
+    with pytest.raises(UserError, match=r"start a new run with init_from=.*best\.ckpt"):
+        train_chats(chat_file, "parts", *settings, "trainer.max_steps=9")
+    last.unlink()
+    with pytest.raises(UserError, match="no checkpoint left to resume from"):
+        train_chats(chat_file, "parts", *settings, "trainer.max_steps=9")
 
 
 @pytest.mark.slow
