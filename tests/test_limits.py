@@ -19,6 +19,7 @@ from texts import write
 
 import lmtrain
 from lmtrain import UserError
+from lmtrain.core.weights import weights_fingerprint
 from lmtrain.files.text import split_at
 
 STORED = Path(__file__).parent / "stored/format1"
@@ -135,6 +136,13 @@ def test_a_variable_in_run_dir_is_filled_in(candle_file, monkeypatch, tmp_path):
     monkeypatch.setenv("PLACE", str(tmp_path))
     lmtrain.train("kline_tokenizer", *smoke_overrides(candle_file, "${PLACE}/run"))
     assert Path("run/results.json").exists()
+
+
+def test_a_variable_in_a_first_stages_model_is_filled_in(candle_file, trained, monkeypatch):
+    monkeypatch.setenv("PLACE", str(trained.path))
+    settings = "debug=smoke", f"data.path={candle_file}", "tokenizer=${PLACE}/best_model", "trainer.max_steps=1"
+    used = lmtrain.load(lmtrain.train("kline_predictor", *settings)).tokenizer
+    assert weights_fingerprint(used.network) == weights_fingerprint(lmtrain.load(trained).network)
 
 
 @pytest.mark.parametrize(("module", "library"), [("lmtrain.run", "hydra"), ("lmtrain", "typer")])

@@ -161,3 +161,15 @@ def test_inspect_shows_and_writes_pairs(verb):
     assert "give --as pairs" in verb("inspect", "a", "--source-lang", "en")[0]
     for source in ("a", "a.de"):
         assert "would overwrite" in verb("inspect", source, "--as", "pairs", "-o", "a.en")[0]
+
+
+def test_verbs_of_plain_text_write_a_table_when_the_suffix_asks(verb, language_model, masked_model):
+    greedy = "generate", language_model, "the", "--temperature", 0, "--max-tokens", 5
+    verb(*greedy, "-o", "out.parquet")
+    assert pd.read_parquet("out.parquet").to_dict("records") == [
+        {"prompt": "the", "completion": verb(*greedy)[1].removeprefix("the")[:-1]}
+    ]
+    verb("fill", masked_model, "the <mask>", "-o", "out.json")
+    assert json.loads(Path("out.json").read_text()) == [
+        {"text": "the <mask>", "filled": verb("fill", masked_model, "the <mask>")[1][:-1]}
+    ]

@@ -255,3 +255,13 @@ def test_the_classic_is_its_recipe():
     assert model.vocabularies.sizes == (8, 8)  # six words, the unknown one and the end
     assert (run.results["step"], config.checkpoint_every, config.model.teacher_forcing) == (4, 2, 0.5)
     assert (group["lr"], group["weight_decay"], config.trainer.gradient_clip_val) == (1e-3, 0, 1)
+
+
+def test_translate_writes_a_table_when_the_suffix_asks(run, model, verb):
+    sources = ["eins zwei", "", "drei"]
+    Path("in.txt").write_text("\n".join(sources) + "\n")
+    assert verb("translate", run, "in.txt", "-o", "out.parquet")[0] == 0
+    assert pd.read_parquet("out.parquet").to_dict("list") == {
+        "source": sources,
+        "translation": model.translate(sources),
+    }

@@ -32,7 +32,7 @@ _FLAGS = {Kind.candles: HINTS, Kind.text: ENCODING | TEXT_TABLES, Kind.pairs: EN
 def inspect(
     file: str,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Write what was read to this file.")] = None,
-    kind: Annotated[Kind, typer.Option("--as", help="What the file holds.")] = Kind.candles,
+    kind: Annotated[Kind, typer.Option("--as", help="What the file holds: candles, text or pairs.")] = Kind.candles,
     **options: Any,
 ) -> None:
     """Show how a file, folder or glob of candles, text or sentence pairs is read."""

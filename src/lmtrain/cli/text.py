@@ -24,7 +24,7 @@ from lmtrain.cli.common import (
 from lmtrain.cli.guard import protect
 from lmtrain.errors import UserError
 from lmtrain.files.paths import user_path
-from lmtrain.files.tables import write_rows, write_table
+from lmtrain.files.tables import names_a_table, write_rows, write_table
 from lmtrain.files.text import read_lines
 
 TEXT_TABLES: Flags = {"text_column": (str, "For a table of text: its column, by name or number from 1.")}
@@ -57,7 +57,10 @@ def generate(
     if prompts is None:
         prompt = _or_standard_input(prompt)
         pieces = find_verb(open_model(model, options), "generate", method="stream")(prompt, **options)
-        write_pieces(itertools.chain([prompt], pieces, ["\n"]), output)
+        if names_a_table(output):
+            write_rows([{"prompt": prompt, "completion": "".join(pieces)}], output)
+        else:
+            write_pieces(itertools.chain([prompt], pieces, ["\n"]), output)
         return
     if prompt:
         raise UserError("A prompt and --prompts both say what to continue. Give one of them.")
@@ -118,7 +121,11 @@ def fill(model: Model, text: str, output: Output = None, **options: Any) -> None
     """Put the likeliest token in place of each <mask>. The runners-up go to standard error."""
     protect([output], models=[model])
     loaded = open_model(model, options)
-    write_pieces([find_verb(loaded, "fill")(text), "\n"], output)
+    filled = find_verb(loaded, "fill")(text)
+    if names_a_table(output):
+        write_rows([{"text": text, "filled": filled}], output)
+    else:
+        write_pieces([filled, "\n"], output)
     for number, candidates in enumerate(loaded.candidates(text), 1):
         print(
             f"Mask {number}:",

@@ -19,7 +19,7 @@ from lmtrain.cli.common import (
 )
 from lmtrain.cli.guard import protect
 from lmtrain.files.paths import user_path
-from lmtrain.files.tables import write_rows
+from lmtrain.files.tables import names_a_table, write_rows
 from lmtrain.files.text import read_lines, read_waiting_lines
 
 BEAM: Flags = {"beam": (int, "Hypotheses kept for each sentence; 5 by default, and 1 is greedy.")}
@@ -50,6 +50,10 @@ def translate(
     if path is None and sys.stdin.isatty():
         print("Type a sentence on each line. Ctrl-D ends.", file=sys.stderr)
     blocks = [read_lines(path, encoding)] if path else read_waiting_lines(encoding)
+    if n_best is None and names_a_table(output):
+        pairs = (pair for block in map(list, blocks) for pair in zip(block, stream(block, **options), strict=True))
+        write_rows(({"source": source.strip(), "translation": text} for source, text in pairs), output)
+        return
     if n_best is None:
         write_pieces((f"{line}\n" for block in blocks for line in stream(block, **options)), output)
         return

@@ -50,8 +50,12 @@ def is_path(key: str) -> bool:
 
 def _is_verbatim(key: str) -> bool:
     """Whether the setting's value is text that may hold anything, as a path or `train[:5%]` does."""
+    return _may_be_a_path(key) or key in _VERBATIM
+
+
+def _may_be_a_path(key: str) -> bool:
     names_a_model = key == "init_from" or any(key == stage.name for task in TASKS.values() for stage in task.stages)
-    return names_a_model or is_path(key) or key in _VERBATIM
+    return names_a_model or is_path(key)
 
 
 def asks_for_sweep(arguments: list[str]) -> bool:
@@ -91,7 +95,7 @@ def _rewrite(argument: str, sweep: bool) -> str:
 
 def _with_variables(key: str, value: str) -> str:
     """Fill in a path's `${HOME}`, which a shell leaves as it is in quotes, and a notebook always."""
-    if "${" not in value or not (is_path(key) or key == "init_from") or _exists(value):
+    if "${" not in value or not _may_be_a_path(key) or _exists(value):
         return value
     value = os.path.expandvars(value)
     if key == "run_dir" and "${" in value and not ("${" in (parent := str(Path(value).parent)) and _exists(parent)):

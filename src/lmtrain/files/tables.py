@@ -25,6 +25,12 @@ def check_table_name(path: Path | None) -> None:
         raise UserError(f"{path} cannot be written in that format. End its name in one of {', '.join(_WRITERS)}.")
 
 
+def names_a_table(path: Path | None) -> bool:
+    """Whether a verb that gives plain text is asked for a table."""
+    check_table_name(path)
+    return path is not None and suffix_of(path) in _WRITERS
+
+
 def write_table(table: "DataFrame", path: Path | None) -> None:
     """Write the table as its suffix says. Standard output, and a name that says nothing, get CSV."""
     check_table_name(path)

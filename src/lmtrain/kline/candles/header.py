@@ -114,5 +114,6 @@ def _no_candles_error(sheet: Sheet, has_header: bool) -> UserError:
     error = UserError if has_header or sum(map(_has_data, sheet.head)) > 5 else NoCandles
     return error(
         f"{sheet.name} holds no candles{where}. It {'is empty' if start is None else f'starts with {start!r}'}. "
-        "Each row needs a time, and the open, high, low and close, in cells of their own."
+        "Each row needs a time, and the open, high, low and close, in cells of their own. "
+        "To inspect another kind of file, give --as text or --as pairs."
     )
