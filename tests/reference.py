@@ -18,7 +18,7 @@ from lmtrain.config.settings import SECTIONS
 from lmtrain.config.trainer import EarlyStopping, resolve_hardware
 from lmtrain.config.validation import TopLevel, find_task, validate_settings
 from lmtrain.core.build import import_target
-from lmtrain.core.settings import flatten, parameters
+from lmtrain.core.settings import Count, flatten, parameters
 
 PAGE = Path(__file__).parents[1] / "docs/reference.md"
 INTRODUCTION = """# Reference
@@ -29,6 +29,7 @@ test holds it to that. [Training](training.md) and each model's page say what th
 The defaults are those of training from nothing. `init_from` and conversations bring others. A dash marks a setting that
 the experiment does not have. `trainer.` also takes most other arguments of Lightning's `Trainer`.
 """
+INTERNAL = {"module", "data.seed", "model.transformers"}
 WORDS = {int: "whole number", float: "number", str: "text", bool: "true or false", type(None): "null"}
 BOUNDS = {"ge": "≥", "gt": ">", "le": "≤", "lt": "<"}
 
@@ -38,6 +39,8 @@ def allowed(annotation):
     if origin is typing.Annotated:
         rules = [rule for part in parts[1:] for rule in getattr(part, "metadata", ())]
         bounds = {sign: getattr(rule, name) for rule in rules for name, sign in BOUNDS.items() if hasattr(rule, name)}
+        if ">" in bounds:
+            bounds = {">": bounds.pop(">")} | {sign: bound for sign, bound in bounds.items() if sign != "≥"}
         return " ".join([allowed(parts[0]), *(f"{sign} {bound:,}" for sign, bound in bounds.items() if bound < 2**32)])
     if origin is typing.Literal:
         return ", ".join(dict.fromkeys(f"`{part}`" for part in parts))
@@ -68,11 +71,11 @@ def settings_of(experiment):
     targets += [(resolve_hardware, "trainer."), (EarlyStopping, "early_stopping.")]
     found = {name: about for target in targets for name, about in arguments(*target).items()}
     for stage in task.stages:
-        found |= {stage.name: (str | None, None), stage.steps_setting: (int | None, None)}
+        found |= {stage.name: (str | None, None), stage.steps_setting: (Count | None, None)}
     given = {**task.defaults, **flatten(values.to_dict())}
     found = {name: (kind, given.get(name, default)) for name, (kind, default) in found.items()}
     found |= {name: (None, chosen[name]) for name in ("optim", "schedule")}
-    return task.kind.removesuffix("_classic"), {name: found[name] for name in found.keys() - {"module", "data.seed"}}
+    return task.kind.removesuffix("_classic"), {name: found[name] for name in found.keys() - INTERNAL}
 
 
 def table(header, rows):
@@ -97,12 +100,18 @@ def experiments():
         yield f"### {kind}\n\n" + table(["setting", "takes", *(f"`{name}`" for name in family)], rows)
 
 
+def default_of(flag):
+    return "" if flag.default is None or flag.default is False else f" {flag.default} by default."
+
+
 def verbs():
     for name, command in sorted(typer.main.get_command(app).commands.items()):
         inputs = [one for one in command.params if one.param_type_name == "argument"]
         usage = " ".join(one.name.upper() if one.required else f"[{one.name.upper()}]" for one in inputs)
         rows = [
-            [", ".join(f"`{flag}`" for flag in one.opts), one.help or ""] for one in command.params if one not in inputs
+            [", ".join(f"`{flag}`" for flag in one.opts), (one.help or "") + default_of(one)]
+            for one in command.params
+            if one not in inputs
         ]
         yield f"### {name}\n\n`lmtrain {name} {usage}`\n\n{command.help}\n" + (
             "\n" + table(["flag", "meaning"], rows)
