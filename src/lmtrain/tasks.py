@@ -47,6 +47,8 @@ class Task:
     suited_defaults: str | None = None
     # In place of `defaults`, those that a run keeps if it began before this `identity.REVISION`.
     defaults_before: Mapping[int, Mapping[str, Any]] = field(default_factory=dict)
+    # What null meant for a `data.` setting before this revision, by dotted name. Such a run still reads its data so.
+    nulls_before: Mapping[int, Mapping[str, Any]] = field(default_factory=dict)
     keeps_table: str | None = None  # a function that saves data from memory, and returns the settings that read it
 
 
@@ -79,6 +81,7 @@ _OWN_NETWORK = Task(
     builder="lmtrain.custom.build",
 )
 _KEEP_CANDLES = "lmtrain.kline.candles.keeping.keep_candles"
+_DATES_IN_UTC = {3: {"data.timezone": "UTC"}}  # which put daily candles from east of Greenwich on the day before
 
 _ENTRIES = (
     replace(
@@ -140,6 +143,7 @@ _ENTRIES = (
         stages=(Stage("tokenizer", "kline_tokenizer"),),
         recognises=lambda config: "learn_te" in config,
         published="a Kronos predictor, such as NeoQuasar/Kronos-small",
+        nulls_before=_DATES_IN_UTC,
         keeps_table=_KEEP_CANDLES,
     ),
     Task(
@@ -153,6 +157,7 @@ _ENTRIES = (
             not config or bool({"d_in", "d_model", "n_enc_layers", "s1_bits", "beta"} & {*config})
         ),
         published="a Kronos tokenizer, such as NeoQuasar/Kronos-Tokenizer-base",
+        nulls_before=_DATES_IN_UTC,
         keeps_table=_KEEP_CANDLES,
     ),
     Task(

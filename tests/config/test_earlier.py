@@ -2,15 +2,17 @@
 
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import torch
 from omegaconf import OmegaConf
 from own_code import write_experiment
-from samples import command, forget_revision, weights
+from samples import command, forget_revision, random_candles, save, weights
 
 import lmtrain
 from lmtrain import UserError, run
 from lmtrain.config import identity
+from lmtrain.kline.candles import time_columns, times
 from lmtrain.training.run_folder import Run
 
 FIRST_TEXT = ["model.init=random", "data.words=bounded"]
@@ -74,3 +76,15 @@ def test_a_predictor_that_was_stopped_in_its_first_stage_keeps_that_stages_recip
     assert old.values["tokenizer_steps"] == 1200 != new.values["tokenizer_steps"]
     assert old.stages["tokenizer"].values["optim"]["_target_"].endswith("muon")
     assert new.stages["tokenizer"].values["optim"]["_target_"].endswith("shampoo")
+
+
+def test_an_old_run_on_tokyos_days_still_reads_them_in_utc(monkeypatch):
+    days = pd.date_range("2010-01-04", periods=400, tz="Asia/Tokyo")
+    settings = "kline_tokenizer", *QUICK, *data_of("kline", save(random_candles(400).assign(timestamps=days), "a.csv"))
+    with monkeypatch.context() as patch:
+        patch.setattr(time_columns, "read_times", lambda *arguments, keeps_dates: times.read_times(*arguments))
+        old = lmtrain.train(*settings, *FIRST_RELEASE["kline_tokenizer"], "run_dir=old")
+    forget_revision(old)
+    assert lmtrain.load(old).evaluate()["mse"] == pytest.approx(old.metrics["test/mse"])
+    extended = lmtrain.train(*settings, *LONGER, "run_dir=old")
+    assert (extended.results["step"], lmtrain.load(extended).data["trained_on"][0][0]) == (4, "2010-01-03 15:00:00")

@@ -3,6 +3,7 @@
 import logging
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -96,5 +97,12 @@ class CandleModel(TrainedModel):
     def _held_out(self) -> tuple[str, Splits]:
         """Return the name of the split to evaluate on, and the training data as it was split."""
         recorded, hints = self._recorded_for(read_splits), Hints(**self.data.get("hints", {}))
-        splits = self.reread_data(lambda: read_splits(**recorded, reading=hints), Splits.fingerprint)
+
+        def read_again() -> Splits:
+            splits = read_splits(**recorded, reading=hints)
+            if hints.timezone or splits.fingerprint() == self.data["fingerprint"]:
+                return splits
+            return read_splits(**recorded, reading=replace(hints, timezone="UTC"))  # see `Task.nulls_before`
+
+        splits = self.reread_data(read_again, Splits.fingerprint)
         return "test" if "test" in splits.candles else "val", splits

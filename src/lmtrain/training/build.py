@@ -25,7 +25,11 @@ def prepare_data(settings: Settings) -> TaskData:
     """Build the data module, and have it read and check its data."""
     for section in ("optim", "schedule", *(["model"] if settings.task.config else [])):
         build_section(settings[section])  # to refuse them before the data takes its time
-    data = import_target(settings.task.builder).build_data(settings.values)
+    values = settings.values
+    for change, meant in settings.task.nulls_before.items():
+        if settings.revision < change:
+            values = values.updated({name: value for name, value in meant.items() if values.get(name, True) is None})
+    data = import_target(settings.task.builder).build_data(values)
     for model in (settings.source, *settings.parts.values()):
         if model:
             data.follow(model)
