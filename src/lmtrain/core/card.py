@@ -7,7 +7,7 @@ import yaml
 
 CARD_FILE = "README.md"
 CARD_HEADER = "---\nlibrary_name: lmtrain\n---"
-_FOR_PROGRAMS = ("marks", "token_counts", "cache_dir", "calibration", "copying", "sentences")
+_FOR_PROGRAMS = ("marks", "updates", "token_counts", "cache_dir", "calibration", "copying", "sentences")
 
 
 def model_card(record: dict[str, Any]) -> str:

@@ -6,6 +6,7 @@ import pandas as pd
 from lmtrain.kline.candles.cleaning import period
 
 FIELDS = {"minute": 60, "hour": 24, "weekday": 7, "day": 32, "month": 13}  # with the rows of each one's table
+DAY = 86_400 * 10**6  # times are counted in microseconds
 
 
 def fields(times: np.ndarray) -> np.ndarray:
@@ -18,6 +19,14 @@ def fields(times: np.ndarray) -> np.ndarray:
 def on_the_clock(times: "pd.Series | pd.DatetimeIndex") -> np.ndarray:
     """Drop the time zone and keep the local time, in microseconds."""
     return pd.DatetimeIndex(times).tz_localize(None).as_unit("us").to_numpy()
+
+
+def to_dates(times: pd.Series, period: int | None) -> pd.Series:
+    """Return the times at which symbols meet. Candles a day or more apart meet by date, whenever their markets open."""
+    if (period or 0) < DAY:
+        return times
+    midnights = times.dt.tz_localize(None).dt.normalize()
+    return midnights.dt.tz_localize(times.dt.tz, np.ones(len(times), bool), "shift_forward")
 
 
 def usual_period(candles: pd.DataFrame) -> int | None:

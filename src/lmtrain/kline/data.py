@@ -29,7 +29,7 @@ class CandleData(TaskData):
         return self._record
 
     def reuse_preprocessing(self, source: TrainedModel) -> None:
-        self._warn_of_overlap(source.data.get("trained_on", []))
+        self._warn_of_overlap(leakage.trained_periods(source.data))
         self._record |= leakage.merge_seen(self._record, source.data)
 
     def describe(self) -> list[str]:

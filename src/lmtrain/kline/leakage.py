@@ -1,7 +1,7 @@
 """Guarding against leakage: which candles a model has seen, by their times and by hashes that survive a renaming."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,13 @@ _HASHED_CANDLES = 512  # of a split
 
 
 def period_of(candles: pd.DataFrame) -> list[str]:
-    return [str(candles["timestamps"].min()), str(candles["timestamps"].max())]
+    times = candles["timestamps"].dt.tz_localize(None)
+    return [str(times.min()), str(times.max())]
+
+
+def trained_periods(record: Mapping[str, Any]) -> Periods:
+    """Return the periods in a data record, of whichever series."""
+    return [period for one in (record, *record.get("updates", [])) for period in one.get("trained_on", [])]
 
 
 def is_within(times: pd.Series, periods: Periods) -> np.ndarray:
@@ -44,15 +50,28 @@ def merge_seen(record: dict[str, Any], earlier: dict[str, Any]) -> dict[str, Any
     """Combine the periods and fingerprints in two data records, for a model that builds on another."""
     hashes = {text for one in (record, earlier) for text in one.get("marks", "").split()}  # the stored name
     periods = dict.fromkeys(tuple(period) for one in (record, earlier) for period in one.get("trained_on", []))
-    return {"trained_on": [*map(list, periods)], "marks": " ".join(sorted(hashes))}
+    merged = {"trained_on": [*map(list, periods)], "marks": " ".join(sorted(hashes))}
+    updates = record.get("updates", []) + [
+        one for one in earlier.get("updates", []) if one not in record.get("updates", [])
+    ]
+    return merged | ({"updates": updates} if updates else {})
 
 
-def was_seen(candles: pd.DataFrame, hashes: str, periods: Periods) -> np.ndarray:
-    """Whether each candle lies in one of the periods, and belongs to a series with one of the fingerprints."""
-    known = np.array([int(one, 16) for one in hashes.split()], np.uint64)
-    is_known = np.isin(_hashes(candles[PRICES].astype(np.float32)), known) | np.isin(_hashes(candles["symbol"]), known)
-    in_known_series = candles["symbol"].isin(candles["symbol"][is_known].unique()).to_numpy()
-    return in_known_series & is_within(candles["timestamps"], periods)
+def with_update(record: dict[str, Any], candles: pd.DataFrame) -> dict[str, Any]:
+    """Add what an update has learnt. It keeps its own fingerprints, for it may hold only some of the series."""
+    learnt = {"trained_on": [period_of(candles)], "marks": fingerprint_series([candles])}
+    return record | {"updates": [*record.get("updates", []), learnt]}
+
+
+def was_trained_on(candles: pd.DataFrame, record: Mapping[str, Any]) -> np.ndarray:
+    """Whether each candle lies in a period of training or of an update, and belongs to one of that period's series."""
+    of_prices, of_symbols = _hashes(candles[PRICES].astype(np.float32)), _hashes(candles["symbol"])
+    is_seen = np.zeros(len(candles), bool)
+    for one in (record, *record.get("updates", [])):
+        known = np.array([int(text, 16) for text in one.get("marks", "").split()], np.uint64)
+        series = np.unique(of_symbols[np.isin(of_prices, known) | np.isin(of_symbols, known)])
+        is_seen |= np.isin(of_symbols, series) & is_within(candles["timestamps"], one.get("trained_on", []))
+    return is_seen
 
 
 def _hashes(rows: pd.DataFrame | pd.Series) -> np.ndarray:

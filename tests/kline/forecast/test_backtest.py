@@ -94,3 +94,36 @@ def test_the_command_trades_only_candles_that_training_never_saw(forecaster_run,
     assert "promises no profit" in err
     assert imread("a.png").std() > 0
     assert "no origin is left" in verb("backtest", forecaster_run, save(pd.read_csv(data["path"])[:3000], "a.csv"))[0]
+
+
+def test_no_position_is_held_through_candles_that_an_update_learnt(forecaster_run):
+    candles = panel(400)
+    times = candles["timestamps"]
+    model = lmtrain.load(forecaster_run).update(candles[times.between(times[200], times[299])])
+    assert model.backtest(candles).positions["origin"].min() == times[300]
+    with pytest.raises(UserError, match="Give later ones"):
+        model.backtest(candles[times < times[299]])
+
+
+def test_daily_markets_meet_by_date_and_trade_once_the_last_has_closed(forecaster_run):
+    model, candles = lmtrain.load(forecaster_run), panel(150)
+    days = np.tile(pd.date_range("2022-01-01", periods=150), 4)
+    opens = candles["symbol"].map({"A": 0, "B": 0, "C": 5, "D": 5}) * pd.Timedelta("1h")
+    candles = candles.assign(timestamps=days + opens)
+    positions = model.backtest(candles, top=4, horizon=10).positions
+    assert positions.groupby("timestamps").size().tolist() == [4] * 6
+    assert ((positions["timestamps"] - positions["origin"].dt.normalize()) == pd.Timedelta("29h")).all()
+    metrics = model.evaluate(candles, stride=10, weights=dict.fromkeys("ABCD", 0.25))
+    assert [one["origins"] for one in metrics["by_symbol"].values()] == [6] * 4
+    assert len(metrics["by_date"]) == metrics["portfolio"]["origins"] == 6
+
+
+def test_a_refit_waits_until_there_is_a_window_to_learn_from(predictor_run):
+    model = lmtrain.load(predictor_run)
+    result = model.backtest(panel(model.spec.length + 3), horizon=1, refit_every=1, paths=5)
+    assert result.metrics["rebalances"] == model.spec.horizon + 4
+
+
+def test_a_way_of_reading_without_a_file_is_not_ignored_in_silence(forecaster_run, caplog):
+    lmtrain.load(forecaster_run).backtest(horizon=100, adjust=True)
+    assert "read as in training, whatever adjust may say" in caplog.text

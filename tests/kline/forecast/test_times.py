@@ -87,3 +87,9 @@ def test_given_times_go_onto_the_historys_clock():
 def test_bad_times_are_refused(given, message):
     with pytest.raises(UserError, match=message):
         read_times(given, pd.Timestamp("2024-01-31"))
+
+
+@pytest.mark.parametrize("last", ["2021-03-12", "2021-03-16", "2021-03-24", "2021-11-09"])
+def test_daily_candles_in_utc_stay_one_a_day_around_summer_time(last):
+    history = pd.bdate_range(end=last, periods=200, tz="America/New_York").tz_convert("UTC")
+    assert [*next_times(history, 12).date] == [*pd.bdate_range(last, periods=13)[1:].date]

@@ -59,3 +59,26 @@ def test_an_update_refuses_to_overwrite_or_to_learn_from_nothing(forecaster_run,
     assert "is a run folder" in verb("update", forecaster_run, save(later(), "a.csv"), "-o", forecaster_run)[0]
     assert "a window needs 35" in verb("update", forecaster_run, save(later(20), "a.csv"), "-o", "new")[0]
     assert not Path("new").exists()
+
+
+def test_times_with_a_zone_update_as_plain_ones_do(forecaster_run):
+    model, plain = lmtrain.load(forecaster_run), later(400)
+    zoned = plain.assign(timestamps=plain["timestamps"].dt.tz_localize("UTC"))
+    one, other = (model.update(table[:200]).evaluate(table) for table in (plain, zoned))
+    assert (one["origins"], one["pinball"]) == (other["origins"], other["pinball"])
+
+
+def test_an_update_of_one_symbol_leaves_the_others_unseen(forecaster_run):
+    model = lmtrain.load(forecaster_run).update(later(120, "NEW")).update(later(120, "ACME", seed=6))
+    assert model.outcome["update"]["new_candles"] == 120
+    for symbol in ("NEW", "ACME"):
+        with pytest.raises(UserError, match="has trained on all of these"):
+            model.update(later(120, symbol))
+
+
+@pytest.mark.parametrize("horizon", [2, 6])
+def test_a_calibration_that_was_kept_from_another_horizon_is_updated(forecaster_run, horizon):
+    settings = f"init_from={forecaster_run}", "model.width=16", f"data.horizon={horizon}"
+    model = lmtrain.load(train_forecaster(save(later(400), "recent.csv"), "run", *settings))
+    calibration = model.update(later(800)).data["calibration"]
+    assert len(calibration["drifts"]) == len(calibration["shapes"]) == horizon

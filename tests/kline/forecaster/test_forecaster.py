@@ -68,6 +68,14 @@ def test_a_bad_tick_or_a_split_is_named_and_leaves_the_bands(model, fault, row, 
     assert f"{'share split' if fault == 'split' else 'bad tick'}: NEW at {HISTORY['timestamps'][row]}" in caplog.text
 
 
+def test_a_bad_close_is_named_and_does_not_widen_the_random_walk(model, caplog):
+    broken = HISTORY.copy()
+    broken.loc[60, ["high", "close"]] *= 100
+    expected, found = (model.evaluate(table)["baseline_crps"] for table in (HISTORY, broken))
+    assert found == pytest.approx(expected, rel=0.02)
+    assert f"bad tick: NEW at {HISTORY['timestamps'][60]}" in caplog.text
+
+
 @pytest.mark.parametrize("horizon", [3, 40])
 def test_paths_are_candles_like_the_markets_own(model, horizon):
     forecast = model.predict(HISTORY, horizon, paths=400)

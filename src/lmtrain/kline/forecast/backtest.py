@@ -12,6 +12,7 @@ from pydantic import Field
 
 from lmtrain.core.settings import Count, NonNegative
 from lmtrain.errors import UserError
+from lmtrain.kline.calendar import to_dates, usual_period
 from lmtrain.kline.forecast import scores
 from lmtrain.kline.forecast.forecaster import Forecaster
 from lmtrain.kline.forecast.verdict import describe_interval
@@ -77,9 +78,11 @@ def forecast_returns(forecaster: Forecaster, candles: pd.DataFrame, origins: np.
 
 def run_backtest(candles: pd.DataFrame, signals: pd.DataFrame, strategy: Strategy, holding: int) -> Backtest:
     """Trade on `signals`: a `forecast` for each `symbol` and `origin`. The origins are `holding` candles apart."""
+    known = _when_known(signals["origin"], usual_period(candles))
     candles = candles[candles["timestamps"] >= signals["origin"].min()]
     prices = _prices(candles[candles["symbol"].isin(signals["symbol"])])
-    signals = signals.assign(timestamps=prices.index[prices.index.searchsorted(signals["origin"], "right")])
+    signals = signals.assign(timestamps=prices.index[prices.index[:-1].searchsorted(known, "right")])
+    signals = signals.drop_duplicates(["timestamps", "symbol"], keep="last")  # a holiday can join two dates' trades
     by_date = signals.groupby("timestamps")["forecast"]
     place, count = by_date.rank(method="first", ascending=False), by_date.transform("size")
     if count.max() < strategy.symbols_needed:
@@ -103,6 +106,16 @@ def run_backtest(candles: pd.DataFrame, signals: pd.DataFrame, strategy: Strateg
         positions[["symbol", "timestamps", "origin", "forecast", "weight"]].reset_index(drop=True),
         pd.DataFrame(curves).rename_axis("timestamps").reset_index(),
     )
+
+
+def _when_known(origins: pd.Series, period: int | None) -> pd.Series:
+    """Return the time after which each forecast can be traded on.
+
+    Where a date's candles open at different hours, its forecasts are ranked together, once the last has closed.
+    """
+    by_date = origins.groupby(to_dates(origins, period))
+    first, last = by_date.transform("min"), by_date.transform("max")
+    return last.where(first == last, last + pd.Timedelta(int(0.9 * (period or 0)), "us"))  # a day may have 23 hours
 
 
 def _prices(candles: pd.DataFrame) -> pd.DataFrame:

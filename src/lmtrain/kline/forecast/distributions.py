@@ -50,9 +50,10 @@ def pinball(quantiles_LBS: np.ndarray, outcomes_BS: np.ndarray) -> np.ndarray:
     return np.maximum(levels_L11 * errors_LBS, (levels_L11 - 1) * errors_LBS).mean(0)
 
 
-def walk_deviation(history_BTC: np.ndarray, steps: int) -> np.ndarray:
+def walk_deviation(history_BTC: np.ndarray, steps: int, is_left_out_BT: np.ndarray | None = None) -> np.ndarray:
     """Return the standard deviation (B, S) of a random walk with the history's volatility."""
-    return np.sqrt(np.square(np.diff(history_BTC[..., 3])).mean(1, keepdims=True) * np.arange(1, steps + 1))
+    changes_BT = np.diff(history_BTC[..., 3]) * (1 if is_left_out_BT is None else ~is_left_out_BT[:, 1:])
+    return np.sqrt(np.square(changes_BT).mean(1, keepdims=True) * np.arange(1, steps + 1))
 
 
 def ranks(values_BQS: np.ndarray) -> np.ndarray:

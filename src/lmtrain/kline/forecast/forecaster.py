@@ -81,6 +81,8 @@ class Forecaster(ABC):
         after_batch: Called where a long job can be stopped.
     """
 
+    ignores_jumps = False  # whether it takes a split or a bad close for no move. The random walk then does too.
+
     def __init__(self, sampling: Sampling, lookback: int, least_history: int, scored_history: int) -> None:
         self.sampling = sampling
         self.lookback = lookback

@@ -8,20 +8,18 @@ import logging
 import numpy as np
 import pandas as pd
 
-from lmtrain.kline.calendar import on_the_clock, usual_period
+from lmtrain.kline.calendar import on_the_clock, to_dates, usual_period
 
 log = logging.getLogger(__name__)
 
 RECENT = 150  # candles
 LEAST_DRAWS = 100  # however few paths are asked for, because ranks among fewer say little
 _FREEDOM = 8  # of Student's t. Markets fall together more often than a normal copula allows.
-_DAY = 86_400 * 10**6
 
 
 def returns_by_date(candles: pd.DataFrame) -> pd.DataFrame:
-    """Return the returns with a column for each symbol. Daily candles meet by date, whenever their markets close."""
-    times = pd.DatetimeIndex(on_the_clock(candles["timestamps"]))
-    dates = times.normalize() if (usual_period(candles) or 0) >= _DAY else times
+    """Return the returns with a column for each symbol."""
+    dates = pd.DatetimeIndex(on_the_clock(to_dates(candles["timestamps"], usual_period(candles))))
     returns = candles["close"] / candles.groupby("symbol", sort=False)["close"].shift() - 1
     return returns.groupby([dates, candles["symbol"].to_numpy()]).last().unstack()
 

@@ -28,6 +28,11 @@ def to_moves(candles_TC: np.ndarray) -> np.ndarray:
     return np.fmax(np.fmin(moves_T4, _CAP * typical_T1), -_CAP * typical_T1)
 
 
+def is_jump(candles_TC: np.ndarray) -> np.ndarray:
+    """Whether each candle's gap or body (..., T) is one that `to_moves` takes for none."""
+    return np.asarray(_find_faults(*_measure(candles_TC))[..., :2].any(-1))
+
+
 def symbol_rows(candles: pd.DataFrame) -> dict[str, slice]:
     sizes = candles.groupby("symbol", sort=False).size()
     return {
@@ -39,9 +44,9 @@ def warn_of_faults(candles: pd.DataFrame, consequence: str) -> None:
     """Name the bad ticks and the likely splits among the candles."""
     values = candles[CHANNELS].to_numpy(np.float64)
     faults = np.concatenate([_find_faults(*_measure(values[rows])) for rows in symbol_rows(candles).values()])
-    is_jump = faults[:, 0] & ~np.roll(faults[:, 1], 1)  # after a bad close, the gap is only the way back
+    is_split = faults[:, 0] & ~np.roll(faults[:, 1], 1)  # after a bad close, the gap is only the way back
     for rows, what, remedy in (
-        (is_jump, "A jump that looks like a share split", f" If it is one, {SPLIT_REMEDY}."),
+        (is_split, "A jump that looks like a share split", f" If it is one, {SPLIT_REMEDY}."),
         (faults[:, 1:].any(1), "A price that looks like a bad tick", ""),
     ):
         found = candles[rows]
@@ -64,6 +69,6 @@ def _measure(candles_TC: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _find_faults(moves_T4: np.ndarray, typical_T1: np.ndarray) -> np.ndarray:
-    is_jump = ~(abs(moves_T4) <= np.fmax(np.log(SPLIT_RATIO), _JUMP * typical_T1))  # NaN is a price of 0 or less
+    is_large = ~(abs(moves_T4) <= np.fmax(np.log(SPLIT_RATIO), _JUMP * typical_T1))  # NaN is a price of 0 or less
     is_stray = moves_T4 > _STRAY_WICK * np.maximum(typical_T1, abs(moves_T4[..., 1:2]))
-    return is_jump | (is_stray & [False, False, True, True])
+    return is_large | (is_stray & [False, False, True, True])

@@ -11,6 +11,7 @@ import pandas as pd
 from lmtrain.core.batches import evenly_spaced
 from lmtrain.errors import UserError
 from lmtrain.kline import leakage
+from lmtrain.kline.calendar import to_dates, usual_period
 from lmtrain.kline.splits import Period, longest_symbol
 
 log = logging.getLogger(__name__)
@@ -34,10 +35,9 @@ def spread(origins: np.ndarray, count: int) -> np.ndarray:
 
 def was_seen(period: Period, record: Mapping[str, Any]) -> np.ndarray:
     """Whether training or validation has seen each candle. Validation's own split is scored for want of another."""
-    periods = record.get("trained_on", [])
     if period.name != "val" and "validated_on" in record:
-        periods = [*periods, record["validated_on"]]
-    return leakage.was_seen(period.candles, record.get("marks", ""), periods)
+        record = {**record, "trained_on": [*record["trained_on"], record["validated_on"]]}
+    return leakage.was_trained_on(period.candles, record)
 
 
 def unseen_origins(period: Period, record: Mapping[str, Any], history: int, steps: int) -> np.ndarray:
@@ -54,20 +54,32 @@ def unseen_origins(period: Period, record: Mapping[str, Any], history: int, step
         log.warning("There is no test split. The validation split chose this model and its bands, and flatters both.")
     origins = possible_origins(candles, history, steps, period.is_history | was_seen(period, record))
     if not len(origins):
-        latest = max(last for _, last in [*record["trained_on"], record.get("validated_on", ["", ""])])
+        latest = max(last for _, last in [*leakage.trained_periods(record), record.get("validated_on", ["", ""])])
         raise UserError(
             "This model, or one that it builds on, was trained or validated on these candles, so no origin is "
             f"left to evaluate on. Give candles from after {latest}."
         )
     if left_out := len(possible) - len(origins):
         log.warning(f"Left out {left_out:,} of {len(possible):,} origins, which training or validation has seen.")
-    leakage.warn_of_overlap("the scored", candles["timestamps"].iloc[origins], record.get("trained_on", []))
+    leakage.warn_of_overlap("the scored", candles["timestamps"].iloc[origins], leakage.trained_periods(record))
     return origins
+
+
+def after_all_seen(period: Period, record: Mapping[str, Any], origins: np.ndarray) -> np.ndarray:
+    """Keep the origins after the last candle that the model has seen, so that no position is held through those."""
+    times = period.candles["timestamps"]
+    latest = times[was_seen(period, record)].max()
+    is_earlier = (times.iloc[origins] <= latest).to_numpy()
+    if is_earlier.all():
+        raise UserError(f"This model was trained or validated on these candles up to {latest}. Give later ones.")
+    if is_earlier.any():
+        log.warning(f"The backtest starts after {latest}, the last of these candles that the model has seen.")
+    return origins[~is_earlier]
 
 
 def by_date(candles: pd.DataFrame, origins: np.ndarray, stride: int | None, most: int) -> tuple[np.ndarray, int]:
     """Keep the origins of every `stride`-th date, so that all symbols share them. Return the stride too."""
-    date_numbers, dates = candles["timestamps"].iloc[origins].factorize(sort=True)
+    date_numbers, dates = to_dates(candles["timestamps"].iloc[origins], usual_period(candles)).factorize(sort=True)
     stride = stride or max(1, min(math.ceil(len(origins) / most), len(dates) // min(most, MIN_DATES)))
     return origins[date_numbers % stride == 0], stride
 

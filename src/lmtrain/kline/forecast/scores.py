@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from lmtrain.kline.calendar import to_dates
 from lmtrain.kline.forecast.rivals import TITLES
 
 MIN_BLOCKS = 8  # a bootstrap over fewer says too little
@@ -16,7 +17,7 @@ _RISK = ("pinball", "crps", "qlike", "breach_01", "breach_05")
 _WITH_INTERVALS = ("mae_ratio", "direction", "crps_ratio", "coverage", "ic", "rank_ic", "breach_01", "breach_05")
 
 
-def score_forecasts(table: pd.DataFrame, stride: int) -> dict[str, Any]:
+def score_forecasts(table: pd.DataFrame, stride: int, period: int | None = None) -> dict[str, Any]:
     """Compute the metrics of `walk_forward`'s table: overall, for each rival, each symbol, each step and each date."""
     steps = int(table["step"].max())
     values, intervals = bootstrap(_terms(table), blocks_of(table, stride), _metrics)
@@ -35,7 +36,7 @@ def score_forecasts(table: pd.DataFrame, stride: int) -> dict[str, Any]:
         "horizon": steps,
         "stride": stride,
         "rivals": rivals,
-        **_cross_section(table[table["step"] == steps]),
+        **_cross_section(table[table["step"] == steps], period),
         "by_step": _grouped(table, "step"),
         "by_symbol": _grouped(table, "symbol"),
     }
@@ -154,9 +155,9 @@ def _metrics(sums: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(metrics)
 
 
-def _cross_section(table: pd.DataFrame) -> dict[str, Any]:
+def _cross_section(table: pd.DataFrame, period: int | None) -> dict[str, Any]:
     """Correlate forecast and real returns across each date's symbols. A ratio is the dates' mean over their spread."""
-    dates = table["origin"]
+    dates = to_dates(table["origin"], period)
     returns = _returns(table)[dates.groupby(dates).transform("size") >= MIN_SYMBOLS]
     dates, correlations = dates[returns.index], {}
     for name, pair in (("ic", returns), ("rank_ic", returns.groupby(dates).rank())):

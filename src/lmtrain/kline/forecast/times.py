@@ -11,12 +11,11 @@ import pandas as pd
 from lmtrain.errors import UserError, as_user_error
 from lmtrain.files.paths import StrPath, user_path
 from lmtrain.files.text import read_lines
-from lmtrain.kline.calendar import on_the_clock
+from lmtrain.kline.calendar import DAY, on_the_clock
 from lmtrain.kline.candles.names import role_of
 
 Times = StrPath | Iterable[Any]
 
-DAY = 86_400 * 10**6  # times are counted in microseconds
 _WEEKS = 8  # of history that show which days are open
 
 
@@ -32,6 +31,8 @@ def next_times(history: pd.DatetimeIndex, count: int) -> pd.DatetimeIndex:
         return pd.DatetimeIndex([last + pd.DateOffset(months=months * number) + to_end for number in ahead])
     if (steps != step).any():
         clock = on_the_clock(history).view(np.int64)
+        if abs(step - DAY) < 0.1 * DAY:  # summer time moves a daily candle's hour in UTC, and it is still one a day
+            clock = np.unique(clock[-1] + (clock - clock[-1] + DAY // 2) // DAY * DAY)
         coming = _open_times(np.sort(clock), step) if step < 1.1 * DAY else (clock[-1] + step * n for n in ahead)
         spare = count + (3600 * 10**6 // step + 1 if history.tz else 0)  # summer time skips an hour
         times = pd.DatetimeIndex(np.fromiter(itertools.islice(coming, spare), np.int64).view("datetime64[us]"))

@@ -3,6 +3,7 @@
 import logging
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,13 +13,14 @@ import numpy as np
 import pandas as pd
 from pydantic import Field
 
-from lmtrain.core.settings import Count, Natural, build, checked
+from lmtrain.core.settings import Count, Natural, build, checked, parameters
 from lmtrain.core.stored import check_export_folder
 from lmtrain.errors import UserError, refuses_unknown_options
 from lmtrain.files.output import check_picture_name, write_picture
 from lmtrain.files.paths import StrPath, user_path
 from lmtrain.files.tables import write_table
-from lmtrain.kline.candles import Source
+from lmtrain.kline.calendar import to_dates, usual_period
+from lmtrain.kline.candles import Hints, Source
 from lmtrain.kline.forecast import origins as choosing
 from lmtrain.kline.forecast import portfolio, scores, updating, verdict, walk
 from lmtrain.kline.forecast.backtest import Backtest, Strategy, forecast_returns, run_backtest
@@ -217,6 +219,7 @@ class ForecastModel(CandleModel):
         period = self._period(source, options)
         shares = None if weights is None else read_weights(weights, period.candles["symbol"].unique())
         table, metrics = self.walk_forward(forecaster, period, steps, stride, weights=shares)
+        warn_of_faults(period.candles[~period.is_history], "It counts as an outcome, and can outweigh all the others.")
         if output:
             write_table(table, user_path(output))
         if picture:
@@ -307,17 +310,19 @@ class ForecastModel(CandleModel):
         period = self._period(source, options)
         candles, times = period.candles, period.candles["timestamps"]
         origins = choosing.unseen_origins(period, self.data, forecaster.scored_history, 1)
+        origins = choosing.after_all_seen(period, self.data, origins)
         origins, _ = choosing.by_date(candles, origins, steps, len(origins))
         warn_of_faults(candles[times >= times.iloc[origins].min()], "The backtest counts it as a gain or a loss.")
 
-        date_numbers = times.iloc[origins].factorize(sort=True)[0]
+        date_numbers = to_dates(times.iloc[origins], usual_period(candles)).factorize(sort=True)[0]
         stretches = date_numbers * steps // strategy.refit_every if strategy.refit_every else 0 * date_numbers
         model, signals = self, []
         for stretch in np.unique(stretches):
             rows = origins[stretches == stretch]
             if stretch:
                 known = candles[times <= times.iloc[rows].min()].reset_index(drop=True)
-                model, _ = updating.updated(model, known, forecaster.sampling.seed)
+                with suppress(UserError):  # too few candles have come to learn from
+                    model, _ = updating.updated(model, known, forecaster.sampling.seed)
             signals.append(forecast_returns(model.forecaster(forecaster.sampling), candles, rows, steps))
         return run_backtest(candles, pd.concat(signals), strategy, steps)
 
@@ -342,7 +347,9 @@ class ForecastModel(CandleModel):
         thin = choosing.by_date if by_date else choosing.by_row
         origins, stride = thin(candles, origins, stride, most_origins or self.most_origins)
         table = walk.walk_forward(forecaster, candles, origins, steps, rivals)
-        metrics = verdict.with_verdicts(scores.score_forecasts(table, stride)) | {"split": period.name}
+        metrics = verdict.with_verdicts(scores.score_forecasts(table, stride, usual_period(candles))) | {
+            "split": period.name
+        }
         if weights is not None:
             metrics["portfolio"] = portfolio.score_portfolio(forecaster, candles, origins, steps, stride, weights)
         return table, metrics
@@ -373,6 +380,8 @@ class ForecastModel(CandleModel):
         hints = self._hints(options)
         if source is not None:
             return Period.alone("file", self._read(source, hints))
+        if ignored := [name for name in parameters(Hints) if options.get(name) is not None]:
+            log.warning(f"Without a file the data is read as in training, whatever {' and '.join(ignored)} may say.")
         split, splits = self._held_out()
         return splits.with_history(split)
 

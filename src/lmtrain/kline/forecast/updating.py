@@ -44,9 +44,9 @@ def update_and_report(model: Model, candles: pd.DataFrame, seed: int) -> Model:
 
 def updated(model: Model, candles: pd.DataFrame, seed: int) -> tuple[Model, dict[str, Any]]:
     """Return a copy that has learnt from the candles, and what was done."""
-    is_new = ~leakage.was_seen(candles, model.data.get("marks", ""), model.data.get("trained_on", []))
+    is_new = ~leakage.was_trained_on(candles, model.data)
     if not is_new.any():
-        latest = max(last for _, last in model.data["trained_on"])
+        latest = max(last for _, last in leakage.trained_periods(model.data))
         raise UserError(f"This model has trained on all of these candles. Give some from after {latest}.")
     model = copy.deepcopy(model)
     lessons = model.lessons(candles)
@@ -61,8 +61,7 @@ def updated(model: Model, candles: pd.DataFrame, seed: int) -> tuple[Model, dict
     origins = len(model.calibration_origins(new))
     if origins >= MIN_CALIBRATED:
         model.data["calibration"] = model.refit_calibration(new, origins / (origins + _OLD_CALIBRATION))
-    learnt = {"trained_on": [leakage.period_of(candles)], "marks": leakage.fingerprint_series([candles])}
-    model.data |= leakage.merge_seen(model.data, learnt)
+    model.data = leakage.with_update(model.data, candles)
     report = {"new_candles": int(is_new.sum()), "steps": steps, "new_origins": origins}
     return model, report | {"calibrated": origins >= MIN_CALIBRATED}
 

@@ -14,7 +14,7 @@ from lmtrain.kline.candles import CHANNELS
 from lmtrain.kline.forecast import distributions, rivals
 from lmtrain.kline.forecast.distributions import PINBALL_LEVELS, even_levels, normal_quantiles, quantiles
 from lmtrain.kline.forecast.forecaster import Batch, Forecaster
-from lmtrain.kline.forecast.moves import symbol_rows, to_moves
+from lmtrain.kline.forecast.moves import is_jump, symbol_rows, to_moves
 
 Columns = dict[str, np.ndarray]  # each (B, S)
 
@@ -30,7 +30,7 @@ def walk_forward(
     The random walk always runs, and `names` are those of the other rivals.
     """
     batches = forecaster.forecast(candles, origins, steps)
-    table = pd.concat([_own_rows(batch, candles, forecaster.scored_history) for batch in batches])
+    table = pd.concat([_own_rows(batch, candles, forecaster) for batch in batches])
     table = table.sort_index(kind="stable")
     for name in names:
         parts = []
@@ -42,12 +42,15 @@ def walk_forward(
     return table.reset_index(drop=True)
 
 
-def _own_rows(batch: Batch, candles: pd.DataFrame, walk_history: int) -> pd.DataFrame:
+def _own_rows(batch: Batch, candles: pd.DataFrame, forecaster: Forecaster) -> pd.DataFrame:
     closes_BQS, outcomes_BS, last_B1 = batch.futures.closes(), batch.outcomes_BS(candles), batch.last_close_B1
     steps, times = outcomes_BS.shape[1], candles["timestamps"].array
     rows, ahead = batch.origins.repeat(steps), np.tile(np.arange(1, steps + 1), len(batch.origins))
     own = _scores(closes_BQS, outcomes_BS, distributions.volatility(closes_BQS, last_B1))
-    walk_BS = distributions.walk_deviation(batch.history_BTC[:, -walk_history:], steps)
+    history_BTC = batch.history_BTC[:, -forecaster.scored_history :]
+    walk_BS = distributions.walk_deviation(
+        history_BTC, steps, is_jump(history_BTC) if forecaster.ignores_jumps else None
+    )
     with np.errstate(all="ignore"):
         returns_BS = np.diff(np.log(np.hstack([last_B1, outcomes_BS]) / last_B1))
         walk_BQS = last_B1[:, None] + walk_BS[:, None] * normal_quantiles(_LEVELS)[:, None]

@@ -44,16 +44,18 @@ class Calibration:
 
     def refit(self, errors: Errors, weight: float = 1.0) -> Self:
         """Move the shapes by `weight` towards those of the errors, and keep the drifts."""
-        left_NS = errors.returns_NS - np.array(self.drifts) * errors.drifts_NS
+        held_S = np.arange(errors.returns_NS.shape[1])  # a fine-tune may have kept those of another horizon
+        drifts_S, old_SK = (np.take(one, held_S, axis=0, mode="clip") for one in (self.drifts, self.shapes))
+        left_NS = errors.returns_NS - drifts_S * errors.drifts_NS
         shapes_KS = np.quantile(left_NS, KNOTS, axis=0)
         outcomes_S = len(left_NS) / np.arange(1, left_NS.shape[1] + 1)
         even_KS = (shapes_KS - shapes_KS[::-1]) / 2
         normal_KS = _NORMAL_KNOTS[:, None] * left_NS.std(0)
         shapes_KS += (even_KS - shapes_KS) * _SKEW_PRIOR / (outcomes_S + _SKEW_PRIOR)
         shapes_KS += (normal_KS - shapes_KS) * _TAIL_PRIOR / (outcomes_S + _TAIL_PRIOR)
-        shapes_SK = weight * shapes_KS.T + (1 - weight) * np.array(self.shapes)
+        shapes_SK = weight * shapes_KS.T + (1 - weight) * old_SK
         deviation = weight * errors.returns_NS[:, 0].std() + (1 - weight) * self.step_deviation
-        return replace(self, shapes=shapes_SK.round(4).tolist(), step_deviation=round(float(deviation), 4))
+        return type(self)(drifts_S.tolist(), shapes_SK.round(4).tolist(), round(float(deviation), 4))
 
     def quantiles(self, levels: np.ndarray) -> np.ndarray:
         """Return the error's quantiles (levels, S). Between knots they follow a normal distribution's curve."""

@@ -26,6 +26,8 @@ _REACTION, _PERSISTENCE = 0.08, 0.9  # of a path's own variance to its candles, 
 
 
 class MoveForecaster(Forecaster):
+    ignores_jumps = True
+
     def __init__(self, network: KlineForecaster, calibration: Calibration, spans: Spans, sampling: Sampling) -> None:
         lookback = sampling.lookback or spans.lookback
         super().__init__(sampling, lookback, min(lookback, 2 * WARM_UP), min(lookback, _SCORED_HISTORY))

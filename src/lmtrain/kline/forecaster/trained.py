@@ -35,7 +35,10 @@ class TrainedForecaster(ForecastModel):
     kind = ForecasterConfig.kind
     network: KlineForecaster
     most_origins = 2048
-    fault_handling = "The forecaster takes it for no move."
+    fault_handling = (
+        "The forecaster takes it for no move, so if it was real the bands are too narrow. "
+        "They start from the last close even if that is wrong."
+    )
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> Self:
