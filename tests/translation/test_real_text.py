@@ -18,6 +18,7 @@ ENGLISH = ["A dog runs over the meadow.", "Two children play on the beach with 2
         ["Ein Hund rennt.", "Zwei Kinder spielen!", "Liest sie?"],
         ["Dr. Weber kam am 3. Mai, z.B. mit J. R. Smith.", "Es kostet 3.50 Euro."],
         ['Er sagte: "Komm her."', "Sie kam."],
+        ["Eine Frau feiert ihren 100. Geburtstag.", "Er steht vor einem Yahoo! Schild.", "Es war 1999.", "Toll!"],
         ["Siehe www.example.org.", "Danke."],
         ["the dog runs.", "the cat sleeps."],
     ],
@@ -63,3 +64,37 @@ def test_where_sources_often_lack_a_full_stop_a_word_that_only_ever_opens_one_di
     line = "Ein Hund rennt Zwei Kinder spielen"
     captions, prose = SentenceRules.learn([source[:-1] for source in GERMAN] * 10), SentenceRules.learn(GERMAN * 10)
     assert (captions.split(line), prose.split(line)) == (["Ein Hund rennt", "Zwei Kinder spielen"], [line])
+
+
+@pytest.mark.parametrize("around", ["mit {}.", '"{}",sagt', "\u201e{}\u201c", "\xab{}\xbb", "请看{}了解", "{}をご覧"])
+@pytest.mark.parametrize(
+    "address",
+    [
+        "https://de.wikipedia.org/wiki/Düsseldorf",
+        "https://www.bäckerei.ch/brot",
+        "spiegel.at",
+        "zeit.ch/bücher?seite=2",
+        "github.dev",
+        "jörg@bäckerei.ch",
+    ],
+)
+def test_an_address_is_hidden_whole_and_alone(address, around):
+    copier = Copier.learn([*GERMAN, around.format("")], [*ENGLISH, "see"])
+    assert copier.hide(around.format(address)) == [(around.format(PLACEHOLDERS[0]), [address])]
+
+
+@pytest.mark.parametrize(
+    ("sources", "sentences"),
+    [
+        ("english", ["A man reads The New York Times on a bench."]),
+        ("english", ["A woman wearing a Wonder Woman in red costume"]),
+        ("english", ["Man and Woman in red."]),
+        ("english", ["A man reads on a bench", "The dog runs", "Woman in red."]),
+        ("german", ["Ein Mann liest Der Spiegel im Park."]),
+        ("german", ["Ein Mann liest im Park", "Der Hund rennt", "Ein Matador reitet."]),
+    ],
+)
+def test_an_opener_within_a_name_begins_no_sentence(sources, sentences):
+    starts = {"english": ["A man reads", "The dog runs", "Woman in red"], "german": ["Ein Mann", "Der Hund"]}
+    common, *rare = starts[sources]
+    assert SentenceRules.learn([common] * 900 + rare * 60).split(" ".join(sentences)) == sentences

@@ -21,9 +21,14 @@ from lmtrain.translation.vocabulary import END, PLACEHOLDERS
 
 _UNSPACED = r"\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"  # scripts with no spaces, which are taken letter by letter
 _LETTER = rf"(?:(?![{_UNSPACED}])[^\W_]|[\u0300-\u036f\u0900-\u0963\u0980-\u0dff])"
+_LABEL = rf"(?:{_LETTER}|[_-])"  # a character of a domain's name
+_URL_REST = rf"(?:[!#-/:;=?@\[-`{{-~]|{_LETTER})*(?:{_LETTER}|[_/=#])"  # it ends at a quote or an angle bracket
+_TOP_LEVEL = "com|org|net|edu|gov|mil|int|info|biz|dev|app|xyz|blog|shop|site|tech|cloud|online|[a-z]{2}"
 _PIECES = re.compile(
-    r"(?P<address>(?:https?://|ftp://|www\.)[!-~]*[\w/=#]|(?<![\w.+-])[\w.+-]{1,64}@[\w-]+(?:\.[\w-]+)+"
-    r"|(?<![\w.-])[\w-]{2,63}(?:\.[a-z][\w-]{0,62}){0,5}\.(?:com|org|net|edu|gov|info|io|de|uk|eu|fr)\b(?:/[!-~]*[\w/])?)"
+    rf"(?P<address>(?:https?://|ftp://|www\.){_URL_REST}"
+    rf"|(?<!{_LABEL}|[.+])(?:{_LABEL}|[.+]){{1,64}}@{_LABEL}+(?:\.{_LABEL}+)+"
+    rf"|(?<!{_LABEL}|\.){_LABEL}{{2,63}}(?:\.[a-z]{_LABEL}{{0,62}}){{0,5}}\.(?:{_TOP_LEVEL})(?!{_LETTER}|_)"
+    rf"(?:(?=/){_URL_REST})?)"
     rf"|(?P<number>\+?\d+(?:[.,:/'-]\d+)*(?!{_LETTER}))"
     rf"|(?P<word>(?:[A-Z]['\u2019](?=[A-Z]))?{_LETTER}+(?:_{_LETTER}+)*)|\S"
 )

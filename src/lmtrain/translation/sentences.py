@@ -3,16 +3,18 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Self
 
 # A mark that may end a sentence, with the word before it and the quotes after it.
 _END = re.compile(r"(?<!\S)(\S*?)([.!?\u2026\u061f]{1,9})[\"'\u201c\u201d\u2019\xbb\xab)\]]{0,3} (?=(\S{1,40}))")
-_UNMARKED = re.compile(r"(?<=\w) (?=(\w{2,40}) )")
+_UNMARKED = re.compile(r"(?<=\w) (?=(\w{2,40}) (\S{1,40}))")
 _WIDE_END = re.compile(r"[\u3002\uff01\uff1f\u0964]+[\u300d\u300f\u201d\uff09]*")
 _OPENING = "\"'([\u201e\u201c\u2018\xab\xbb\xbf\xa1"
 _TITLES = "mr mrs ms dr prof st sr sra jr mme mlle hr fr nr no vs ca bzw vgl ggf inkl evtl sog str mio mrd mt"
+_EXCLAIMED_NAMES = ("Yahoo", "Jeopardy", "Joomla", "Wham", "Yum")
+_FEWEST_WORDS = 3  # in a sentence that ends without a mark
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,9 @@ class SentenceRules:
     abbreviations: list[str] = field(default_factory=list)  # in lower case, without the full stop
     starters: list[str] = field(default_factory=list)  # words that are capitalised only to begin a sentence
     openers: list[str] = field(default_factory=list)  # starters so sure that they need no full stop before them
+    # A rarer opener before a capital begins a title, as in "The New York Times", but for these usual second words.
+    followers: dict[str, list[str]] = field(default_factory=dict)
+    capitalises_nouns: bool = True  # as German does, where a capital letter does not show a name
 
     @classmethod
     def learn(cls, sources: Sequence[str]) -> Self:
@@ -40,27 +45,43 @@ class SentenceRules:
         several = sum(len(rules.split(source)) > 1 for source in sources)
         lack_stops = sum(source[-1:].isalnum() for source in sources) > len(sources) / 200  # as captions do
         openers = [word for word in starters if lack_stops and word[1:] and firsts[word] > max(50, 0.98 * words[word])]
-        return cls(several < 0.15 * len(sources), rules.abbreviations, starters, openers)
+        followers = {word: list[str]() for word in openers if firsts[word] < len(sources) / 10}
+        for (first, *second), count in Counter(tuple(source.split(" ")[:2]) for source in sources).items():
+            if first in followers and count > 1:
+                followers[first] += filter(str.istitle, second)
+        capitals = sum(count - firsts[word] for word, count in words.items() if word.istitle())
+        are_single, capitalises_nouns = several < 0.15 * len(sources), capitals > words.total() / 6
+        return cls(are_single, rules.abbreviations, starters, openers, followers, capitalises_nouns)
 
     def joined_with(self, other: Self) -> Self:
         abbreviations, starters = {*self.abbreviations, *other.abbreviations}, {*self.starters, *other.starters}
-        return type(self)(self.are_single, sorted(abbreviations), sorted(starters), self.openers)
+        return replace(self, abbreviations=sorted(abbreviations), starters=sorted(starters))
 
     def split(self, line: str) -> list[str]:
         ends = [found.end() for found in _WIDE_END.finditer(line)]
         is_lower = line.islower()
         ends += [found.end() for found in _END.finditer(line) if self._ends_sentence(found, is_lower)]
-        ends += [found.end() for found in _UNMARKED.finditer(line) if found[1] in self.openers]
+        ends += [found.end() for found in _UNMARKED.finditer(line) if self._opens_sentence(found)]
         bounds = [0, *sorted(ends), len(line)]
         return [sentence for start, stop in pairwise(bounds) if (sentence := line[start:stop].strip())]
+
+    def _opens_sentence(self, found: re.Match[str]) -> bool:
+        word, second = found[1], found[2]
+        if word not in self.openers or (second.istitle() and second not in self.followers.get(word, [second])):
+            return False
+        before = found.string[max(0, found.start() - 200) : found.start()].split()[-_FEWEST_WORDS:]
+        is_too_soon = len(before) < _FEWEST_WORDS or any(word[-1] in ".!?" for word in before)
+        return not is_too_soon and (self.capitalises_nouns or not before[-1].istitle())
 
     def _ends_sentence(self, found: re.Match[str], is_lower: bool) -> bool:
         word, mark, following = found[1].lstrip(_OPENING), found[2], found[3].lstrip(_OPENING)
         if not following[:1].isalnum() or (following[0].islower() and not is_lower):
             return False
-        if mark != "." or following in self.starters:
+        if following in self.starters:
             return True
-        is_initials = re.fullmatch(r"\w(\.\w)*|\d\d(\.\d\d?)?|[IVX]+", word)  # or an ordinal, as in "am 3. Mai"
+        if mark != ".":
+            return not (mark == "!" and word in _EXCLAIMED_NAMES)
+        is_initials = re.fullmatch(r"\w(\.\w)*|\d\d(\d|\.\d\d?)?|1000|[IVX]+", word)  # or an ordinal: "am 3. Mai"
         return not (is_initials or word.lower() in (*_TITLES.split(), *self.abbreviations))
 
 

@@ -99,3 +99,35 @@ def test_a_table_named_for_its_languages():
     write("c/a.pt-br", "sim")
     write("c/a.en", "yes")
     assert read("c") == {"train": [("yes", "sim")]}
+
+
+@pytest.mark.parametrize("header", ['"de"\t"en"', 'A title\n"de"\t"en"', '"text"\t"translation"'])
+def test_a_quoted_header_above_bare_rows(header):
+    _, pairs = made(0, ["{}"])
+    assert read(write("a.tsv", [header, *map("\t".join, pairs)])) == {"train": pairs}
+    assert read("a.tsv", header.split('"')[3]) == {"train": [pair[::-1] for pair in pairs]}
+    assert read(write("a.tsv", ['"Ja"\t"Yes"', *map("\t".join, pairs)]))["train"][0] == ('"Ja"', '"Yes"')
+
+
+@pytest.mark.parametrize("form", ["doc-{word}", "{label}", "http://a.de/{word}\thttp://a.com/{word}/"])
+@pytest.mark.parametrize("target", ["It is {}.", "这是一个很长的句子{}"])
+def test_ids_without_digits_are_skipped(form, target):
+    pairs = [(f"Es ist {word}.", target.format(word)) for word in "abcdefgh"]
+    ids = [form.format(word=word, label=("news", "law")[word > "c"]) for word in "abcdefgh"]
+    assert read(write("a.tsv", ["\t".join((one, *pair)) for one, pair in zip(ids, pairs, strict=True)])) == {
+        "train": pairs
+    }
+
+
+@pytest.mark.parametrize("rest", ["\tCC-BY 2.0 (France) Attribution: tatoeba.org #1", "\tnoun", "\tIt is.\tEs ist."])
+@pytest.mark.parametrize("forms", [("Go{}.", "Geh{}."), ("house{}", "das Haus{}"), ("你好{}", "こんにちは{}")])
+def test_short_sides_are_no_ids(forms, rest):
+    pairs = [tuple(form.format(end) for form in forms) for end in "abcdefgh"]
+    assert read(write("a.tsv", ["\t".join(pair) + rest for pair in pairs])) == {"train": pairs}
+
+
+def test_lone_words_beside_two_columns_of_sentences_need_a_choice():
+    write("a.tsv", [f"{word}\tEs ist {word}.\tIt is {word}." for word in ("abc", "kqx", "zzy")])
+    with pytest.raises(UserError, match=r"Column 1 .* lone words.*source_lang"):
+        read("a.tsv")
+    assert read("a.tsv", "2", "3")["train"][0] == ("Es ist abc.", "It is abc.")

@@ -4,7 +4,7 @@ import itertools
 import logging
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +15,15 @@ from lmtrain.files.paths import suffix_of, unpacked_name
 from lmtrain.files.records import RECORD_FORMATS, Records, as_cells, read_records
 from lmtrain.files.text import check_characters, read_lines
 from lmtrain.translation.corpus.markup import SGML_SUFFIXES, sgml_segments, tmx_records
-from lmtrain.translation.corpus.sides import Sides, index_of, language_or_role
+from lmtrain.translation.corpus.sides import REMEDY, Sides, index_of, language_or_role
 
 log = logging.getLogger(__name__)
 
 TABLES = (".tsv", ".csv", ".tab", ".tmx", *RECORD_FORMATS)
 _ID = re.compile(r"(?=[!-~]*\d)[!-~]+|[\d\s.,:/'-]+")  # or a score, or a date
+_KEY = re.compile(r"\w+://\S+|[!-~]*[-_/:.#@][!-~]*[A-Za-z]")  # as `doc-a` is
+# It ends as one, or has four words, or six characters of a script without spaces. Tatoeba's credit is none.
+_SENTENCE = re.compile(r"(?!CC-BY)(.*[.!?…。！？।؟]\W*$|(\S+\s+){3}\S|.*[\u0e00-\u0eff\u3040-\u9fff]{6})")  # noqa: RUF001
 
 Reading = tuple[str, Iterator[tuple[str, str]]]  # the direction in words, and the rows
 Rows = Iterator[tuple[str, list[str]]]  # each after the words that locate it
@@ -99,7 +102,7 @@ def _from_rows(rows: Rows, path: Path, sides: Sides, remedy: str) -> Reading:
     rows = itertools.dropwhile(lambda row: not "".join(row[1]).strip() or delimited.is_delimiter_hint(row[1]), rows)
     if not (start := list(itertools.islice(rows, LOOK_AHEAD))):
         return "", iter(())
-    start = start[_title_rows([row for _, row in start], sides) :]
+    start = start[_title_rows([_bare_names(row, sides) for _, row in start], sides) :]
     where, first = start[0]
     if all(re.fullmatch('".*"', cell.strip()) for _, row in start for cell in row):
         log.warning(f"The quotes around every cell of {path} are read as text. If they are not, save it as a .csv.")
@@ -109,10 +112,12 @@ def _from_rows(rows: Rows, path: Path, sides: Sides, remedy: str) -> Reading:
             "If this is one side, name the files as in corpus.de and corpus.en, and give their stem."
         )
     below = [row for _, row in start[1:] if len(row) == width]
-    has_header = _is_header(first, below, sides)
+    has_header = _is_header(header := _bare_names(first, sides), below, sides)
     ids = _id_columns(below if has_header else [first, *below])
-    names = first if has_header else _names_without_header(path, width, ids, sides)
+    names = header if has_header else _names_without_header(path, width, ids, sides)
     source, target = sides.choose(names, path if has_header else f"{path} (no header)", ids)
+    if not (has_header or (sides.source and sides.target)):
+        _check_lone_words([first, *below], source, target, path)
 
     def pairs() -> Iterator[tuple[str, str]]:
         for where, row in itertools.chain(start[has_header:], rows):
@@ -127,6 +132,13 @@ def _from_rows(rows: Rows, path: Path, sides: Sides, remedy: str) -> Reading:
     return f"{'column ' * names[source].isdecimal()}{names[source].strip()} -> {names[target].strip()}", pairs()
 
 
+def _bare_names(row: list[str], sides: Sides) -> list[str]:
+    """Take the quotes off a row of names, which may have them where the rows below do not. `"Yes"` keeps its own."""
+    bare = [re.sub('^"([^"]*)"$', r"\1", cell.strip()) for cell in row]
+    is_quoted = all(name != cell.strip() for name, cell in zip(bare, row, strict=True) if name)
+    return bare if is_quoted and (_names_sides(bare, sides) or re.fullmatch("[a-z0-9_]+", "".join(bare))) else row
+
+
 def _title_rows(rows: list[list[str]], sides: Sides) -> int:
     """Count the rows above the header. Without a header there is no telling a title from a broken pair."""
     for number, row in enumerate(rows[: TITLE_ROWS + 1]):
@@ -139,15 +151,40 @@ def _title_rows(rows: list[list[str]], sides: Sides) -> int:
 
 
 def _id_columns(rows: list[list[str]]) -> list[int]:
-    """Return the columns of ids and scores, empty ones, and those that repeat one word, such as a language's code."""
+    """Return the columns of ids and scores, empty ones, and those that repeat a language's code or a few labels."""
+    columns = _columns(rows)
+    has_two_texts = sum(_mostly(_SENTENCE.match, cells) for cells in columns) > 1
 
     def is_ids(cells: list[str]) -> bool:
+        if len(columns) > 2 and len(cells) > 1:
+            is_few = len({*cells}) <= min(len(cells) / 2, max(3, len(cells) / 5))
+            if _mostly(_KEY.fullmatch, cells) or (has_two_texts and is_few and not _mostly(_SENTENCE.match, cells)):
+                return True
         commonest, repeats = Counter(cells).most_common(1)[0] if cells else ("", 0)
         is_code = repeats > max(2, 0.9 * len(cells)) and " " not in commonest
         return is_code or sum(bool(_ID.fullmatch(cell[:100])) for cell in cells) >= 0.7 * len(cells)
 
-    columns = ([*filter(None, map(str.strip, column))] for column in zip(*rows, strict=True))
     return [index for index, cells in enumerate(columns) if is_ids(cells)]
+
+
+def _columns(rows: list[list[str]]) -> list[list[str]]:
+    return [[*filter(None, map(str.strip, column))] for column in zip(*rows, strict=True)]
+
+
+def _mostly(test: Callable[[str], object], cells: list[str]) -> bool:
+    return sum(bool(test(cell[:100])) for cell in cells) >= 0.7 * len(cells) > 0
+
+
+def _check_lone_words(rows: list[list[str]], source: int, target: int, path: Path) -> None:
+    """Refuse to pair lone words with sentences beside further sentences: they may be ids, or a dictionary's words."""
+    columns = _columns(rows)
+    texts = {index for index, cells in enumerate(columns) if _mostly(_SENTENCE.match, cells)}
+    for words, other in ((source, target), (target, source)):
+        if len(texts) > 1 and other in texts and _mostly(re.compile("[A-Za-z]+").fullmatch, columns[words]):
+            raise UserError(
+                f"Column {words + 1} of {path} holds lone words beside sentences, so it may be ids or a side. "
+                f"{REMEDY}, by numbers from 1."
+            )
 
 
 def _names_without_header(path: Path, width: int, ids: list[int], sides: Sides) -> list[str]:
