@@ -24,6 +24,14 @@ BEST_CHECKPOINT = Path("checkpoints/best.ckpt")
 LAST_CHECKPOINT = Path("checkpoints/last.ckpt")
 BEST_MODEL = Path("best_model")
 RUN_FILE = "run.json"  # in a run folder: what identifies the run
+# Loaders read these if they are there, so those of an earlier model must not stay beside an export.
+_OPTIONAL_FILES = (
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "generation_config.json",
+    "special_tokens_map.json",
+)
 _WHAT_TO_NAME = "Name a run folder, a checkpoint, a model folder or a hub name."
 _PRECISIONS = {
     **dict.fromkeys(("32-true", "32", "float32")),
@@ -144,7 +152,7 @@ class TrainedModel(ABC):
         if folder.suffix.lower() == ".gguf":
             raise UserError(f"A {self.kind} model has no GGUF form. Name a folder.")
         check_export_folder(folder, overwrite, "Name a new folder, or pass --overwrite (overwrite=True in Python).")
-        with atomic_folder(folder, "config.json") as temporary:
+        with atomic_folder(folder, "config.json", _OPTIONAL_FILES) as temporary:
             self.save_network(temporary)
             write_json(temporary / RECORD_FILE, record := local_paths.hidden(self.record()))
             write_text(temporary / CARD_FILE, model_card(record))

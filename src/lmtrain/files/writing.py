@@ -8,7 +8,7 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
@@ -53,8 +53,11 @@ def warn_if_unwritten() -> Iterator[None]:
 
 
 @contextmanager
-def atomic_folder(folder: Path, key_file: str) -> Iterator[Path]:
-    """Fill a temporary folder, then move its files in. Without `key_file`, readers take the folder for unfinished."""
+def atomic_folder(folder: Path, key_file: str, optional: Iterable[str] = ()) -> Iterator[Path]:
+    """Fill a temporary folder, then move its files in. Without `key_file`, readers take the folder for unfinished.
+
+    An old file with a name in `optional` is removed if there is no new one.
+    """
     with _temporary(folder, folder if folder.is_dir() else folder.parent) as temporary:
         temporary.mkdir()
         yield temporary
@@ -64,9 +67,12 @@ def atomic_folder(folder: Path, key_file: str) -> Iterator[Path]:
         names = [str(file.relative_to(temporary)) for file in temporary.rglob("*") if file.is_file()]
         _, different, missing = filecmp.cmpfiles(temporary, folder, names, shallow=False)
         changed = {*different, *missing}
-        if len(changed) > 1:  # one rename cannot do it, and a mix of old and new files must never open
+        stale = [folder / name for name in optional if name not in names and (folder / name).is_file()]
+        if len(changed) + len(stale) > 1:  # one rename cannot do it, and a mix of old and new files must never open
             (folder / key_file).unlink(missing_ok=True)
             changed.add(key_file)
+        for file in stale:
+            file.unlink()
         for name in sorted(changed, key=key_file.__eq__):
             (folder / name).parent.mkdir(exist_ok=True)
             (temporary / name).replace(folder / name)

@@ -102,3 +102,12 @@ def test_smollm2_has_the_ids_and_the_answers_of_transformers(smollm2):
     assert (answer, "Paris" in answer) == (their_answer(theirs, vocabulary, question, 20), True)
     tokens, is_answer = ours.tokenizer.encode_answers(Conversation(turns("a", "Yes.", "b", "No.")), "it")
     assert vocabulary.decode(tokens[is_answer]) == "Yes.<|im_end|>No.<|im_end|>"
+
+
+def test_an_export_over_another_model_takes_neither_its_template_nor_its_end_tokens(language_model):
+    folder, model = pretrained(), lmtrain.load(language_model)
+    (folder / "special_tokens_map.json").write_text('{"eos_token": "</s>"}')
+    (folder / "notes.txt").write_text("mine")
+    fresh = {file.name for file in model.export("fresh").iterdir()}
+    assert {file.name for file in model.export(folder, overwrite=True).iterdir()} == fresh | {"notes.txt"}
+    assert AutoTokenizer.from_pretrained(folder).chat_template is None
