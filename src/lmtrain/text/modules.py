@@ -22,7 +22,7 @@ from lmtrain.text.config import RecursiveConfig, TextConfig
 from lmtrain.text.data import TextData
 from lmtrain.text.examples import UNSCORED, Batch
 from lmtrain.text.losses import scored_states
-from lmtrain.text.networks.informed_init import MOST_TOKENS, inform
+from lmtrain.text.networks.informed_init import MOST_TOKENS, InformedStart, inform
 from lmtrain.text.networks.lora import Lora, add_adapters, is_adapter
 from lmtrain.text.networks.transformer import TextNetwork
 from lmtrain.text.scoring import TextScores
@@ -34,10 +34,6 @@ from lmtrain.text.trained_masked import MASK, TrainedMaskedModel
 
 def _head_loss(network: TextNetwork, states_SD: Tensor, targets_S: Tensor) -> Tensor:
     return cross_entropy(network.logits(states_SD), targets_S)
-
-
-def _sums_of_weights(network: nn.Module) -> list[float]:
-    return [weight.sum().item() for weight in network.parameters()]
 
 
 class TextModule(TaskModule):
@@ -60,10 +56,10 @@ class TextModule(TaskModule):
         super().__init__(network_for(config, tokenizer), metric, optimizer, schedule, seed)
         self.tokenizer = tokenizer
         self._head_loss = _head_loss
-        self._drawn = _sums_of_weights(self.network) if config.starts_informed else None
+        self._informed_start = InformedStart(self.network)
 
     def start_from_data(self) -> None:
-        if self._drawn and self._drawn == _sums_of_weights(self.network):  # or a subclass has set weights of its own
+        if self._informed_start.suits(self.network):
             inform(self.network, self.data.sample_of_tokens(MOST_TOKENS))
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
@@ -108,7 +104,7 @@ class LanguageModule(TextModule):
 
     def start_from(self, source: TrainedModel) -> None:
         assert isinstance(source, TrainedTextModel)
-        load_weights(self.network, source.weights_for(self.network), "The model in init_from")
+        load_weights(self.network, source.weights_for(self.network, self.tokenizer), "The model in init_from")
         self.light_best = source.is_pretrained or bool(self.lora.rank)
         if self.lora.rank:
             self._base = {"location": source.location, "fingerprint": weights_fingerprint(source.network)}

@@ -121,6 +121,10 @@ class TextTokenizer(StoredTokenizer):
         yield from (decoder.decode(self.token_bytes[token]) for token in tokens)
         yield decoder.decode(b"", final=True)
 
+    def tokens_beyond(self, other: "TextTokenizer") -> list[int]:
+        """Return the tokens that were added to the other tokenizer to make this one."""
+        return [token for token in self._backend.get_added_tokens_decoder() if not other._backend.id_to_token(token)]
+
     def byte_counts(self) -> np.ndarray:
         """Return each token's length in bytes. The end token counts as one, like the line feed it replaces."""
         return np.array([len(spelling) or 1 for spelling in self.token_bytes])

@@ -97,7 +97,7 @@ class TrainedTextModel(TrainedModel):
         with NoLargerThan([weight.numel() for weight in checkpoint["state_dict"].values()], path):
             add_adapters(adapted, lora)
         adapters = {name.removeprefix("network."): weight for name, weight in checkpoint["state_dict"].items()}
-        load_weights(adapted, base.weights_for(model.network) | adapters, path)
+        load_weights(adapted, base.weights_for(model.network, model.tokenizer) | adapters, path)
         model.network.eval().load_state_dict(merged_weights(adapted))
         return model
 
@@ -125,16 +125,21 @@ class TrainedTextModel(TrainedModel):
             self.tokenizer = TextTokenizer.of_model(folder / tokenizer.FILE, self.tokenizer.size)
         return self
 
-    def weights_for(self, network: TextNetwork) -> Weights:
-        """Return the weights for a network that may also have ChatML's two tokens.
+    def weights_for(self, network: TextNetwork, vocabulary: TextTokenizer) -> Weights:
+        """Return the weights for a network whose vocabulary may also have ChatML's two tokens, in new or spare rows.
 
         The end of a turn starts as the end of a text, which lets even a frozen embedding learn to stop.
         """
         weights = self.network.state_dict()
-        for name, wanted in network.state_dict().items():
-            if name in weights and wanted.ndim and (old := weights[name]).size(0) == self.tokenizer.size < len(wanted):
-                new = old.mean(0, keepdim=True).repeat_interleave(len(wanted) - len(old) - 1, 0)
-                weights[name] = torch.cat([old, new, old[self.tokenizer.end, None]])
+        if not (added := vocabulary.tokens_beyond(self.tokenizer)):
+            return weights
+        by_token = {weight for layer in network.token_layers() for weight in layer.parameters()}
+        for name, wanted in network.named_parameters(remove_duplicate=False):
+            old = weights.get(name)
+            if old is not None and old.ndim and (wanted in by_token or len(old) == self.tokenizer.size < len(wanted)):
+                weights[name] = new = torch.cat([old, old.new_zeros(len(wanted) - len(old), *old.shape[1:])])
+                for token in added:
+                    new[token] = old[self.tokenizer.end] if token == vocabulary.end else old.mean(0)
         return weights
 
     def record(self) -> dict[str, Any]:

@@ -23,7 +23,7 @@ from lmtrain.text.classifier.networks import Classifier, OwnClassifier, new_clas
 from lmtrain.text.classifier.rival import BASELINE
 from lmtrain.text.classifier.trained import TrainedClassifier
 from lmtrain.text.embedding import in_batches
-from lmtrain.text.networks.informed_init import MOST_TOKENS, inform
+from lmtrain.text.networks.informed_init import MOST_TOKENS, InformedStart, inform
 from lmtrain.text.tokenizer import TextTokenizer
 
 _PROBE_TEXTS = 3000
@@ -80,6 +80,7 @@ class ClassifierModule(TaskModule):
         super().__init__(new_classifier(config, tokenizer, labels), ClassifierScores(), optimizer, schedule, seed)
         self.tokenizer, self.labels, self.temperature, self._needs_last_layer = tokenizer, labels, 1.0, False
         self.light_best = bool(config.transformers)
+        self._informed_start = InformedStart(self.network)
 
     def start_from(self, source: TrainedModel) -> None:
         take_encoder(self.network, source.network)
@@ -88,7 +89,7 @@ class ClassifierModule(TaskModule):
             self.network.last_layer.load_state_dict(source.network.last_layer.state_dict())
 
     def start_from_data(self) -> None:
-        if isinstance(self.network, OwnClassifier) and self.network.config.starts_informed:
+        if isinstance(self.network, OwnClassifier) and self._informed_start.suits(self.network):
             rows = self.data.splits["train"].rows
             chosen = evenly_spaced(len(rows), max(1, len(rows) * MOST_TOKENS // sum(map(len, rows))))
             tokens_N = np.concatenate([rows[index] for index in chosen]).astype(np.int64)

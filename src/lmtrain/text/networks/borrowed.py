@@ -97,6 +97,9 @@ class BorrowedNetwork(TextNetwork):
     def logits(self, states_ND: Tensor) -> Tensor:
         return states_ND.float()
 
+    def token_layers(self) -> list[nn.Module]:
+        return [self.model.get_input_embeddings(), self.model.get_output_embeddings()]
+
     def unshared_layers(self) -> list[nn.Module]:
         return [*max((part for part in self.model.modules() if isinstance(part, nn.ModuleList)), key=_weights_in)]
 

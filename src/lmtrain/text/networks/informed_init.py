@@ -3,6 +3,8 @@
 Shapes: N tokens of text, V the commonest tokens of the vocabulary, C their contexts, D width.
 """
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -15,6 +17,20 @@ _COMMONEST = 2048  # the counts take memory by the square of this
 _DISTANCES = (1, 2)
 _SMOOTHING = 0.25  # of a count, or chance meetings of rare tokens would outweigh the rest
 _LIKENESS = 0.95  # the correlation of a query's weights with its key's
+
+
+class InformedStart:
+    """Made just after a network, it tells later whether to `inform` it: not if a subclass has set weights since."""
+
+    def __init__(self, network: Any) -> None:
+        self._drawn = _sums_of_weights(network) if network.config.starts_informed else None
+
+    def suits(self, network: TextNetwork) -> bool:
+        return self._drawn is not None and self._drawn == _sums_of_weights(network)
+
+
+def _sums_of_weights(network: TextNetwork) -> list[float]:
+    return [weight.sum().item() for weight in network.parameters()]
 
 
 @torch.no_grad()

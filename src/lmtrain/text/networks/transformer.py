@@ -57,6 +57,10 @@ class TextNetwork(nn.Module):
     def logits(self, states_ND: Tensor) -> Tensor:
         raise NotImplementedError
 
+    def token_layers(self) -> list[nn.Module]:
+        """Return the layers that have a row for each token."""
+        return [layer for name, layer in self.named_children() if name in ("embed", "head")]
+
     def unshared_layers(self) -> list[nn.Module]:
         """Return the layers that run exactly once a batch, whatever it holds."""
         raise NotImplementedError
