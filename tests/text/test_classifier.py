@@ -188,3 +188,48 @@ def test_a_wrong_init_from_names_the_encoders(table):
     with pytest.raises(UserError, match=r"holds a gpt2 model.*text_classifier or transformer_mlm, or a BERT"):
         train(table, "run", "init_from=gpt")
     assert not Path("run").exists()
+
+
+def test_an_informed_start_moves_the_embeddings_and_trains(table):
+    def embeddings(init):
+        still = train(table, init, f"model.init={init}", "optim.lr=1e-12", "trainer.max_steps=1")
+        return lmtrain.load(still).network.embed.weight
+
+    assert embeddings("informed").std() > 1.2 * embeddings("random").std()
+    settings = ("model.width=32", "data.batch_size=16", "trainer.max_steps=60", "eval_every=30")
+    assert train(table, "run", "model.init=informed", *settings).metrics["val/accuracy"] > 0.9
+
+
+class OwnEmbeddings(ClassifierModule):
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, **options)
+        self.network.embed.weight.data.fill_(0.5)
+
+
+def test_an_informed_start_keeps_the_weights_that_a_subclass_sets(table):
+    run = train(table, "run", "model.init=informed", f"module={__name__}.OwnEmbeddings", "optim.lr=1e-12")
+    assert lmtrain.load(run).network.embed.weight.unique().tolist() == [0.5]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        'text\n""\ncat\n""\nowl\n',
+        "text\n\ncat\n\nowl\n",
+        "id,text\n,\n1,cat\n\n,\n3,owl\n\n",
+        "Title\n,\nid,text\n,\n1,cat\n2,\n3,owl\n",
+    ],
+)
+def test_a_blank_row_of_a_file_keeps_its_place(run, content):
+    Path("a.csv").write_text(content)
+    model = lmtrain.load(run)
+    assert model.classify("a.csv")["text"].tolist() == ["", "cat", "", "owl"]
+    np.testing.assert_allclose(model.embed("a.csv"), model.embed(["", "cat", "", "owl"]))
+
+
+def test_score_keeps_blank_rows_and_the_index(language_model):
+    model, table = lmtrain.load(language_model), pd.DataFrame({"text": ["the cat", None, "the owl"]}, index=[7, 5, 9])
+    scores = model.score(table)
+    assert scores["loss"].isna().to_dict() == {7: False, 5: True, 9: False}
+    table.to_csv("a.csv", index=False)
+    pd.testing.assert_frame_equal(model.score("a.csv"), scores.reset_index(drop=True))

@@ -68,11 +68,11 @@ class ModelTokenizer(TextTokenizer):
 
     @property
     def mask(self) -> int:
-        if (token := self._first_of(self.names.get("mask_token", ""), "[MASK]", "<mask>")) is None:
+        if (token := self.first_of(self.names.get("mask_token", ""), "[MASK]", "<mask>")) is None:
             raise UserError("The encoder's tokenizer has no mask token. Set mask_token in its tokenizer_config.json.")
         return token
 
-    def _first_of(self, *names: str) -> int | None:
+    def first_of(self, *names: str) -> int | None:
         return next((token for token in map(self._backend.token_to_id, names) if token is not None), None)
 
     @property
@@ -104,7 +104,7 @@ class ModelTokenizer(TextTokenizer):
         own = self._backend.token_to_id(self.names.get("eos_token", ""))
         stated = [self.conventions[file].get("eos_token_id") for file in ("generation", "config")]
         is_encoder = is_encoder_config(self.conventions["config"])
-        separator = self._first_of(self.names.get("sep_token", ""), "[SEP]", "</s>") if is_encoder else None
+        separator = self.first_of(self.names.get("sep_token", ""), "[SEP]", "</s>") if is_encoder else None
         found = next((ends for ends in (separator, *stated, own) if ends not in (None, [])), None)
         if found is None:
             raise UserError("The model names no end token. Set eos_token_id in its config.json.")

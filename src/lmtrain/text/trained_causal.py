@@ -187,14 +187,15 @@ class TrainedLanguageModel(TrainedTextModel):
             source, encoding, text_column: As in `evaluate`. In a folder, each text file is one document.
 
         Returns:
-            A table of the `text`, its scored `tokens`, their mean `loss` in nats, and the `perplexity`.
+            A table of the `text`, its scored `tokens`, their mean `loss` in nats, and the `perplexity`. A blank
+            text has a row with no loss, and a DataFrame's index is kept.
 
         Example:
             >>> model.score(["The cat sat.", "Sat cat the."])["perplexity"]
         """
         import pandas as pd  # slow to import
 
-        found = source_of(source, encoding, text_column or self.data.get("text_column", "text"))
+        found = source_of(source, encoding, text_column or self.data.get("text_column", "text"), keeps_blanks=True)
         if self.holds_chats(found, text_column):
             chats = [*conversations_of(found)]
             texts = [as_plain_text(chat) for _, chat in chats]
@@ -208,7 +209,8 @@ class TrainedLanguageModel(TrainedTextModel):
         with self.autocast():
             nats, counts = losses_by_row(self.network, rows, min(self.positions, max(self.context, SCORING_TOKENS)))
         loss = pd.Series(nats) / counts
-        return pd.DataFrame({"text": texts, "tokens": counts, "loss": loss, "perplexity": np.exp(loss)})
+        table = pd.DataFrame({"text": texts, "tokens": counts, "loss": loss, "perplexity": np.exp(loss)})
+        return table.set_axis(source.index) if isinstance(source, pd.DataFrame | pd.Series) else table
 
     def export(self, folder: StrPath, overwrite: bool = False, dtype: str | None = None) -> Path:
         """Write the model as a folder that `lmtrain.load` and transformers open, or as a file for llama.cpp.
@@ -236,7 +238,8 @@ class TrainedLanguageModel(TrainedTextModel):
         if path.exists() and not overwrite:
             raise UserError(f"{path} exists. Name a new file, or pass --overwrite (overwrite=True in Python).")
         options = checked(gguf_file.write, {"dtype": (dtype or "f16").lower()})
-        gguf_file.write(path, self.network, self.tokenizer, self.positions, self._start, **options)
+        favours_chat = self.is_foreign or self.data["mode"] == "chats"
+        gguf_file.write(path, self.network, self.tokenizer, self.positions, self._start, favours_chat, **options)
         return path
 
     @torch.no_grad()

@@ -206,3 +206,38 @@ def test_score_gives_each_line_its_own_loss(language_model, verb):
     )
     assert model.score(lines[2:3])["perplexity"][0] == pytest.approx(np.exp(table["loss"][2]), rel=1e-4)
     assert "would overwrite" in verb("score", language_model, Path("a.txt"), "-o", "a.txt")[0]
+
+
+@pytest.mark.parametrize(("model_type", "spare"), [("llama", 0), ("llama", 1), ("llama", 5), ("gpt2", 5)])
+def test_chatmls_end_of_turn_starts_as_the_end_of_text_in_a_new_or_a_spare_row(chat_file, model_type, spare):
+    base = pretrained(model_type=model_type, template=None, spare=spare)
+    run = train_chats(chat_file, "run", f"init_from={base}", "lora.rank=2", "trainer.max_steps=1")
+    folders = base, lmtrain.load(run).export("tuned")
+    old, new = map(AutoModelForCausalLM.from_pretrained, folders)
+    start, end = AutoTokenizer.from_pretrained("tuned").convert_tokens_to_ids(["<|im_start|>", "<|im_end|>"])
+    for layer in ("get_input_embeddings", "get_output_embeddings"):
+        before, after = (getattr(network, layer)().weight for network in (old, new))
+        expected = torch.cat([before[:start], before.mean(0)[None], before[1, None], before[end + 1 :]])
+        torch.testing.assert_close(after, expected)
+
+
+@pytest.mark.parametrize("path", ["[d/a.txt,d/c.jsonl]", "[t.jsonl,d/c.jsonl]", "[d/c.jsonl,t.jsonl]", "d"])
+def test_chats_beside_text_are_refused_unless_the_mode_reads_all_as_text(path):
+    Path("d").mkdir()
+    write("d/a.txt", sentences(200))
+    write_chats("d/c.jsonl", quiz(200))
+    write_chats("t.jsonl", [{"text": text} for text in sentences(200)])
+    with pytest.raises(UserError, match=r"in d/c.jsonl, and plain text in (d/a.txt|t.jsonl)\. .*data.mode=packed"):
+        train_chats(path, "refused")
+    run = train_chats(path, "run", "data.mode=packed", "data.context=32", "trainer.max_steps=1")
+    assert lmtrain.load(run).data["mode"] == "packed"
+
+
+def test_a_readme_beside_chats_is_passed_over_and_other_text_is_not(base):
+    Path("d").mkdir()
+    write("d/README.md", "# Animals")
+    write_chats("d/c.jsonl", quiz(50))
+    assert lmtrain.load(train_chats("d", "run", "trainer.max_steps=1")).data["mode"] == "chats"
+    write("d/a.txt", "the owl")
+    with pytest.raises(UserError, match=r"plain text in d/a\.txt"):
+        lmtrain.load(base).score("d")

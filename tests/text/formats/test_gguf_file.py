@@ -8,7 +8,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 import pytest
-from chats import pretrained, quiz, train_chats, turns, write_chats
+from chats import TEMPLATE, pretrained, quiz, train_chats, turns, write_chats
 from texts import random_string, sentences, train_text, write
 
 import lmtrain
@@ -77,6 +77,28 @@ class TestInLlamaCpp:
         model.export("a.gguf", dtype="f32")
         theirs = their_text("a.gguf", "at 7 the owl", 20, "--jinja", "--single-turn")
         assert theirs.strip() == model.chat(turns("at 7 the owl"), temperature=0) == "it hoots"
+
+    @pytest.mark.parametrize(("is_added", "is_written"), [(False, True), (True, False), (True, True)])
+    def test_a_chat_starts_alike_whoever_adds_the_start_token(self, is_added, is_written):
+        folder = pretrained(template=TEMPLATE if is_written else TEMPLATE.replace("{{ bos_token }}", ""))
+        if not is_added:
+            definition = json.loads((folder / "tokenizer.json").read_text()) | {"post_processor": None}
+            (folder / "tokenizer.json").write_text(json.dumps(definition))
+        model = lmtrain.load(folder)
+        fields = gguf.GGUFReader(model.export("a.gguf", dtype="f32")).fields
+        found = [fields[f"tokenizer.ggml.{name}"].contents() for name in ("bos_token_id", "add_bos_token")]
+        assert found == [0, is_added and is_written]
+        theirs = their_text("a.gguf", "the owl", 10, "--jinja", "--single-turn")
+        assert theirs.strip() == model.chat("the owl", temperature=0, max_tokens=10).strip()
+
+    def test_a_fine_tune_on_lines_starts_with_the_end_token_and_its_template_keeps_its_own(self, text_file, caplog):
+        settings = f"init_from={pretrained()}", "data.mode=lines", "trainer.max_steps=1"
+        model = lmtrain.load(train_chats(text_file, "run", *settings))
+        template = gguf.GGUFReader(model.export("a.gguf", dtype="f32")).fields["tokenizer.chat_template"].contents()
+        assert their_ids("a.gguf", "the owl") == [1, *model.tokenizer.encode("the owl")]
+        assert template == '{% set bos_token = "<s>" %}\n' + TEMPLATE
+        assert "a chat gets an extra start token" in caplog.text
+        assert their_text("a.gguf", "the owl", 10, "--jinja", "--single-turn")
 
     @pytest.mark.slow
     def test_smollm2_cuts_text_and_answers_alike(self, smollm2):

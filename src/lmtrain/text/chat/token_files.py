@@ -19,7 +19,17 @@ _MOST_HELD_OUT = 1000  # conversations, which a large model takes minutes to sco
 
 
 def conversations_of(source: Source) -> Iterator[tuple[str, Conversation]]:
+    chats, text = source.chats_and_text()
+    if chats and text:
+        raise UserError(
+            f"There are conversations in {_few(chats)}, and plain text in {_few(text)}. Name only the conversations, "
+            "or train with data.mode=packed, which reads them all as plain text, without a chat template."
+        )
     return ((where, read_conversation(record, where)) for where, record in source.records())
+
+
+def _few(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if names[3:] else "")
 
 
 def deal_out(source: Source, ratios: dict[str, float]) -> np.ndarray:

@@ -26,26 +26,29 @@ def format_of(path: Path) -> str:
     return suffix if (suffix := suffix_of(path)) in (*_TABLES, *RECORD_FORMATS) else ".txt"
 
 
-def read_documents(path: Path, column: str, encoding: str) -> Iterator[Document]:
+def read_documents(path: Path, column: str, encoding: str, keeps_blanks: bool = False) -> Iterator[Document]:
     """Yield a file's documents. A text file is one document, and in the other formats each row is one."""
     if format_of(path) == ".txt":
         start, chunks = peek(read_chunks(path, encoding), 1000)
         yield spoken_lines(start, split_at("\n", chunks, path)) if is_subtitles(start) else chunks
     else:
-        yield from _documents(read_rows_of(path, column, encoding, partial(needed_columns, column=column)), column)
+        columns = partial(needed_columns, column=column)
+        yield from _documents(read_rows_of(path, column, encoding, columns, keeps_blanks), column)
 
 
-def read_rows_of(path: Path, column: str, encoding: str, columns: ChooseColumns = list) -> Records:
+def read_rows_of(
+    path: Path, column: str, encoding: str, columns: ChooseColumns = list, keeps_blanks: bool = False
+) -> Records:
     """Yield each row of a file, with all its fields unless `columns` chooses. A text file has none."""
     if format_of(path) in _TABLES:
-        yield from delimited_records(path, column, encoding)
+        yield from delimited_records(path, column, encoding, keeps_blanks)
     elif format_of(path) in RECORD_FORMATS:
         rows = read_records(path, encoding, partial(is_header, column=column), columns)
         start = list(itertools.islice(rows, 1))
         rows = itertools.chain(start, rows)
         if any(isinstance(row, list) and not is_messages(row) for _, row in start):
             cells = ((where, as_cells(row if isinstance(row, list) else [row])) for where, row in rows)
-            rows = table_records(cells, path, column)
+            rows = table_records(cells, path, column, keeps_blanks=keeps_blanks)
         yield from rows
 
 

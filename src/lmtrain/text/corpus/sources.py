@@ -25,6 +25,8 @@ from lmtrain.text.corpus.readers import Document
 
 log = logging.getLogger(__name__)
 
+_NOTES = ("readme", "license", "licence", "notice", "changelog", "citation")
+
 
 @dataclass
 class Source:
@@ -34,13 +36,26 @@ class Source:
     records: Callable[[], Iterator[tuple[str, Any]]]  # each with all its fields, after the words that locate it
     files: Collection[Path] = ()
     parts: Sequence["Source"] = ()  # the corpora that it mixes, if there are several
+    members: Sequence["Source"] = ()  # its files or corpora one by one, if there are several, but for a README
 
     def holds_chats(self, column: str) -> bool:
-        """Whether its first record is a conversation. One that has the column of text as well counts as text."""
+        """Whether a file's first record is a conversation. One that has the column of text as well counts as text."""
+        if self.members:
+            return any(member.holds_chats(column) for member in self.members)
         _, record = next(self.records(), ("", None))
         if isinstance(record, Mapping):
             return is_chat(record) and not alike_columns(record, column)
         return isinstance(record, list) and all(isinstance(message, Mapping) for message in record)
+
+    def chats_and_text(self) -> tuple[list[str], list[str]]:
+        """Name the members that hold conversations, and those that hold text and cannot be read as such."""
+        chats, text = list[str](), list[str]()
+        for member in self.members:
+            if member.holds_chats(""):
+                chats.append(member.name)
+            elif member.is_one_text or next(member.records(), None):
+                text.append(member.name)
+        return chats, text
 
     @property
     def is_one_text(self) -> bool:
@@ -56,13 +71,15 @@ def from_texts(name: str, texts: Collection[Any]) -> Source:
     )
 
 
-def from_path(path: StrPath, column: str, encoding: str, without: Collection[Path] = ()) -> dict[str, Source]:
+def from_path(
+    path: StrPath, column: str, encoding: str, without: Collection[Path] = (), keeps_blanks: bool = False
+) -> dict[str, Source]:
     """Return the text at a path, by split. Text that names no splits is all `train`."""
     if datasets.is_saved(user_path(path)):
         return _from_dataset(datasets.from_disk(user_path(path)), column, _digest_saved)
     files = not_held_out(text_files(path), without, path)
     groups = by_split(files, readers.SUFFIXES)
-    return {split: _from_files(group, column, encoding) for split, group in groups.items()}
+    return {split: _from_files(group, column, encoding, keeps_blanks) for split, group in groups.items()}
 
 
 def from_hub(name: str, subset: str | None, split: str | None, column: str) -> dict[str, Source]:
@@ -95,6 +112,7 @@ def _joined(parts: list[Source]) -> Source:
         records=lambda: (record for part in parts for record in part.records()),
         files=[file for part in parts for file in part.files],
         parts=parts,
+        members=[member for part in parts for member in part.members or [part]],
     )
 
 
@@ -103,13 +121,13 @@ def source_of(
 ) -> Source:
     """Return what a verb is given: a path, a string of several lines, a table, or a list of texts or conversations.
 
-    A table in memory gives its column of text without the missing cells, unless those or its other columns are kept.
+    A table gives its column of text without the missing cells, unless those or its other columns are kept.
     """
     longest_name = max(map(len, os.fsencode(source).split(b"/"))) if isinstance(source, str) else 0
     if isinstance(source, str) and ("\n" in source or longest_name > 255):  # so it cannot be a path
         return from_texts("the string", [source])
     if isinstance(source, str | os.PathLike):
-        parts = from_path(source, column, encoding)
+        parts = from_path(source, column, encoding, keeps_blanks=keeps_blanks)
         found = parts.get("test") or parts.get("val") or parts["train"]
         if len(parts) > 1:
             log.info(f"Scoring {found.name}")
@@ -148,14 +166,20 @@ def text_files(path: StrPath) -> list[Path]:
     return files
 
 
-def _from_files(files: list[Path], column: str, encoding: str) -> Source:
+def _from_files(files: list[Path], column: str, encoding: str, keeps_blanks: bool = False) -> Source:
+    read = partial(readers.read_documents, column=column, encoding=encoding, keeps_blanks=keeps_blanks)
     return Source(
         name=str(files[0]) + (f" and {len(files) - 1:,} more" if len(files) > 1 else ""),
-        documents=lambda: (document for file in files for document in readers.read_documents(file, column, encoding)),
+        documents=lambda: (document for file in files for document in read(file)),
         digest=lambda: _digest_files(files),
         records=lambda: (row for file in files for row in readers.read_rows_of(file, column, encoding)),
         files=files,
+        members=[_from_files([file], column, encoding) for file in files if len(files) > 1 and not _is_notes(file)],
     )
+
+
+def _is_notes(file: Path) -> bool:
+    return readers.format_of(file) == ".txt" and file.name.lower().startswith(_NOTES)
 
 
 def _from_dataset(parts: datasets.Parts, column: str, digest: Callable[[Any], str]) -> dict[str, Source]:

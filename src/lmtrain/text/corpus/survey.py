@@ -28,11 +28,14 @@ class TextSurvey:
 
     def rows(self) -> Iterator[dict[str, Any]]:
         for source in self.splits.values():
-            if source.holds_chats(self.column):
+            if self._is_all_chats(source):
                 chats = (read_conversation(record, where) for where, record in source.records())
                 yield from ({"text": as_plain_text(chat), "messages": chat.messages} for chat in chats if chat.messages)
             else:
                 yield from ({"text": text} for text in map("".join, source.documents()) if text)
+
+    def _is_all_chats(self, source: Source) -> bool:
+        return source.holds_chats(self.column) and not all(source.chats_and_text())
 
     def _describe(self, split: str, source: Source) -> str:
         documents, empty, characters, examples = 0, 0, 0, list[str]()
@@ -47,7 +50,7 @@ class TextSurvey:
         if not documents:
             raise UserError(f"There is no text in {source.name}. Name a file that holds some.")
         title = source.name if len(self.splits) == 1 else f"{source.name} ({split})"
-        kind = "Conversations" if source.holds_chats(self.column) else "Documents"
+        kind = "Conversations" if self._is_all_chats(source) else "Documents"
         counts = f"{kind}: {documents:,}. Characters: {characters:,}. Dropped as empty: {empty:,}."
         return "\n".join([excerpt(title, 1000), *examples, counts, *self._unused(source)])
 

@@ -17,7 +17,7 @@ from lmtrain.text.corpus.fields import REMEDY, is_header, missing_column_error
 Rows = Iterator[tuple[str, Row]]  # each after the words that locate it
 
 
-def delimited_records(path: Path, column: str, encoding: str) -> Records:
+def delimited_records(path: Path, column: str, encoding: str, keeps_blanks: bool = False) -> Records:
     def lines() -> Iterator[str]:
         return (f"{line}\n" for line in split_at("\n", read_chunks(path, encoding), path))
 
@@ -41,13 +41,20 @@ def delimited_records(path: Path, column: str, encoding: str) -> Records:
                 raise delimited.unreadable_row(path, line, delimiter, cause)
             yield f"Line {line:,} of {path}", row
 
-    return table_records(located(), path, column, delimited.quoting_advice(delimiter))
+    return table_records(located(), path, column, delimited.quoting_advice(delimiter), keeps_blanks)
 
 
-def table_records(rows: Rows, path: Path, column: str, advice: str = "Give each row the same cells.") -> Records:
-    """Yield each row as a record. The column of text has the name `column`, also where the file gives it none."""
-    rows = (row for row in rows if any(map(str.strip, row[1])) and not delimited.is_delimiter_hint(row[1]))
-    start = list(itertools.islice(rows, LOOK_AHEAD + TITLE_ROWS))
+def table_records(
+    rows: Rows, path: Path, column: str, advice: str = "Give each row the same cells.", keeps_blanks: bool = False
+) -> Records:
+    """Yield each row as a record. The column of text has the name `column`, also where the file gives it none.
+
+    An empty line is a blank row only in a table of one column.
+    """
+    rows, ahead = itertools.tee(row for row in rows if not delimited.is_delimiter_hint(row[1]))
+    filled = ((number, row) for number, (_, row) in enumerate(ahead) if any(map(str.strip, row)))
+    start = list(itertools.islice(filled, LOOK_AHEAD + TITLE_ROWS))
+    del ahead, filled  # or the tee would keep every row
     if not (cells := [row for _, row in start]):
         return
     if (top := _header_row(cells, column)) is not None:
@@ -55,7 +62,11 @@ def table_records(rows: Rows, path: Path, column: str, advice: str = "Give each 
     else:
         names, first = _name_columns(cells, path, column)
     places = {name: names.index(name) for name in names}
-    for where, row in itertools.chain(start[first:], rows):
+    for where, row in itertools.islice(rows, start[first - 1][0] + 1 if first else 0, None):
+        if not any(map(str.strip, row)):
+            if keeps_blanks and (len(row) > 1 or len(names) == 1):
+                yield where, dict.fromkeys(names, "")
+            continue
         if len(row) < len(names) or any(row[len(names) :]):
             raise UserError(f"{where} has {len(row)} fields, not {len(names)}. {advice}")
         yield where, {name: row[place] for name, place in places.items()}

@@ -1,6 +1,8 @@
 """The GGUF file that llama.cpp and Ollama run, for a Llama, a Qwen2 or a Qwen3."""
 
 import json
+import logging
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,10 +14,13 @@ from lmtrain.core.byte_level import MARKED_WORDS
 from lmtrain.errors import UserError
 from lmtrain.files.output import open_output
 from lmtrain.nn.attention import rotary_frequencies
+from lmtrain.text.chat.conversations import Conversation
 from lmtrain.text.formats.transformers_folder import model_type_of, their_weights
 from lmtrain.text.model_tokenizer import ModelTokenizer
 from lmtrain.text.networks.transformer import TextNetwork, Transformer
 from lmtrain.text.tokenizer import TextTokenizer
+
+log = logging.getLogger(__name__)
 
 Dtype = Literal["f32", "f16", "q8_0"]
 
@@ -34,14 +39,24 @@ _CONVERTER = (
 
 
 def write(
-    path: Path, network: TextNetwork, tokenizer: TextTokenizer, context: int, start: list[int], dtype: Dtype
+    path: Path,
+    network: TextNetwork,
+    tokenizer: TextTokenizer,
+    context: int,
+    start: list[int],
+    favours_chat: bool,
+    dtype: Dtype,
 ) -> None:
-    """Write the model. `start` holds the tokens that go before each prompt."""
+    """Write the model. `start` holds the tokens that go before each plain prompt.
+
+    llama.cpp starts chats and plain prompts alike. Where ours differ, `favours_chat` says which it is to get right.
+    """
     if type(network) is not Transformer:
         raise UserError(f"GGUF is written for the Transformer alone: a Llama, a Qwen2 or a Qwen3. {_CONVERTER}")
     with open_output(path) as file:
         writer = gguf.GGUFWriter(file.name, model_type_of(network.config))
-        _add_tokenizer(writer, tokenizer, start)
+        _add_tokenizer(writer, tokenizer)
+        _add_start(writer, tokenizer, start, favours_chat)
         _add_sizes(writer, network, context)
         writer.add_name(path.stem)
         writer.add_file_type(gguf.LlamaFileType[f"{'ALL' if dtype == 'f32' else 'MOSTLY'}_{dtype.upper()}"])
@@ -92,7 +107,7 @@ def _tensors(network: Transformer) -> dict[str, np.ndarray]:
     return tensors
 
 
-def _add_tokenizer(writer: gguf.GGUFWriter, tokenizer: TextTokenizer, start: list[int]) -> None:
+def _add_tokenizer(writer: gguf.GGUFWriter, tokenizer: TextTokenizer) -> None:
     definition = json.loads(Tokenizer.from_str(tokenizer.definition).to_str())  # in today's form, whatever wrote it
     writer.add_tokenizer_model("gpt2")  # its name for any byte-level BPE
     writer.add_tokenizer_pre(_word_rule(definition))
@@ -109,10 +124,34 @@ def _add_tokenizer(writer: gguf.GGUFWriter, tokenizer: TextTokenizer, start: lis
         (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id), tokenizer.ends, strict=False
     ):
         add(end)
-    writer.add_bos_token_id(start[0] if start else tokenizer.end)
+
+
+def _add_start(writer: gguf.GGUFWriter, tokenizer: TextTokenizer, start: list[int], favours_chat: bool) -> None:
+    """Add the start token and the template, to which llama.cpp gives the file's own `bos_token` and `eos_token`."""
+    bos = start[0] if start else tokenizer.end
+    if isinstance(tokenizer, ModelTokenizer) and (template := tokenizer.template_source):
+        if start and _chat_start(tokenizer) not in (None, bos):
+            start, differs = ([], "plain prompt") if favours_chat else (start, "chat")
+            log.warning(
+                f"This model starts chats and plain prompts with different tokens, and llama.cpp cannot. There, a "
+                f"{differs} gets {'no' if favours_chat else 'an extra'} start token, so its text may differ."
+            )
+        named = {role: tokenizer.first_of(tokenizer.names.get(role, "")) for role in ("bos_token", "eos_token")}
+        if not start and named["bos_token"] is not None:
+            bos = named["bos_token"]
+        for role, stored in (("bos_token", bos), ("eos_token", tokenizer.end)):
+            if role in template and named[role] != stored:
+                name = json.dumps(tokenizer.names.get(role, ""), ensure_ascii=False)
+                template = f"{{% set {role} = {name} %}}\n{template}"
+        writer.add_chat_template(template)
+    writer.add_bos_token_id(bos)
     writer.add_add_bos_token(bool(start))
-    if isinstance(tokenizer, ModelTokenizer) and tokenizer.template_source:
-        writer.add_chat_template(tokenizer.template_source)
+
+
+def _chat_start(tokenizer: ModelTokenizer) -> int | None:
+    with suppress(UserError):  # llama.cpp may still run a template that we cannot
+        return tokenizer.encode_prompt(Conversation([{"role": "user", "content": "a"}]), "a question")[0]
+    return None
 
 
 def _word_rule(definition: dict[str, Any]) -> str:
