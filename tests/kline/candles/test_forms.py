@@ -174,3 +174,41 @@ def test_json_of_lists_in_any_order_and_by_symbol():
     check(read_candles("."), times, values)
     Path("two.json").write_text(json.dumps({"data": dict.fromkeys("AB", rows.to_dict("records"))}))
     assert read_candles("two.json")["symbol"].value_counts().to_dict() == {"A": 60, "B": 60}
+
+
+@pytest.mark.parametrize("spell", [epochs, lambda column: column.astype(str)])
+@pytest.mark.parametrize(
+    ("opening", "closing"),
+    [
+        ("interval_begin", "timestamp"),
+        ("open_datetime", "timestamp"),
+        ("window_start", "close_time"),
+        ("window_start", "window_end"),
+        ("Opened", "Close Time"),
+        ("bucket", "bucket_end"),
+        ("开始时间", "时间"),
+    ],
+)
+def test_either_name_shows_which_time_is_the_opening(opening, closing, spell):
+    _, times, values = made(0, "h")
+    for delay in ("1h", "3599s"):
+        check(
+            read(table(values, **{closing: spell(times + pd.Timedelta(delay)), opening: spell(times)})), times, values
+        )
+
+
+@pytest.mark.parametrize("spell", [epochs, lambda column: column.astype(str)])
+def test_without_a_header_the_values_must_show_the_opening(spell):
+    _, times, values = made(0, "h")
+    ends = times + pd.Timedelta("1h")
+    check(read(table(values, False, a=spell(ends - pd.Timedelta("1s")), b=spell(times))), times, values)
+    check(read(table(values, False, a=spell(times), b=spell(ends))), times, values)
+    with pytest.raises(UserError, match=r"either could be the time.*time="):
+        read(table(values, False, a=spell(ends), b=spell(times)))
+
+
+def test_other_earlier_times_are_no_opening():
+    _, times, values = made(0, "D")
+    for name, days in (("lookback_start", 20), ("prev_open_time", 1), ("Vortag", 1)):
+        check(read(table(values, Datum=times, **{name: times - pd.Timedelta(days=days)})), times, values)
+    check(read(table(values, date=times, open_interest=range(10**9, 10**9 + 300, 5))), times, values)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from lmtrain.errors import UserError
 from lmtrain.kline.candles.header import Header, find_header
 from lmtrain.kline.candles.hints import SKIP, Hints, setting
-from lmtrain.kline.candles.names import CHANNELS, PRICES, is_adjusted_close, is_start, name_of, role_of
+from lmtrain.kline.candles.names import CHANNELS, PRICES, is_adjusted_close, is_end, is_start, name_of, role_of
 from lmtrain.kline.candles.numbers import looks_like_number
 from lmtrain.kline.candles.sheets import Sheet
 from lmtrain.kline.candles.symbols import is_exchange, is_part_of_symbol, is_setting
@@ -21,7 +21,7 @@ class Layout:
     header: Header
     times: list[int]  # each may give the date, or the whole time
     clock: int | None
-    starts: list[int] = field(default_factory=list)  # further times, whose names say that the candle opens then
+    starts: list[int] = field(default_factory=list)  # further times, at which the candle may open
     symbols: list[int] = field(default_factory=list)  # joined, if there are several
     is_symbol_named: bool = False  # by the user
     series: dict[str | None, RoleColumns] = field(default_factory=dict)  # by the symbol that the header gives, if any
@@ -61,8 +61,7 @@ class _Columns:
     def layout(self, second_symbol: str | None) -> Layout:
         layout = Layout(self.header, *self._times(), is_symbol_named="symbol" in self.taken)
         if "timestamps" not in self.taken:
-            named = [col for col in self.free if is_start(self.labels[col])]
-            layout.starts = [col for col in named if self.header.mostly(col, looks_like_time)]
+            layout.starts = [col for col in self.free if self._may_be_start(col, layout.times[0])]
         free = [col for col in self.free if col not in layout.texts]
         names_prices = bool(self.taken.keys() & {*PRICES})
         if self.header.by_symbol and not names_prices:
@@ -130,6 +129,17 @@ class _Columns:
             raise self._missing_columns_error(["time"])
         clocks += [col for col in others if self._is_clock(col, times[0])]
         return times, next((col for col in clocks if col not in times), None)
+
+    def _may_be_start(self, col: int, time: int) -> bool:
+        """Whether the column holds times and is named for the opening. Any name will do if `time` may be the close."""
+        label, mostly = self.labels[time], self.header.mostly
+        if is_start(self.labels[col]):
+            return mostly(col, looks_like_time)
+        if is_start(label) or (role_of(label) == "timestamps" and not is_end(label)):
+            return False
+        own, other = (next(iter(self.header.cells(one)), "") for one in (col, time))
+        is_earlier_epoch = own.isdecimal() and len(own) == len(other) > 9 and own[:3] == other[:3] and own < other
+        return mostly(col, looks_like_written_time) or (is_earlier_epoch and counts_time(self.header.cells(col)))
 
     def _is_clock(self, col: int, date: int) -> bool:
         label, mostly = self.labels[col], self.header.mostly

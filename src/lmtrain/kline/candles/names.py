@@ -49,6 +49,7 @@ _DERIVED = re.compile(
     r"\d+|prev|previous|pre|next|last|lag|avg|average|mean|[se]?ma|change|chg|pct|percent|ratio|rate|diff|delta|return|"
     r"week|year|interest|int|buy|sell|taker|up|down|expiry|expiration|dividend|updated?|created|zone"
 )
+_WHEN = "(time|timestamp|date|ts|dt|at|period|interval|window|bucket|bar|candle|kline|时间|日期)"
 
 
 class Name(NamedTuple):
@@ -88,20 +89,19 @@ def is_adjusted_close(label: str) -> bool:
 
 
 def is_start(label: str) -> bool:
-    """Whether the label says that a candle opens at this time, as `timeOpen` and `period_start` do."""
-    words = {*words_of(label)} - _FILLERS
-    rest = words - {"open", "opening", "start", "begin", "from"}
-    return rest < words != {"open"} and rest <= {
-        "time",
-        "timestamp",
-        "date",
-        "ts",
-        "period",
-        "bar",
-        "candle",
-        "kline",
-        "at",
-    }
+    """Whether a column of times with this label says when a candle opens, as `timeOpen` and `window_start` do."""
+    return _names_an_edge(label, "open|opened|opening|start|started|starts|begin|beginning|begins|from|bob|开盘|开始")
+
+
+def is_end(label: str) -> bool:
+    return _names_an_edge(label, "close|closed|closing|end|ended|ending|ends|to|until|eob|收盘|结束")
+
+
+def _names_an_edge(label: str, edges: str) -> bool:
+    words = words_of(label)
+    is_price = role_of(label) in CHANNELS and not any(re.fullmatch(_WHEN, word) for word in words)
+    is_of_another = bool({"prev", "previous", "last", "next"} & {*words})
+    return not (is_price or is_of_another) and any(re.fullmatch(f"{_WHEN}*({edges}){_WHEN}*", word) for word in words)
 
 
 def role_of(label: str) -> str | None:

@@ -6,6 +6,7 @@ from lmtrain.errors import UserError
 from lmtrain.kline.candles.findings import Findings
 from lmtrain.kline.candles.hints import Hints, setting
 from lmtrain.kline.candles.layout import Layout
+from lmtrain.kline.candles.names import is_end, is_start
 from lmtrain.kline.candles.table import Table
 from lmtrain.kline.candles.times import AmbiguousDates, read_times
 
@@ -49,19 +50,36 @@ def read_time_columns(
 def _opening_columns(times: dict[int, pd.Series], layout: Layout) -> list[int]:
     """Leave out each column that trails another one, as the time of the close or of the first trade does."""
 
+    labels = layout.header.labels
+
+    def delay_of(col: int, leader: int) -> pd.Series:
+        return times[col].dt.tz_localize(None) - times[leader].dt.tz_localize(None)
+
     def trails(col: int, leader: int) -> bool:
-        delay = times[col].dt.tz_localize(None) - times[leader].dt.tz_localize(None)
+        delay, is_one_zone = delay_of(col, leader), (times[col].dt.tz is None) == (times[leader].dt.tz is None)
         if col == leader or times[leader].nunique() < 0.9 * times[col].nunique():  # a date, beside the time of day
+            return False
+        is_later = (delay >= pd.Timedelta(0)).all() and (delay > pd.Timedelta(0)).any()
+        is_named = is_start(labels[leader])
+        offset = pd.Timedelta(hours=0 if is_one_zone else 14)
+        is_far = delay.abs().median() > _steps(times[col]).max() + offset  # further than a candle lasts
+        if leader not in layout.times and (is_far or not (is_named or is_later)):
             return False
         if _share_on_the_clock(times[leader]) > _share_on_the_clock(times[col]) + 0.5:  # 00:00 beside 23:59:59
             return bool((delay.abs() < pd.Timedelta(days=32)).all())
-        is_one_zone = (times[col].dt.tz is None) == (times[leader].dt.tz is None)
-        is_later = (delay >= pd.Timedelta(0)).all() and (delay > pd.Timedelta(0)).any()
-        return bool(leader in layout.starts and is_later and (is_one_zone or (delay.dt.seconds % 900 > 0).any()))
+        is_evident = is_named or is_end(labels[col])
+        return bool(is_evident and is_later and (is_one_zone or (delay.dt.seconds % 900 > 0).any()))
 
     leaders = {col: [leader for leader in times if trails(col, leader)] for col in times}
     wanted = {*layout.times, *(leader for col in layout.times for leader in leaders.get(col, []))}
+    if not any(labels):  # a time one period earlier may be the opening, or the same time in another zone
+        first = layout.times[0]
+        wanted |= {col for col in times if delay_of(first, col).median() == _steps(times[first]).median()}
     return [col for col in times if col in wanted and not leaders[col]]
+
+
+def _steps(times: pd.Series) -> pd.Series:
+    return times.drop_duplicates().sort_values().diff()
 
 
 def _share_on_the_clock(times: pd.Series) -> float:
