@@ -7,12 +7,13 @@ import polars as pl
 import pyarrow as pa
 import pytest
 from dialects import read, rounded_candles
-from markets import train_forecaster, train_predictor
+from markets import panel, train_forecaster, train_predictor
 from pandas.testing import assert_frame_equal
 from samples import random_candles, save
 
 import lmtrain
 from lmtrain import UserError
+from lmtrain.files.tables import write_table
 from lmtrain.kline import read_candles
 from lmtrain.kline.candles import PRICES
 
@@ -93,3 +94,18 @@ def test_closes_alone_are_flat_candles(header, date):
         [10.5] * 4,
         [11] * 4,
     ]
+
+
+def test_no_table_of_a_verb_is_read_back_from_the_datas_folder():
+    Path("data").mkdir()
+    model = lmtrain.load(train_forecaster(save(panel(), "data/a.csv"), "run"))
+    expected = read_candles("data")
+    forecast = model.predict("data", 2, weights={expected["symbol"][0]: 1.0})
+    model.evaluate(output="data/origins.csv")
+    features, positions = model.features("data").head(), model.backtest(top=1).positions
+    for number, table in enumerate((features, positions, forecast.table, forecast.paths, forecast.portfolio)):
+        for suffix in ("csv", "tsv.gz", "parquet", "feather", "json", "jsonl", "xlsx"):
+            write_table(table.head(), Path(f"data/{number}.{suffix}"))
+    assert_frame_equal(read_candles("data"), expected)
+    save(expected.merge(features).assign(symbol="JOINED"), "data/joined.csv")
+    assert len(read_candles("data")) == len(expected) + 5

@@ -157,7 +157,7 @@ def _read_parts(
     for found in open_sheets(source, hints):
         sheet = found.sheet
         if found.is_own_output and found.has_siblings:
-            findings.add("Skipped {} table(s) of forecasts or tokens that lmtrain wrote", sheet.name)
+            findings.add("Skipped {} table(s) of forecasts, features or tokens that lmtrain wrote", sheet.name)
             refusals.append(UserError(f"{sheet.name} holds what lmtrain wrote, and no file beside it holds candles."))
             continue
         if found.is_own_output:

@@ -35,7 +35,7 @@ Source = StrPath | pd.DataFrame | ArrowTable | Sequence[Any] | Mapping[str, Any]
 _CCXT_COLUMNS = ["timestamp", "open", "high", "low", "close", "volume"]
 
 SUFFIXES = (".csv", ".tsv", ".txt", *COLUMNAR_SUFFIXES, *WORKBOOK_SUFFIXES, *JSON_SUFFIXES)
-# The columns that mark what our own verbs write: forecasts, their paths, positions and tokens.
+# The columns that mark what our own verbs write: forecasts, their paths, risks, positions and tokens.
 _OWN_OUTPUTS = (
     {"close_q05"},
     {"symbol", "path", "amount"},
@@ -43,6 +43,7 @@ _OWN_OUTPUTS = (
     {"origin", "forecast"},
     {"s1", "s2", "tokenizer"},
 )
+_OWN_FEATURES = {"symbol", "timestamps", "hidden_0"}  # joined to their prices, they are candles
 
 
 class FoundSheet(NamedTuple):
@@ -55,7 +56,9 @@ class FoundSheet(NamedTuple):
 
     @property
     def is_own_output(self) -> bool:
-        return any({"timestamps", *marks} <= {*row} for row in self.sheet.head[:1] for marks in _OWN_OUTPUTS)
+        names = {name for row in self.sheet.head[:1] for name in row}
+        is_features = names >= _OWN_FEATURES and "close" not in map(role_of, names)
+        return is_features or any({"timestamps", *marks} <= names for marks in _OWN_OUTPUTS)
 
 
 def open_sheets(source: Source, hints: Hints) -> Iterator[FoundSheet]:
