@@ -45,3 +45,12 @@ def test_a_folder_that_is_cut_short_never_opens_as_a_mix(monkeypatch, renames):
 def test_a_formula_stays_text_in_any_column_of_strings(dtype):
     write_table(pd.DataFrame({"label": pd.Series(["=1+1", None, "a"], dtype=dtype), "n": -1}), Path("a.csv"))
     assert Path("a.csv").read_text().splitlines() == ["label,n", "'=1+1,-1", ",-1", "a,-1"]
+
+
+def test_apostrophes_that_stay_are_counted(caplog):
+    write_table(pd.DataFrame({"symbol": ["@ES"], "text": ["plain"]}), Path("a.csv"))
+    assert not caplog.text
+    write_table(pd.DataFrame({"source": ["- Hallo!", "@anna danke"], "target": ["- Hi!", "thanks"]}), Path("a.tsv"))
+    assert Path("a.tsv").read_text() == "source\ttarget\n'- Hallo!\t'- Hi!\n'@anna danke\tthanks\n"
+    (warning,) = caplog.messages
+    assert "before 3 text(s)" in warning and ".jsonl or .parquet" in warning

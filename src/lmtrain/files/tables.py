@@ -2,6 +2,7 @@
 
 import io
 import json
+import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
@@ -15,6 +16,8 @@ from lmtrain.files.writing import FORMULA_START
 
 if TYPE_CHECKING:
     from pandas import DataFrame
+
+log = logging.getLogger(__name__)
 
 _EXCEL_ROWS, _EXCEL_CHARACTERS = 2**20 - 1, 2**15 - 1
 _ROWS_AT_ONCE = 10_000
@@ -58,9 +61,13 @@ def _write_delimited(table: "DataFrame", file: IO[bytes], delimiter: str) -> Non
     texts = {
         name: cells for name, cells in table.items() if infer_dtype(cells) == "string" or name in ("symbol", "text")
     }
-    safe = {
-        str(name): cells.mask(cells.str.match(FORMULA_START, na=False), "'" + cells) for name, cells in texts.items()
-    }
+    formulas = {name: cells.str.match(FORMULA_START, na=False) for name, cells in texts.items()}
+    safe = {str(name): cells.mask(formulas[name], "'" + cells) for name, cells in texts.items()}
+    if changed := sum(int(found.sum()) for name, found in formulas.items() if name != "symbol"):  # reading restores it
+        log.warning(
+            f"Put an apostrophe before {changed:,} text(s) that a spreadsheet would run as a formula. "
+            "It stays when the file is read. To keep the texts as they are, write .jsonl or .parquet."
+        )
     table.assign(**safe).to_csv(file, sep=delimiter, index=False, mode="wb")
 
 
