@@ -19,7 +19,7 @@ from texts import sentences
 from lmtrain import UserError
 from lmtrain.files.text import split_at
 from lmtrain.kline import read_candles
-from lmtrain.text.corpus.sources import from_path
+from lmtrain.text.corpus.sources import from_path, text_files
 
 
 def saved(write):
@@ -151,3 +151,15 @@ def test_splitting_chunks_is_splitting_the_whole(seed):
     for separator in ("\n", "\n\n"):
         parts = "".join(chunks).split(separator)
         assert [*split_at(separator, chunks)] == parts[: None if parts[-1] else -1]
+
+
+@pytest.mark.parametrize("note", ["README.md", "readme_zh.txt", "LICENSE.txt"])
+def test_a_note_does_not_hide_the_zip_beside_it(note):
+    Path("a").mkdir()
+    Path("a", note).write_text("About")
+    for member, expected in (("logo.png", f"a/{note}"), ("book.txt", "a/corpus.zip/book.txt")):
+        with zipfile.ZipFile("a/corpus.zip", "w") as archive:
+            archive.writestr(member, member)
+        assert text_files("a") == [Path(expected)]
+    Path("a/book.txt").write_text("Unpacked")
+    assert {*text_files("a")} == {Path("a", note), Path("a/book.txt")}

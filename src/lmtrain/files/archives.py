@@ -1,6 +1,7 @@
 """Opening files wherever they lie: on disk, compressed, or in a zip, whose members have paths such as `a.zip/b.txt`."""
 
 import os
+import re
 import zipfile
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,6 +14,7 @@ from lmtrain.files.compression import check_gain, check_size, decompressed, is_c
 from lmtrain.files.paths import COMPRESSIONS, StrPath, files_below, find_files, suffix_of, unpacked_name
 
 ARCHIVE_SUFFIXES = (*COMPRESSIONS, ".zip")
+_NOTE = re.compile(r"(?i)readme([._-].*)?|(licen[cs]e|copying)([.-].*)?")
 _ZIP, _OLD_EXCEL = b"PK\3\4", b"\xd0\xcf\x11\xe0"
 _COLUMNAR = (b"PAR1", b"ARROW1", b"FEA1", b"\xff\xff\xff\xff")  # Parquet, Feather, its first version, Arrow's stream
 
@@ -62,16 +64,18 @@ def choose_files(
 
     People keep a download beside what they unpacked or converted from it, and reading both would repeat every row.
     So a compressed copy of another file is left out, and zips and the suffixes of `last_resort` count only in a folder
-    that has nothing else.
+    that has nothing else but a readme or a licence.
     """
     found = _members(folder) if is_zip(folder) else files_below(folder)
     if is_zip(folder) and len(found) == 1:
         return found, []
     every = {*found}
     distinct = [file for file in found if not is_compressed_copy(file, every)]
-    if not (chosen := choose([file for file in distinct if suffix_of(file) not in (".zip", *last_resort)])):
+    chosen = choose([file for file in distinct if suffix_of(file) not in (".zip", *last_resort)])
+    if (notes := {file for file in chosen if _NOTE.fullmatch(file.name)}) == {*chosen}:
         distinct = [member for file in distinct for member in (_members(file) if is_zip(file) else [file])]
-        found, chosen = distinct, choose(distinct)
+        if (others := choose([file for file in distinct if file not in notes])) or not chosen:
+            found, chosen = distinct, others
     return chosen, sorted({*found} - {*chosen})
 
 
