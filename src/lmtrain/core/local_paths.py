@@ -4,6 +4,7 @@ The export gets bare file names. The whole paths go into the user's cache, so th
 finds the training data.
 """
 
+import os
 from contextlib import suppress
 from pathlib import Path, PurePath
 from typing import Any
@@ -13,12 +14,15 @@ from lmtrain.files.digests import digest
 from lmtrain.files.paths import cache_folder
 from lmtrain.files.writing import read_json, write_json
 
-_PATH_SETTINGS = ("path", "_dir", "tokenizer")  # the ends of their names
+_PATH_SETTINGS = ("path", "_dir", "tokenizer")  # the ends of the names that hold a path, even if its file is gone
+# These parts of the data's record are taken from its content, where `/usr/bin` is a word and must stay one.
+_FITTED = {"labels", "majority", "sentences", "copying"}
 
 
 def hidden(record: dict[str, Any]) -> dict[str, Any]:
     """Return the record with each absolute path cut to its last part."""
     public = _without_folders(record)
+    public["data"] |= {name: part for name, part in record["data"].items() if name in _FITTED}
     changed = {name: part for name, part in record.items() if part != public[name] and name != "outcome"}
     with suppress(UserError):  # a cache that cannot be written only means that `evaluate` has to be given a file
         if changed:
@@ -35,10 +39,11 @@ def restored(record: dict[str, Any]) -> dict[str, Any]:
 def _without_folders(value: Any, name: str = "") -> Any:
     if isinstance(value, dict):
         return {key: _without_folders(part, str(key)) for key, part in value.items()}
-    if isinstance(value, list):
-        return [_without_folders(part, name) for part in value]
-    is_path = isinstance(value, str) and name.endswith(_PATH_SETTINGS) and PurePath(value).is_absolute()
-    return PurePath(value).name if is_path else value
+    if type(value) in (list, tuple):
+        return type(value)(_without_folders(part, name) for part in value)
+    is_absolute = isinstance(value, str) and PurePath(value).is_absolute()
+    is_path = is_absolute and (name.endswith(_PATH_SETTINGS) or os.path.exists(value))  # noqa: PTH110 (it never raises)
+    return PurePath(value).name or value if is_path else value
 
 
 def _entry(public: dict[str, Any]) -> Path:
