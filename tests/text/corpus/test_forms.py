@@ -106,3 +106,20 @@ def test_a_damaged_cache_is_made_again(name, caplog):
     corpus.prepare()
     assert file.read_bytes() == whole
     assert "do not match their checksums" in caplog.text
+
+
+@pytest.mark.parametrize("index", [False, True])
+@pytest.mark.parametrize("names", [[0, 1], [1, 2], ["old", 2024]])
+def test_a_column_that_is_named_by_a_number_is_not_taken_by_position(names, index):
+    texts = sentences(16)
+    pd.DataFrame(dict(zip(names, (texts[:8], texts[8:]), strict=True))).to_csv("a.csv", index=index)
+    assert read("a.csv", str(names[1])) == texts[8:]
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+def test_a_named_column_of_chat_records_is_read_or_refused(suffix):
+    texts = sentences(8)
+    getattr(pd.DataFrame({"prompt": texts[:4], "response": texts[4:]}), f"to_{suffix}")(f"a.{suffix}", index=False)
+    assert read(f"a.{suffix}", "2") == read(f"a.{suffix}", "response") == texts[4:]
+    with pytest.raises(UserError, match="has no column 'respons'"):
+        read(f"a.{suffix}", "respons")

@@ -21,7 +21,10 @@ def texts_of(records: Records, column: str) -> Iterator[str]:
         elif alike := alike_columns(record, column):
             path = path or column
             yield _text(record[column if column in alike else alike[0]], where)
-        elif is_chat(record):
+        elif column.isdecimal() and (path or 1 <= int(column) <= len(record)):
+            path = path or [*record][int(column) - 1]
+            yield _text(record[find_column(record, path, where)], where)
+        elif column.casefold() == "text" and is_chat(record):
             yield as_plain_text(read_conversation(record, where))
         else:
             fields = _nested_fields(record)

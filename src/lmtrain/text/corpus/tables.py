@@ -88,6 +88,8 @@ def _find_header_line(lines: list[str], candidates: str, column: str) -> tuple[s
 
 def _header_row(rows: list[Row], column: str) -> int | None:
     """Find the header. A title has fewer cells, so that a row whose type is `text` is not taken for one."""
+    if rows and _is_named_by_number(rows[0], column):
+        return 0
     widest_title = 0
     for number, row in enumerate(rows[: TITLE_ROWS + 1]):
         filled = sum(bool(cell.strip(" ,;\t")) for cell in row)
@@ -96,6 +98,13 @@ def _header_row(rows: list[Row], column: str) -> int | None:
         is_sentence = all(cell.startswith(" ") for cell in row[1:]) and _is_prose("".join(row))  # split at its commas
         widest_title = max(widest_title, 1 if is_sentence else filled)
     return None
+
+
+def _is_named_by_number(row: Row, column: str) -> bool:
+    """Whether the column's number is its name: among pandas' `0` and `1`, or as `2024` is, which is no position."""
+    if not column.isdecimal() or column not in row:
+        return False
+    return not 1 <= int(column) <= len(row) or all(cell.isdecimal() for cell in row[row[0] == "" :])
 
 
 def _name_columns(rows: list[Row], path: Path, column: str) -> tuple[Row, int]:
