@@ -22,10 +22,11 @@ def on_the_clock(times: "pd.Series | pd.DatetimeIndex") -> np.ndarray:
 
 
 def to_dates(times: pd.Series, period: int | None) -> pd.Series:
-    """Return the times at which symbols meet. Candles a day or more apart meet by date, whenever their markets open."""
-    if (period or 0) < DAY:
+    """Return the times at which symbols meet. Daily, weekly and monthly candles do so whenever their markets open."""
+    if not period or period < DAY:
         return times
-    midnights = times.dt.tz_localize(None).dt.normalize()
+    span = "M" if period >= 27 * DAY else "W-SAT" if period >= 7 * DAY else "D"
+    midnights = times.dt.tz_localize(None).dt.to_period(span).dt.start_time
     return midnights.dt.tz_localize(times.dt.tz, np.ones(len(times), bool), "shift_forward")
 
 

@@ -203,12 +203,13 @@ def test_without_a_header_the_values_must_show_the_opening(spell):
     ends = times + pd.Timedelta("1h")
     check(read(table(values, False, a=spell(ends - pd.Timedelta("1s")), b=spell(times))), times, values)
     check(read(table(values, False, a=spell(times), b=spell(ends))), times, values)
-    with pytest.raises(UserError, match=r"either could be the time.*time="):
-        read(table(values, False, a=spell(ends), b=spell(times)))
+    check(read(table(values, False, a=spell(ends), b=spell(times))), ends, values)  # as local time beside UTC
 
 
 def test_other_earlier_times_are_no_opening():
     _, times, values = made(0, "D")
     for name, days in (("lookback_start", 20), ("prev_open_time", 1), ("Vortag", 1)):
         check(read(table(values, Datum=times, **{name: times - pd.Timedelta(days=days)})), times, values)
+    for name in ("prev_date", "high_date", "ex_dividend_date", "ingest_started_at", "last_trade_time"):
+        check(read(table(values, period_end=times, **{name: times - pd.Timedelta("100s")})), times, values)
     check(read(table(values, date=times, open_interest=range(10**9, 10**9 + 300, 5))), times, values)

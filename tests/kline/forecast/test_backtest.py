@@ -127,3 +127,15 @@ def test_a_refit_waits_until_there_is_a_window_to_learn_from(predictor_run):
 def test_a_way_of_reading_without_a_file_is_not_ignored_in_silence(forecaster_run, caplog):
     lmtrain.load(forecaster_run).backtest(horizon=100, adjust=True)
     assert "read as in training, whatever adjust may say" in caplog.text
+
+
+@pytest.mark.parametrize(("period", "offset"), [("1D", "2h"), ("7D", "14h"), ("7D", "1D")])
+def test_no_trade_comes_before_the_close_of_a_candle_that_chose_it(period, offset):
+    period, times = pd.Timedelta(period), pd.date_range("2024-01-07", periods=12, freq=period)
+    parts = [random_candles(12, "A").assign(timestamps=times), random_candles(12, "B")]
+    candles = pd.concat([parts[0], parts[1].assign(timestamps=times + pd.Timedelta(offset))], ignore_index=True)
+    signals = candles.groupby("symbol").head(10).assign(origin=lambda rows: rows["timestamps"], forecast=0.0)
+    positions = run_backtest(candles, signals[["symbol", "origin", "forecast"]], Strategy(top=2), 1).positions
+    origins = positions.groupby("timestamps")["origin"]
+    assert origins.size().tolist() == [2] * 10
+    assert (origins.max().index - origins.max() == period).all()

@@ -6,7 +6,16 @@ from dataclasses import dataclass, field
 from lmtrain.errors import UserError
 from lmtrain.kline.candles.header import Header, find_header
 from lmtrain.kline.candles.hints import SKIP, Hints, setting
-from lmtrain.kline.candles.names import CHANNELS, PRICES, is_adjusted_close, is_end, is_start, name_of, role_of
+from lmtrain.kline.candles.names import (
+    CHANNELS,
+    PRICES,
+    is_adjusted_close,
+    is_bare_time,
+    is_end,
+    is_start,
+    name_of,
+    role_of,
+)
 from lmtrain.kline.candles.numbers import looks_like_number
 from lmtrain.kline.candles.sheets import Sheet
 from lmtrain.kline.candles.symbols import is_exchange, is_part_of_symbol, is_setting
@@ -131,12 +140,11 @@ class _Columns:
         return times, next((col for col in clocks if col not in times), None)
 
     def _may_be_start(self, col: int, time: int) -> bool:
-        """Whether the column holds times and is named for the opening. Any name will do if `time` may be the close."""
-        label, mostly = self.labels[time], self.header.mostly
-        if is_start(self.labels[col]):
-            return mostly(col, looks_like_time)
-        if is_start(label) or (role_of(label) == "timestamps" and not is_end(label)):
-            return False
+        """Whether the column holds times and is named for the opening. Without a header, any may be."""
+        mostly = self.header.mostly
+        if any(self.labels):
+            is_named = is_start(self.labels[col]) or (is_end(self.labels[time]) and is_bare_time(self.labels[col]))
+            return is_named and mostly(col, looks_like_time)
         own, other = (next(iter(self.header.cells(one)), "") for one in (col, time))
         is_earlier_epoch = own.isdecimal() and len(own) == len(other) > 9 and own[:3] == other[:3] and own < other
         return mostly(col, looks_like_written_time) or (is_earlier_epoch and counts_time(self.header.cells(col)))

@@ -97,11 +97,18 @@ def is_end(label: str) -> bool:
     return _names_an_edge(label, "close|closed|closing|end|ended|ending|ends|to|until|eob|收盘|结束")
 
 
+def is_bare_time(label: str) -> bool:
+    """Whether the label says no more than `period` or `bucket_time` does."""
+    return bool(re.fullmatch(f"{_WHEN}+", "".join(words_of(label))))
+
+
 def _names_an_edge(label: str, edges: str) -> bool:
-    words = words_of(label)
-    is_price = role_of(label) in CHANNELS and not any(re.fullmatch(_WHEN, word) for word in words)
-    is_of_another = bool({"prev", "previous", "last", "next"} & {*words})
-    return not (is_price or is_of_another) and any(re.fullmatch(f"{_WHEN}*({edges}){_WHEN}*", word) for word in words)
+    is_price = role_of(label) in CHANNELS and not any(re.fullmatch(_WHEN, word) for word in words_of(label))
+    return not is_price and bool(re.fullmatch(f"{_WHEN}*({edges}){_WHEN}*", " ".join(_other_words(label))))
+
+
+def _other_words(label: str) -> list[str]:
+    return [word for word in words_of(label) if word not in _FILLERS and not re.fullmatch(f"{_WHEN}+", word)]
 
 
 def role_of(label: str) -> str | None:

@@ -72,10 +72,7 @@ def _opening_columns(times: dict[int, pd.Series], layout: Layout) -> list[int]:
 
     leaders = {col: [leader for leader in times if trails(col, leader)] for col in times}
     wanted = {*layout.times, *(leader for col in layout.times for leader in leaders.get(col, []))}
-    if not any(labels):  # a time one period earlier may be the opening, or the same time in another zone
-        first = layout.times[0]
-        wanted |= {col for col in times if delay_of(first, col).median() == _steps(times[first]).median()}
-    return [col for col in times if col in wanted and not leaders[col]]
+    return [col for col in times if col in wanted and not leaders[col]] or [col for col in times if col in layout.times]
 
 
 def _steps(times: pd.Series) -> pd.Series:

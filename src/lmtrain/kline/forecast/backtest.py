@@ -78,10 +78,10 @@ def forecast_returns(forecaster: Forecaster, candles: pd.DataFrame, origins: np.
 
 def run_backtest(candles: pd.DataFrame, signals: pd.DataFrame, strategy: Strategy, holding: int) -> Backtest:
     """Trade on `signals`: a `forecast` for each `symbol` and `origin`. The origins are `holding` candles apart."""
-    known = _when_known(signals["origin"], usual_period(candles))
+    known = _when_known(candles, signals)
     candles = candles[candles["timestamps"] >= signals["origin"].min()]
     prices = _prices(candles[candles["symbol"].isin(signals["symbol"])])
-    signals = signals.assign(timestamps=prices.index[prices.index[:-1].searchsorted(known, "right")])
+    signals = signals.assign(timestamps=prices.index[prices.index[:-1].searchsorted(known)])
     signals = signals.drop_duplicates(["timestamps", "symbol"], keep="last")  # a holiday can join two dates' trades
     by_date = signals.groupby("timestamps")["forecast"]
     place, count = by_date.rank(method="first", ascending=False), by_date.transform("size")
@@ -108,14 +108,15 @@ def run_backtest(candles: pd.DataFrame, signals: pd.DataFrame, strategy: Strateg
     )
 
 
-def _when_known(origins: pd.Series, period: int | None) -> pd.Series:
-    """Return the time after which each forecast can be traded on.
-
-    Where a date's candles open at different hours, its forecasts are ranked together, once the last has closed.
-    """
-    by_date = origins.groupby(to_dates(origins, period))
-    first, last = by_date.transform("min"), by_date.transform("max")
-    return last.where(first == last, last + pd.Timedelta(int(0.9 * (period or 0)), "us"))  # a day may have 23 hours
+def _when_known(candles: pd.DataFrame, signals: pd.DataFrame) -> pd.Series:
+    """Return the time from which each forecast can be traded on: when the last candle of its date has closed."""
+    period, origins = usual_period(candles), signals["origin"]
+    coming = candles.assign(origin=candles["timestamps"], closed=candles.groupby("symbol")["timestamps"].shift(-1))
+    coming = coming[["symbol", "origin", "closed"]].drop_duplicates(["symbol", "origin"], keep="last")
+    closed = signals.merge(coming, "left", ["symbol", "origin"])["closed"].set_axis(signals.index)
+    if period:  # a holiday of one market does not hold up the others
+        closed = closed.clip(upper=origins + pd.Timedelta(period, "us"))
+    return closed.groupby(to_dates(origins, period)).transform("max")
 
 
 def _prices(candles: pd.DataFrame) -> pd.DataFrame:
