@@ -17,7 +17,6 @@ from lmtrain.core import hardware
 
 ROWS = (
     speed_kline.classic_step,
-    speed_kline.time_to_mse,
     speed_text.time_to_loss,
     speed_text.training_tokens,
     speed_text.generated_tokens,

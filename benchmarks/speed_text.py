@@ -49,10 +49,10 @@ def _nanogpt(text: str, checkout: Path, folder: Path) -> tuple[float, float, flo
 
 
 def time_to_loss(data: Path, peers: Path, out: Path) -> None:
-    """Ours is the default recipe with the least budget, in tens of steps, that is as good on the whole split."""
+    """Ours is the default recipe with the least budget of 40, 50, ... steps that is as good on the whole split."""
     path = data / "tinyshakespeare.txt"
     training, whole, loss = _nanogpt(path.read_text(), peers / "nanoGPT", out / "nanoGPT")
-    runs, steps = [], 60
+    runs, steps = [], 40
     for seed in range(3):
         while True:
             name = f"to_loss_{seed}_{steps}"
