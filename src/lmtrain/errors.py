@@ -7,7 +7,7 @@ import reprlib
 import signal
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import wraps
 from types import FrameType
@@ -93,6 +93,11 @@ def exit_quietly_on_ctrl_c() -> None:
 def brief(value: object) -> str:
     """Show a user's value in a message, however large or deeply nested it is."""
     return reprlib.repr(value)[:60]
+
+
+def first_few(names: Sequence[str], most: int) -> str:
+    """List some names in a message, and count the rest."""
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
 def first_line(error: BaseException) -> str:

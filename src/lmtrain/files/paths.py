@@ -6,7 +6,7 @@ import sys
 from collections.abc import Collection
 from pathlib import Path
 
-from lmtrain.errors import UserError
+from lmtrain.errors import UserError, first_few
 
 StrPath = str | os.PathLike[str]
 
@@ -54,7 +54,7 @@ def files_below(folder: Path) -> list[Path]:
 
 
 def listing(files: list[Path]) -> str:
-    return ", ".join(file.name for file in files[:8]) + (f" and {len(files) - 8:,} more" if len(files) > 8 else "")
+    return first_few([file.name for file in files], 8)
 
 
 def unpacked_name(name: str) -> str:

@@ -12,6 +12,7 @@ from lmtrain.core.batches import evenly_spaced
 from lmtrain.core.data import Examples, TaskData
 from lmtrain.core.settings import Count, Natural, Positive, ShareBelowOne, parameters
 from lmtrain.core.stored import TrainedModel
+from lmtrain.errors import first_few
 from lmtrain.files.paths import absolute
 from lmtrain.kline import calendar, leakage
 from lmtrain.kline.candles import CHANNELS, Hints
@@ -67,8 +68,7 @@ class CandleData(TaskData):
         )
         short = [f"{symbol} ({count})" for symbol, count in short_symbols(candles, length).items()]
         if short and is_alone:
-            more = f" and {len(short) - 8:,} more" if len(short) > 8 else ""
-            self._description.append(f"        too short for a window, so left out: {', '.join(short[:8])}{more}")
+            self._description.append(f"        too short for a window, so left out: {first_few(short, 8)}")
 
     def _warn_of_overlap(self, periods: list[list[str]]) -> None:
         for name, candles in self.held_out.items():

@@ -49,16 +49,13 @@ def read_time_columns(
 
 def _opening_columns(times: dict[int, pd.Series], layout: Layout) -> list[int]:
     """Leave out each column that trails another one, as the time of the close or of the first trade does."""
-
     labels = layout.header.labels
 
-    def delay_of(col: int, leader: int) -> pd.Series:
-        return times[col].dt.tz_localize(None) - times[leader].dt.tz_localize(None)
-
     def trails(col: int, leader: int) -> bool:
-        delay, is_one_zone = delay_of(col, leader), (times[col].dt.tz is None) == (times[leader].dt.tz is None)
         if col == leader or times[leader].nunique() < 0.9 * times[col].nunique():  # a date, beside the time of day
             return False
+        delay = times[col].dt.tz_localize(None) - times[leader].dt.tz_localize(None)
+        is_one_zone = (times[col].dt.tz is None) == (times[leader].dt.tz is None)
         is_later = (delay >= pd.Timedelta(0)).all() and (delay > pd.Timedelta(0)).any()
         is_named = is_start(labels[leader])
         offset = pd.Timedelta(hours=0 if is_one_zone else 14)

@@ -77,10 +77,15 @@ def after_all_seen(period: Period, record: Mapping[str, Any], origins: np.ndarra
     return origins[~is_earlier]
 
 
+def number_dates(candles: pd.DataFrame, origins: np.ndarray) -> np.ndarray:
+    """Return the number of each origin's date, from 0 for the oldest."""
+    return to_dates(candles["timestamps"].iloc[origins], usual_period(candles)).factorize(sort=True)[0]
+
+
 def by_date(candles: pd.DataFrame, origins: np.ndarray, stride: int | None, most: int) -> tuple[np.ndarray, int]:
     """Keep the origins of every `stride`-th date, so that all symbols share them. Return the stride too."""
-    date_numbers, dates = to_dates(candles["timestamps"].iloc[origins], usual_period(candles)).factorize(sort=True)
-    stride = stride or max(1, min(math.ceil(len(origins) / most), len(dates) // min(most, MIN_DATES)))
+    date_numbers = number_dates(candles, origins)
+    stride = stride or max(1, min(math.ceil(len(origins) / most), len(np.unique(date_numbers)) // min(most, MIN_DATES)))
     return origins[date_numbers % stride == 0], stride
 
 

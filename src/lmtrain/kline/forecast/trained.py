@@ -19,7 +19,7 @@ from lmtrain.errors import UserError, refuses_unknown_options
 from lmtrain.files.output import check_picture_name, write_picture
 from lmtrain.files.paths import StrPath, user_path
 from lmtrain.files.tables import write_table
-from lmtrain.kline.calendar import to_dates, usual_period
+from lmtrain.kline.calendar import usual_period
 from lmtrain.kline.candles import Hints, Source
 from lmtrain.kline.forecast import origins as choosing
 from lmtrain.kline.forecast import portfolio, scores, updating, verdict, walk
@@ -314,7 +314,7 @@ class ForecastModel(CandleModel):
         origins, _ = choosing.by_date(candles, origins, steps, len(origins))
         warn_of_faults(candles[times >= times.iloc[origins].min()], "The backtest counts it as a gain or a loss.")
 
-        date_numbers = to_dates(times.iloc[origins], usual_period(candles)).factorize(sort=True)[0]
+        date_numbers = choosing.number_dates(candles, origins)
         stretches = date_numbers * steps // strategy.refit_every if strategy.refit_every else 0 * date_numbers
         model, signals = self, []
         for stretch in np.unique(stretches):
@@ -347,9 +347,8 @@ class ForecastModel(CandleModel):
         thin = choosing.by_date if by_date else choosing.by_row
         origins, stride = thin(candles, origins, stride, most_origins or self.most_origins)
         table = walk.walk_forward(forecaster, candles, origins, steps, rivals)
-        metrics = verdict.with_verdicts(scores.score_forecasts(table, stride, usual_period(candles))) | {
-            "split": period.name
-        }
+        metrics = scores.score_forecasts(table, stride, usual_period(candles))
+        metrics = verdict.with_verdicts(metrics) | {"split": period.name}
         if weights is not None:
             metrics["portfolio"] = portfolio.score_portfolio(forecaster, candles, origins, steps, stride, weights)
         return table, metrics

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from lmtrain.errors import UserError
+from lmtrain.errors import UserError, first_few
 from lmtrain.text.chat.conversations import Conversation, read_conversation
 from lmtrain.text.corpus.sources import Source
 from lmtrain.text.corpus.token_files import TokenFile
@@ -22,14 +22,11 @@ def conversations_of(source: Source) -> Iterator[tuple[str, Conversation]]:
     chats, text = source.chats_and_text()
     if chats and text:
         raise UserError(
-            f"There are conversations in {_few(chats)}, and plain text in {_few(text)}. Name only the conversations, "
-            "or train with data.mode=packed, which reads them all as plain text, without a chat template."
+            f"There are conversations in {first_few(chats, 3)}, and plain text in {first_few(text, 3)}. Name only the "
+            "conversations, or train with data.mode=packed, which reads them all as plain text, without a chat "
+            "template."
         )
     return ((where, read_conversation(record, where)) for where, record in source.records())
-
-
-def _few(names: list[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if names[3:] else "")
 
 
 def deal_out(source: Source, ratios: dict[str, float]) -> np.ndarray:

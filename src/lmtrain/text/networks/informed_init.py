@@ -55,7 +55,8 @@ def _place_by_neighbours(embeddings: Tensor, tokens_N: Tensor) -> None:
     counts = tokens_N.bincount(minlength=len(embeddings))
     common_V = counts.argsort(descending=True, stable=True)[: min(_COMMONEST, int(counts.count_nonzero()))]
     place = torch.full_like(counts, len(common_V)).index_put_((common_V,), torch.arange(len(common_V)))
-    pairs = [_information(place[tokens_N], counts[common_V], distance) / distance for distance in _DISTANCES]
+    places_N, counts_V = place[tokens_N], counts[common_V]
+    pairs = [_information(places_N, counts_V, distance) / distance for distance in _DISTANCES]
     information_VC = torch.cat([side for pair_VV in pairs for side in (pair_VV, pair_VV.T)], 1)
 
     # Subspace iteration, and not an SVD, whose vectors' signs and order would depend on the machine's rounding.
