@@ -36,7 +36,7 @@ bench: install
 test-lowest:
 	$(PYTHON) -m venv $(LOWEST)
 	$(LOWEST)/$(SCRIPTS)/pip install --quiet --no-compile $(if $(TORCH_INDEX),--index-url $(TORCH_INDEX)) '$(TORCH)'
-	$(LOWEST)/$(SCRIPTS)/pip install --quiet --no-compile --editable . $$($(PYTHON) tests/lowest_versions.py) \
+	$(LOWEST)/$(SCRIPTS)/pip install --quiet --no-compile --editable . $$($(PYTHON) tests/helpers/lowest_versions.py) \
 		openpyxl polars pytest pytest-xdist
 	$(LOWEST)/$(SCRIPTS)/pytest --numprocesses 2 --dist loadfile $(or $(ARGS),$(READERS))
 

@@ -16,7 +16,7 @@ from processes import report, train
 
 import lmtrain
 from lmtrain.kline import read_candles, sample_path
-from lmtrain.kline.forecast.distributions import PINBALL_LEVELS, pinball
+from lmtrain.kline.forecasting.distributions import PINBALL_LEVELS, pinball
 
 HORIZON = 10
 CHRONOS_CONTEXT = 512

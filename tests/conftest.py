@@ -12,7 +12,7 @@ from samples import random_candles, save, train
 from texts import sentences, train_text, write
 
 from lmtrain.cli import main
-from lmtrain.kline.forecast_module import ForecastModule
+from lmtrain.kline.forecasting.module import ForecastModule
 from lmtrain.kline.tokenizer_module import TokenizerModule
 from lmtrain.text.classifier.module import ClassifierModule
 from lmtrain.text.modules import RecursiveModule

@@ -10,7 +10,7 @@ ROOT = Path(__file__).parents[1]
 
 
 def test_the_reference_is_that_of_the_code():
-    assert reference.PAGE.read_text("utf-8") == reference.page(), "Run python tests/reference.py."
+    assert reference.PAGE.read_text("utf-8") == reference.page(), "Run python tests/helpers/reference.py."
 
 
 @pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)

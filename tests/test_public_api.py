@@ -12,7 +12,7 @@ import typer
 import lmtrain
 from lmtrain.cli.common import app
 from lmtrain.kline import read_candles
-from lmtrain.kline.forecast import forecaster
+from lmtrain.kline.forecasting import forecaster
 from lmtrain.tasks import TASKS
 from lmtrain.text import trained_causal
 

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from lmtrain.core.card import CARD_FILE, CARD_HEADER
-from lmtrain.core.hub import pinned_name
 from lmtrain.core.stored import RECORD_FILE, TrainedModel, locate, read_checkpoint, read_record
 from lmtrain.errors import UserError
+from lmtrain.files.hub import pinned_name
 from lmtrain.files.paths import StrPath, absolute, make_importable, user_path
 from lmtrain.files.writing import read_json
 from lmtrain.tasks import TASKS, Stage, Task

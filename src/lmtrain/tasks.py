@@ -131,7 +131,7 @@ _ENTRIES = (
         config="lmtrain.kline.forecaster_config.ForecasterConfig",
         module="lmtrain.kline.forecaster_module.ForecasterModule",
         data="lmtrain.kline.forecaster_data.ForecasterData",
-        trained="lmtrain.kline.forecaster.trained.TrainedForecaster",
+        trained="lmtrain.kline.forecaster_trained.TrainedForecaster",
         keeps_table=_KEEP_CANDLES,
     ),
     Task(
@@ -139,7 +139,7 @@ _ENTRIES = (
         config="lmtrain.kline.predictor_config.PredictorConfig",
         module="lmtrain.kline.predictor_module.PredictorModule",
         data="lmtrain.kline.data.DatedKlineData",
-        trained="lmtrain.kline.predictor.trained.TrainedPredictor",
+        trained="lmtrain.kline.predictor_trained.TrainedPredictor",
         stages=(Stage("tokenizer", "kline_tokenizer"),),
         recognises=lambda config: "learn_te" in config,
         published="a Kronos predictor, such as NeoQuasar/Kronos-small",
@@ -151,7 +151,7 @@ _ENTRIES = (
         config="lmtrain.kline.tokenizer_config.TokenizerConfig",
         module="lmtrain.kline.tokenizer_module.TokenizerModule",
         data="lmtrain.kline.data.KlineData",
-        trained="lmtrain.kline.tokenizer.trained.TrainedTokenizer",
+        trained="lmtrain.kline.tokenizer_trained.TrainedTokenizer",
         # Upstream has a default for every key, so its config may be empty.
         recognises=lambda config: (
             not config or bool({"d_in", "d_model", "n_enc_layers", "s1_bits", "beta"} & {*config})

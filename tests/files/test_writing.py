@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 from lmtrain import UserError
-from lmtrain.files.tables import write_table
+from lmtrain.files.output import write_table
 from lmtrain.files.writing import atomic_folder, atomic_write, write_text
 
 

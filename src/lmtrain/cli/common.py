@@ -11,8 +11,7 @@ import typer
 
 from lmtrain import load
 from lmtrain.errors import UserError
-from lmtrain.files.output import has_no_reader, is_standard_output, open_output
-from lmtrain.files.tables import write_table
+from lmtrain.files.output import has_no_reader, is_standard_output, open_output, write_table
 
 app = typer.Typer(
     help="Use a trained model. To train one: python -m lmtrain.run experiment=NAME",

@@ -8,9 +8,8 @@ from typing import Any
 
 from lmtrain.errors import UserError
 from lmtrain.files.archives import ARCHIVE_SUFFIXES
-from lmtrain.files.output import check_outputs, followed
+from lmtrain.files.output import check_outputs, check_table_name, followed
 from lmtrain.files.paths import find_files, user_path
-from lmtrain.files.tables import check_table_name
 
 _STORED = r".*\.(ckpt|safetensors|jinja)|(.*config|.*tokenizer|lmtrain|run|results|.*\.index)\.(json|yaml)|history\.csv"
 

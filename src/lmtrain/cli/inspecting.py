@@ -13,7 +13,7 @@ from lmtrain.cli.kline import HINTS
 from lmtrain.cli.text import TEXT_TABLES
 from lmtrain.cli.translation import SIDES
 from lmtrain.errors import UserError
-from lmtrain.files.tables import write_rows
+from lmtrain.files.output import write_rows
 
 log = logging.getLogger(__name__)
 

@@ -111,7 +111,7 @@ def update(
     **options: Any,
 ) -> None:
     """Learn from the newest candles and calibrate again. Print the scores before and after, as JSON."""
-    from lmtrain.kline.forecast.updating import describe_update
+    from lmtrain.kline.forecasting.updating import describe_update
 
     if str(output) == "-":
         raise UserError("An updated model is a folder, which standard output cannot take. Give -o a new folder's name.")

@@ -23,8 +23,8 @@ from lmtrain.cli.common import (
 )
 from lmtrain.cli.guard import protect
 from lmtrain.errors import UserError
+from lmtrain.files.output import names_a_table, write_rows, write_table
 from lmtrain.files.paths import user_path
-from lmtrain.files.tables import names_a_table, write_rows, write_table
 from lmtrain.files.text import read_lines
 
 TEXT_TABLES: Flags = {"text_column": (str, "For a table of text: its column, by name or number from 1.")}

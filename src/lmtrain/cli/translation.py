@@ -18,8 +18,8 @@ from lmtrain.cli.common import (
     write_pieces,
 )
 from lmtrain.cli.guard import protect
+from lmtrain.files.output import names_a_table, write_rows
 from lmtrain.files.paths import user_path
-from lmtrain.files.tables import names_a_table, write_rows
 from lmtrain.files.text import read_lines, read_waiting_lines
 
 BEAM: Flags = {"beam": (int, "Hypotheses kept for each sentence; 5 by default, and 1 is greedy.")}

@@ -14,8 +14,7 @@ from lmtrain.core.data import TaskData
 from lmtrain.core.settings import flatten
 from lmtrain.core.stored import BEST_CHECKPOINT, BEST_MODEL, LAST_CHECKPOINT, RUN_FILE, read_versioned
 from lmtrain.core.weights import weights_fingerprint
-from lmtrain.files.digests import file_digest
-from lmtrain.files.paths import user_path
+from lmtrain.files.paths import file_digest, user_path
 from lmtrain.tasks import TASKS
 
 # Raised when the same command would resolve to other settings, so that a run that began earlier keeps its own.

@@ -10,10 +10,11 @@ from typing import Any, Self, TypeVar
 
 import torch
 
-from lmtrain.core import hardware, hub, local_paths
+from lmtrain.core import hardware, local_paths
 from lmtrain.core.card import CARD_FILE, model_card
 from lmtrain.core.weights import NoLargerThan, load_weights, read_safetensors, write_safetensors
 from lmtrain.errors import UserError, as_user_error
+from lmtrain.files import hub
 from lmtrain.files.paths import StrPath, user_path
 from lmtrain.files.writing import atomic_folder, read_json, write_json, write_text
 

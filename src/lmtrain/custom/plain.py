@@ -31,7 +31,7 @@ from lmtrain.core.settings import is_plain
 from lmtrain.custom import Module
 from lmtrain.custom.trained import TrainedNetwork
 from lmtrain.errors import UserError
-from lmtrain.files.digests import digest
+from lmtrain.files.paths import digest
 
 _NO_FLOPS = "flops= needs subclasses of lmtrain.custom.Module and Data. Set trainer.max_steps or epochs instead."
 _SPLIT = "(?:val|valid|validation|test)"

@@ -9,8 +9,8 @@ from lmtrain.kline.predictor_config import PredictorConfig
 from lmtrain.kline.tokenizer_config import TokenizerConfig
 
 if TYPE_CHECKING:
-    from lmtrain.kline.predictor.network import KlinePredictor
-    from lmtrain.kline.tokenizer.network import KlineTokenizer
+    from lmtrain.kline.predictor_network import KlinePredictor
+    from lmtrain.kline.tokenizer_network import KlineTokenizer
 
 __all__ = ["KlinePredictor", "KlineTokenizer", "PredictorConfig", "TokenizerConfig", "read_candles", "sample_path"]
 

@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-from lmtrain.core.config import ModelConfig, check_heads
-from lmtrain.core.settings import Count, ShareBelowOne
+from lmtrain.core.settings import Count, ModelConfig, ShareBelowOne, check_heads
 
 
 @dataclass(frozen=True)

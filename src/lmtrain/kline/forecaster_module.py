@@ -7,11 +7,11 @@ from torch import Tensor
 from lmtrain.core.module import MeanLosses
 from lmtrain.core.optim import OptimizerFactory
 from lmtrain.core.schedules import ScheduleFactory
-from lmtrain.kline.forecast_module import ForecastModule
-from lmtrain.kline.forecaster.network import KlineForecaster
-from lmtrain.kline.forecaster.trained import DRIFT_WEIGHT, TrainedForecaster
 from lmtrain.kline.forecaster_config import ForecasterConfig
 from lmtrain.kline.forecaster_data import ForecasterData
+from lmtrain.kline.forecaster_network import KlineForecaster
+from lmtrain.kline.forecaster_trained import DRIFT_WEIGHT, TrainedForecaster
+from lmtrain.kline.forecasting.module import ForecastModule
 
 _SEASON_PRIOR = 20  # candles' worth of belief that a time of day is like any other
 _ORIGINS_A_WINDOW = 16  # the final walk forward has this many for each window of `data.val_limit`

@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from lmtrain.core.config import check_heads
-from lmtrain.core.settings import Count, ShareBelowOne
+from lmtrain.core.settings import Count, ShareBelowOne, check_heads
 from lmtrain.errors import UserError
 from lmtrain.kline.tokenizer_config import KronosConfig
 

@@ -9,12 +9,12 @@ from lmtrain.core.optim import OptimizerFactory
 from lmtrain.core.schedules import ScheduleFactory
 from lmtrain.core.stored import TrainedModel
 from lmtrain.kline.data import DatedKlineData
-from lmtrain.kline.forecast_module import ForecastModule
-from lmtrain.kline.predictor.network import KlinePredictor
-from lmtrain.kline.predictor.scoring import PredictorScores
-from lmtrain.kline.predictor.trained import TrainedPredictor, token_rows
+from lmtrain.kline.forecasting.module import ForecastModule
 from lmtrain.kline.predictor_config import PredictorConfig
-from lmtrain.kline.tokenizer.trained import TrainedTokenizer, report_changed_tokens
+from lmtrain.kline.predictor_network import KlinePredictor
+from lmtrain.kline.predictor_scoring import PredictorScores
+from lmtrain.kline.predictor_trained import TrainedPredictor, token_rows
+from lmtrain.kline.tokenizer_trained import TrainedTokenizer, report_changed_tokens
 
 Batch = tuple[Tensor, Tensor]  # scaled windows and their calendars
 

@@ -5,8 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from lmtrain.core.config import ModelConfig, check_heads
-from lmtrain.core.settings import Count, Natural, NonNegative, ShareBelowOne
+from lmtrain.core.settings import Count, ModelConfig, Natural, NonNegative, ShareBelowOne, check_heads
 
 Bits = Annotated[Count, Field(le=20)]
 

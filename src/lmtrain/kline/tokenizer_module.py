@@ -8,10 +8,10 @@ from lmtrain.core.module import Pictures, TaskModule
 from lmtrain.core.optim import OptimizerFactory
 from lmtrain.core.schedules import ScheduleFactory
 from lmtrain.kline.data import KlineData
-from lmtrain.kline.tokenizer.network import KlineTokenizer
-from lmtrain.kline.tokenizer.scoring import TokenizerScores
-from lmtrain.kline.tokenizer.trained import BASELINE, TrainedTokenizer
 from lmtrain.kline.tokenizer_config import TokenizerConfig
+from lmtrain.kline.tokenizer_network import KlineTokenizer
+from lmtrain.kline.tokenizer_scoring import TokenizerScores
+from lmtrain.kline.tokenizer_trained import BASELINE, TrainedTokenizer
 from lmtrain.kline.windows import make_valid, unscale
 
 
@@ -39,7 +39,7 @@ class TokenizerModule(TaskModule):
 
     @torch.no_grad()
     def pictures(self) -> Pictures:
-        from lmtrain.kline.tokenizer import pictures  # matplotlib is slow to import
+        from lmtrain.kline import tokenizer_pictures as pictures  # matplotlib is slow to import
 
         windows = self.data.windows["val"]
         raw = windows.raw(np.unique([0, len(windows) - 1]))

@@ -5,8 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from lmtrain.core.config import ModelConfig, check_heads
-from lmtrain.core.settings import Count, NonNegative, Positive, ShareBelowOne
+from lmtrain.core.settings import Count, ModelConfig, NonNegative, Positive, ShareBelowOne, check_heads
 from lmtrain.errors import UserError
 
 

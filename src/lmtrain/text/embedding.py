@@ -14,9 +14,8 @@ from lmtrain.core.batches import by_length
 from lmtrain.errors import UserError
 from lmtrain.files.columnar import COLUMNAR_SUFFIXES
 from lmtrain.files.json_rows import JSON_SUFFIXES
-from lmtrain.files.output import open_output
+from lmtrain.files.output import open_output, write_table
 from lmtrain.files.paths import suffix_of
-from lmtrain.files.tables import write_table
 from lmtrain.files.text import split_at
 from lmtrain.text.corpus.sources import source_of
 from lmtrain.text.tokenizer import TextTokenizer

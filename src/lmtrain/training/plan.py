@@ -13,8 +13,7 @@ from lmtrain.core import hardware
 from lmtrain.core.data import TaskData
 from lmtrain.core.module import TaskModule
 from lmtrain.errors import UserError
-from lmtrain.files.digests import digest
-from lmtrain.files.paths import user_path
+from lmtrain.files.paths import digest, user_path
 from lmtrain.training import memory
 from lmtrain.training.budget import Batching, count_parameters, count_steps, rounded_up, steps_in, steps_per_epoch
 from lmtrain.training.build import build_additions, build_module

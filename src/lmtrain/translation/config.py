@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from lmtrain.core.config import ModelConfig
-from lmtrain.core.settings import Count, Share, ShareBelowOne
+from lmtrain.core.settings import Count, ModelConfig, Share, ShareBelowOne
 from lmtrain.errors import UserError
 
 

@@ -13,7 +13,7 @@ from samples import random_candles, save
 
 import lmtrain
 from lmtrain import UserError
-from lmtrain.files.tables import write_table
+from lmtrain.files.output import write_table
 from lmtrain.kline import read_candles
 from lmtrain.kline.candles import PRICES
 

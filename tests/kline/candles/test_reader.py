@@ -10,7 +10,7 @@ from samples import command, random_candles, save, train
 
 import lmtrain
 from lmtrain import UserError
-from lmtrain.files.tables import write_table
+from lmtrain.files.output import write_table
 from lmtrain.kline import candles, read_candles
 from lmtrain.kline.candles.cleaning import SPLIT_REMEDY
 from lmtrain.kline.candles.delimited import TextSheet

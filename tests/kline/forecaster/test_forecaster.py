@@ -10,9 +10,9 @@ from samples import random_candles, save, weights
 import lmtrain
 from lmtrain import UserError
 from lmtrain.kline.candles import CHANNELS, PRICES
-from lmtrain.kline.forecast_module import ForecastModule
-from lmtrain.kline.forecaster.calibration import Calibration, Errors
-from lmtrain.kline.forecaster.inputs import Inputs, Spans, read_inputs
+from lmtrain.kline.forecaster_calibration import Calibration, Errors
+from lmtrain.kline.forecaster_inputs import Inputs, Spans, read_inputs
+from lmtrain.kline.forecasting.module import ForecastModule
 
 LEARN = ("data.batch_size=16", "trainer.max_steps=100", "eval_every=50", "checkpoint_every=50")
 HISTORY = stormy(300, "NEW", 3, "2022-01-01")

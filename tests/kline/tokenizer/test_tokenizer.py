@@ -8,7 +8,7 @@ from samples import random_tokenizer
 
 from lmtrain import UserError
 from lmtrain.kline import KlineTokenizer, TokenizerConfig
-from lmtrain.kline.tokenizer import bsq
+from lmtrain.kline import tokenizer_bsq as bsq
 
 
 @pytest.fixture
@@ -39,7 +39,7 @@ def test_tokens_and_reconstructions_match_upstream(reference, expected):
 
 @pytest.mark.parametrize("fold_from", [0, 10_000])
 def test_loss_and_gradients_match_upstream(reference, expected, fold_from, monkeypatch):
-    monkeypatch.setattr("lmtrain.kline.tokenizer.network._FOLD_FROM_WIDTH", fold_from)
+    monkeypatch.setattr("lmtrain.kline.tokenizer_network._FOLD_FROM_WIDTH", fold_from)
     losses = reference.train().losses(expected["x"])
     losses["loss"].backward()
     assert_close(losses["loss"], expected["loss"])

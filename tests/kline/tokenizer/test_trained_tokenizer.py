@@ -7,9 +7,9 @@ from samples import random_candles, random_tokenizer, save, train
 
 import lmtrain
 from lmtrain import UserError
-from lmtrain.files.tables import write_table
+from lmtrain.files.output import write_table
 from lmtrain.kline.candles import CHANNELS, COLUMNS, PRICES
-from lmtrain.kline.tokenizer.scoring import TokenizerScores
+from lmtrain.kline.tokenizer_scoring import TokenizerScores
 
 
 @pytest.fixture(scope="module")

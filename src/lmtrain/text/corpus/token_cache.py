@@ -10,8 +10,7 @@ from filelock import FileLock, Timeout
 
 from lmtrain.core.stored import FORMAT_VERSION
 from lmtrain.errors import UserError, as_user_error
-from lmtrain.files.digests import digest, file_digest
-from lmtrain.files.paths import cache_folder, user_path
+from lmtrain.files.paths import cache_folder, digest, file_digest, user_path
 from lmtrain.files.writing import read_json, write_json
 
 log = logging.getLogger(__name__)

@@ -1,1 +1,0 @@
-"""The forecaster: a network that forecasts volatility and drift from moves, and the paths around them."""

@@ -1,0 +1,117 @@
+"""A trained forecaster: what `lmtrain.load` returns for one."""
+
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from lmtrain.core.batches import scoring_batches
+from lmtrain.core.settings import build
+from lmtrain.kline import calendar
+from lmtrain.kline.candles import CHANNELS
+from lmtrain.kline.forecasting.forecaster import Sampling
+from lmtrain.kline.forecasting.learning import Lessons
+from lmtrain.kline.forecasting.origins import possible_origins
+from lmtrain.kline.forecasting.trained import ForecastModel
+from lmtrain.kline.forecaster_calibration import Calibration, Errors
+from lmtrain.kline.forecaster_config import ForecasterConfig
+from lmtrain.kline.forecaster_futures import MoveForecaster
+from lmtrain.kline.forecaster_inputs import Inputs, MoveWindows, Spans, check_prices, read_inputs
+from lmtrain.kline.forecaster_network import KlineForecaster
+from lmtrain.kline.splits import Period, Splits
+
+DRIFT_WEIGHT = 0.3  # in the loss. Mostly there is no drift to find, and its gradient is then noise.
+_CALIBRATED_WINDOWS = 2000
+_FEATURE_BATCH = 8  # windows
+
+
+class TrainedForecaster(ForecastModel):
+    """A forecaster of candles. Its verbs are `forecast`, `predict`, `evaluate`, `update`, `backtest` and `features`."""
+
+    kind = ForecasterConfig.kind
+    network: KlineForecaster
+    most_origins = 2048
+    fault_handling = (
+        "The forecaster takes it for no move, so if it was real the bands are too narrow. "
+        "They start from the last close even if that is wrong."
+    )
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> Self:
+        return cls(KlineForecaster(build(ForecasterConfig, record["model"])), record["data"])
+
+    @property
+    def spans(self) -> Spans:
+        return Spans(**self._recorded_for(Spans))
+
+    def inherited_settings(self) -> dict[str, dict[str, Any]]:
+        settings = super().inherited_settings()
+        return settings | {"data": settings["data"] | {"context": self.spans.context}}
+
+    def forecaster(self, sampling: Sampling = Sampling()) -> MoveForecaster:  # noqa: B008 (it is frozen)
+        stored = self.data.get("calibration")
+        calibration = Calibration(**stored) if stored else Calibration.normal(self.spans.horizon)
+        return MoveForecaster(self.network, calibration, self.spans, sampling)
+
+    def calibration_origins(self, period: Period) -> np.ndarray:
+        return possible_origins(period.candles, self.spans.context, self.spans.horizon, period.is_history)
+
+    def fit_calibration(self, splits: Splits, most_origins: int, after_batch: Callable[[], None]) -> dict[str, Any]:
+        held_out = self._errors(splits.with_history("val"), after_batch)
+        trained = self._errors(Period.alone("train", splits.candles["train"]), after_batch)
+        return asdict(Calibration.fit(Errors(*map(np.concatenate, zip(trained, held_out, strict=True))), held_out))
+
+    def refit_calibration(self, period: Period, weight: float) -> dict[str, Any]:
+        return asdict(self.forecaster().calibration.refit(self._errors(period), weight))
+
+    def lessons(self, candles: pd.DataFrame) -> Lessons:
+        windows, spans = MoveWindows.over(Period.alone("file", candles), self.spans), self.spans
+
+        def loss(indices: np.ndarray) -> Tensor:
+            return self.network.losses(tuple(part.to(self.device) for part in windows[indices]), DRIFT_WEIGHT)["loss"]
+
+        return Lessons(windows.ends, loss, spans.context + spans.horizon, rate=1e-3)
+
+    def check_candles(self, candles: pd.DataFrame) -> None:
+        check_prices(candles)
+
+    @torch.inference_mode()
+    def features_of(self, candles: pd.DataFrame) -> dict[str, np.ndarray]:
+        """Read the symbol in windows that overlap by half, counted from its first candle and all of one shape.
+
+        So later candles change nothing in a row, not even its rounding.
+        """
+        context, half = self.spans.context, self.spans.context // 2
+        series = read_inputs(
+            candles[CHANNELS].to_numpy(np.float64), calendar.on_the_clock(candles["timestamps"]), self.spans
+        )
+        rows_N = torch.arange(len(candles))
+        window_N = ((rows_N - context) // half + 1).clamp(min=0)
+        parts = []
+        for first in range(0, int(window_N[-1]) + 1, _FEATURE_BATCH):
+            rows_BU = half * torch.arange(first, first + _FEATURE_BATCH)[:, None] + torch.arange(context + 1)
+            windows = Inputs(*(part[rows_BU.clamp(max=len(candles) - 1)] for part in series))
+            parts.append(self.network(windows.to(self.device), 1).hidden_BLD.cpu())
+        hidden_ND = torch.cat(parts)[window_N, rows_N - half * window_N]
+        moves = dict(zip(("gap", "body", "upper_wick", "lower_wick"), series.moves_BT4.numpy().T, strict=True))
+        return moves | {f"hidden_{number}": column for number, column in enumerate(hidden_ND.numpy().T)}
+
+    @torch.inference_mode()
+    def _errors(self, period: Period, after_batch: Callable[[], None] = lambda: None) -> Errors:
+        windows, parts = MoveWindows.over(period, self.spans, _CALIBRATED_WINDOWS), []
+        for indices in scoring_batches(len(windows), 64):
+            *inputs, is_scored_BT = (part.to(self.device) for part in windows[indices])
+            outlook, _, returns_BTS = self.network.compare(Inputs(*inputs), self.spans.context)
+            rows_N = windows.rows(indices)[:, : self.spans.context][is_scored_BT.cpu().numpy()]
+            parts.append(
+                (rows_N, *(part[is_scored_BT].cpu().double().numpy() for part in (outlook.drifts_BLS, returns_BTS)))
+            )
+            after_batch()
+        rows_N, drifts_NS, returns_NS = map(np.concatenate, zip(*parts, strict=True))
+        once = np.unique(rows_N, return_index=True)[1]  # the windows of a short period overlap
+        in_time = once[period.candles["timestamps"].array[rows_N[once]].argsort(kind="stable")]
+        return Errors(drifts_NS[in_time], returns_NS[in_time])

@@ -1,0 +1,131 @@
+"""A forecast as users get it: a table, its paths, a portfolio's risk and a picture."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+
+from lmtrain.errors import UserError
+from lmtrain.kline.calendar import usual_period
+from lmtrain.kline.candles import CHANNELS
+from lmtrain.kline.forecasting import distributions, joint, portfolio
+from lmtrain.kline.forecasting.forecaster import Batch, Sampling
+from lmtrain.kline.windows import make_valid
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+Quantiles = str | float | Sequence[float]
+
+LEVELS = {"close_q05": 0.05, "close_q25": 0.25, "close_q75": 0.75, "close_q95": 0.95}
+MOST_PLOTTED = 6  # symbols
+
+
+def read_levels(given: Quantiles | None) -> dict[str, float]:
+    """Return the quantiles that a user asks for, by their columns: 0.01 is `close_q01`, and 0.975 `close_q97.5`."""
+    items = given.split(",") if isinstance(given, str) else [] if given is None else np.ravel(given).tolist()
+    levels = pd.to_numeric(pd.Series(items, dtype=object), errors="coerce")
+    if not levels.between(0.001, 0.999).all():
+        raise UserError(f"quantiles={given} is not allowed. Give levels from 0.001 to 0.999, as in 0.01,0.99.")
+    return {f"close_q{'0' * (level < 0.1)}{100 * level:g}": level for level in levels}
+
+
+def find_stale(candles: pd.DataFrame, origins: np.ndarray) -> np.ndarray:
+    """Whether each origin is about a period or more older than the newest candle."""
+    behind = candles["timestamps"].max() - candles["timestamps"].iloc[origins]
+    return (behind > pd.Timedelta(0.9 * (usual_period(candles) or 0), "us")).to_numpy()
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """What `predict` returns: the forecast's `table`, its `paths`, the `portfolio`'s risk, and a `figure()`."""
+
+    candles: pd.DataFrame  # the history of every symbol
+    batches: Sequence[Batch]
+    sampling: Sampling
+    levels: dict[str, float]  # beside the usual ones
+    weights: pd.Series | None = None
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """For each symbol and step, the median candle, the quantiles of close and its risk."""
+        table = self._in_order([self._summary(batch) for batch in self.batches])
+        stale = self.candles["symbol"].iloc[self._origins[find_stale(self.candles, self._origins)]]
+        return table.assign(stale=table["symbol"].isin(stale))
+
+    @property
+    def paths(self) -> pd.DataFrame:
+        """A candle for each symbol, path and step. The paths of one number are one future for all symbols."""
+        parts, shocks_MNS = [], None
+        if len(self._origins) > 1:
+            recent = self._returns[self.candles["symbol"].iloc[self._origins]]
+            joint.warn_if_apart(recent)
+            draws, steps = max(self.sampling.paths, joint.LEAST_DRAWS), len(self.batches[0].times[0])
+            shocks_MNS = joint.joint_shocks(recent, draws, steps, self.sampling.seed)
+        for batch in self.batches:
+            own = None if shocks_MNS is None else shocks_MNS[np.searchsorted(self._origins, batch.origins)]
+            paths_BPSC = batch.futures.paths(own)
+            origins, paths, steps_N = np.indices(paths_BPSC.shape[:3]).reshape(3, -1)
+            part = self._labels(batch).iloc[origins * paths_BPSC.shape[2] + steps_N].assign(path=paths)
+            parts.append(part.assign(**dict(zip(CHANNELS, paths_BPSC.reshape(len(part), -1).T, strict=True))))
+        return self._in_order(parts)
+
+    @property
+    def portfolio(self) -> pd.DataFrame:
+        """For each step, the return and the risk of the portfolio that `weights` gives."""
+        if self.weights is None:
+            raise UserError("This forecast has no portfolio. Give predict some weights, as in weights={'AAPL': 1.0}.")
+        symbols, stamps = self.candles["symbol"], self.candles["timestamps"]
+        joint.warn_if_apart(self._returns[self.weights.index])
+        table = portfolio.risk(self.batches, symbols, self.weights, self._returns, self.sampling.seed)
+        held = [pair for batch in self.batches for pair in zip(batch.origins, batch.times, strict=True)]
+        row, times = max(held, key=lambda pair: (symbols.iloc[pair[0]] in self.weights, stamps.iloc[pair[0]]))  # type: ignore[operator]
+        return pd.DataFrame({"symbol": "portfolio", "timestamps": times, "origin": stamps.iloc[row]}).join(table)
+
+    def figure(self) -> "Figure":
+        """Draw the history, the median and the bands of the first six symbols, as a matplotlib figure."""
+        from lmtrain.kline.forecasting import pictures  # matplotlib is slow to import
+
+        symbols = self.candles["symbol"]
+        table = Forecast(self.candles, self.batches, self.sampling, pictures.FAN_LEVELS).table
+        shown = table["symbol"].unique()[:MOST_PLOTTED]
+        return pictures.fan_charts([(self.candles[symbols == one], table[table["symbol"] == one]) for one in shown])
+
+    @cached_property
+    def _origins(self) -> np.ndarray:
+        return np.sort(np.concatenate([batch.origins for batch in self.batches]))
+
+    @cached_property
+    def _returns(self) -> pd.DataFrame:
+        return joint.returns_by_date(self.candles.groupby("symbol", sort=False).tail(joint.RECENT + 1))
+
+    def _summary(self, batch: Batch) -> pd.DataFrame:
+        closes_BQS, last_B1 = batch.futures.closes(), batch.last_close_B1
+        medians_BSC = np.median(batch.futures.paths(), axis=1)
+        medians_BSC[..., 3] = np.median(closes_BQS, axis=1)
+        levels, steps = LEVELS | self.levels, closes_BQS.shape[2]
+        bands = dict(zip(levels, distributions.quantiles(closes_BQS, [*levels.values()]), strict=True))
+        columns = {
+            **dict(zip(CHANNELS, np.moveaxis(make_valid(medians_BSC), -1, 0), strict=True)),
+            **{name: bands.pop(name) for name in LEVELS},
+            "origin": self.candles["timestamps"].array[batch.origins.repeat(steps)],
+            "step": np.tile(np.arange(1, steps + 1), len(last_B1)),
+            "last_close": last_B1.repeat(steps),
+            "volatility": distributions.volatility(closes_BQS, last_B1),
+            "p_up": (closes_BQS > last_B1[:, None]).mean(1),
+            "close_es05": distributions.shortfall(closes_BQS, 0.05),
+            **bands,
+        }
+        return self._labels(batch).assign(**{name: column.ravel() for name, column in columns.items()})
+
+    def _labels(self, batch: Batch) -> pd.DataFrame:
+        rows = batch.origins.repeat(len(batch.times[0]))
+        times = batch.times[0].append(batch.times[1:])
+        return pd.DataFrame({"symbol": self.candles["symbol"].array[rows], "timestamps": times}, index=rows)
+
+    @staticmethod
+    def _in_order(parts: list[pd.DataFrame]) -> pd.DataFrame:
+        return pd.concat(parts).sort_index(kind="stable").reset_index(drop=True)

@@ -1,1 +1,0 @@
-"""The Kronos predictor: its network and scores, the sampling of paths, and the trained model."""

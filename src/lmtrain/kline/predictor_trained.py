@@ -1,0 +1,168 @@
+"""A trained Kronos predictor: what `lmtrain.load` returns for one."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from lmtrain.core.card import CARD_FILE
+from lmtrain.core.settings import build
+from lmtrain.core.stored import RECORD_FILE, read_record
+from lmtrain.core.weights import load_weights, weights_fingerprint
+from lmtrain.errors import UserError
+from lmtrain.kline import leakage
+from lmtrain.kline.forecasting.distributions import LEAST_DRIFT
+from lmtrain.kline.forecasting.forecaster import Sampling
+from lmtrain.kline.forecasting.learning import Lessons
+from lmtrain.kline.forecasting.origins import possible_origins, spread
+from lmtrain.kline.forecasting.trained import ForecastModel
+from lmtrain.kline.predictor_calibration import Calibration
+from lmtrain.kline.predictor_config import PredictorConfig
+from lmtrain.kline.predictor_forecaster import KronosForecaster
+from lmtrain.kline.predictor_network import KlinePredictor
+from lmtrain.kline.predictor_sampler import KronosSampler
+from lmtrain.kline.splits import Period, Splits
+from lmtrain.kline.tokenizer_network import KlineTokenizer
+from lmtrain.kline.tokenizer_trained import TrainedTokenizer, token_features
+from lmtrain.kline.windows import DatedWindows, Windows, trailing_windows
+
+log = logging.getLogger(__name__)
+
+TOKENIZER_FOLDER = "tokenizer"
+_UPSTREAM_LOOKBACK, _UPSTREAM_CONTEXT, _MIN_HISTORY = 400, 512, 16  # for a folder that does not say
+
+
+class TrainedPredictor(ForecastModel):
+    """A Kronos predictor with its tokenizer. It has the verbs of the forecaster."""
+
+    kind = PredictorConfig.kind
+    network: KlinePredictor
+
+    def __init__(self, network: KlinePredictor, data: dict[str, Any], tokenizer: TrainedTokenizer | None) -> None:
+        super().__init__(network, data)
+        self._tokenizer = tokenizer
+        if tokenizer:
+            self.check_bits(tokenizer.bits)
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> Self:
+        tokenizer = TrainedTokenizer.from_record(record["tokenizer"])
+        return cls(KlinePredictor(build(PredictorConfig, record["model"]), *tokenizer.bits), record["data"], tokenizer)
+
+    @classmethod
+    def from_checkpoint(cls, checkpoint: dict[str, Any], path: Path) -> Self:
+        weights, prefix = dict(checkpoint["state_dict"]), "tokenizer."
+        of_tokenizer = {name.removeprefix(prefix): weights.pop(name) for name in [*weights] if name.startswith(prefix)}
+        model = cls.build_for(checkpoint, path)
+        load_weights(model.network.eval(), weights, path)
+        load_weights(model.tokenizer.network.eval(), of_tokenizer, path)
+        return model
+
+    @classmethod
+    def from_folder(cls, folder: Path, record: dict[str, Any]) -> Self:
+        tokenizer, inner = None, folder / TOKENIZER_FOLDER
+        if (inner / CARD_FILE).exists() or (inner / RECORD_FILE).exists():  # as in our exports
+            tokenizer = TrainedTokenizer.from_folder(inner, read_record(inner))
+        return cls(KlinePredictor.from_pretrained(folder), record.get("data", {}), tokenizer)
+
+    def save_network(self, folder: Path) -> None:
+        self.network.save_pretrained(folder)
+        self.tokenizer.export(folder / TOKENIZER_FOLDER)
+
+    def record(self) -> dict[str, Any]:
+        return super().record() | {"tokenizer": self.tokenizer.record()}
+
+    @property
+    def tokenizer(self) -> TrainedTokenizer:
+        """The tokenizer that the predictor was trained with, which has `encode` and `decode`."""
+        if self._tokenizer is None:
+            raise UserError(
+                "This predictor's folder holds no tokenizer. Name the one that it was trained with: "
+                "--tokenizer FOLDER to a verb, or tokenizer=FOLDER in training and in lmtrain.load."
+            )
+        return self._tokenizer
+
+    @property
+    def parts(self) -> dict[str, TrainedTokenizer]:
+        return {"tokenizer": self._tokenizer} if self._tokenizer else {}
+
+    def with_part(self, name: str, part: TrainedTokenizer) -> Self:
+        model = type(self)(self.network, self.data | leakage.merge_seen(self.data, part.data), part)
+        if self.has_other_tokenizer(part.network):
+            log.warning("That is not the tokenizer that this predictor was trained with.")
+            model.data.pop("calibration", None)
+        return model
+
+    def check_bits(self, bits: tuple[int, int]) -> None:
+        """Refuse a tokenizer whose vocabularies have other sizes than the predictor's."""
+        if bits != self.network.bits:
+            theirs, ours = ("{} + {}".format(*pair) for pair in (bits, self.network.bits))
+            raise UserError(
+                f"The tokenizer has {theirs} bits, and the predictor takes {ours}. Name the one it was trained with."
+            )
+
+    def has_other_tokenizer(self, than: KlineTokenizer) -> bool:
+        return bool(self._tokenizer) and weights_fingerprint(self.tokenizer.network) != weights_fingerprint(than)
+
+    def forecaster(self, sampling: Sampling = Sampling()) -> KronosForecaster:  # noqa: B008 (it is frozen)
+        spec, is_ours, stored = self.spec, "lookback" in self.data, self.data.get("calibration")
+        lookback = sampling.lookback or (spec.lookback if is_ours else _UPSTREAM_LOOKBACK)
+        context = sampling.context or (spec.length if is_ours else _UPSTREAM_CONTEXT)
+        rescale_every = min(spec.horizon + 1 if is_ours else max(context - lookback, _MIN_HISTORY), context - 2)
+        sampler = KronosSampler(self.network, self.tokenizer.network, sampling, spec, context, rescale_every)
+        least = lookback if sampling.lookback or is_ours else _MIN_HISTORY
+        return KronosForecaster(sampler, Calibration(**stored) if stored else None, lookback, least)
+
+    def calibration_origins(self, period: Period) -> np.ndarray:
+        """Return those that have their history in the validation split too, or anywhere in an update's file."""
+        period = period.without_borrowing(self.spec.lookback) if period.name == "val" else period
+        return possible_origins(period.candles, self.forecaster().lookback, self.spec.horizon + 1, period.is_history)
+
+    def fit_calibration(self, splits: Splits, most_origins: int, after_batch: Callable[[], None]) -> dict[str, Any]:
+        return asdict(Calibration.fit(*self._evidence(splits.with_history("val"), most_origins, after_batch)))
+
+    def refit_calibration(self, period: Period, weight: float) -> dict[str, Any]:
+        evidence, old = self._evidence(period, self.most_origins // 2, lambda: None), self.forecaster().calibration
+        if old is None:  # the model has just learnt these candles, so they cannot vouch for a drift
+            return asdict(replace(Calibration.fit(*evidence), drift=LEAST_DRIFT).refit(*evidence))
+        new_S = np.array(old.refit(*evidence).widths)
+        widths_S = weight * new_S + (1 - weight) * np.take(old.widths, np.arange(len(new_S)), mode="clip")
+        return asdict(replace(old, widths=widths_S.round(4).tolist()))
+
+    def lessons(self, candles: pd.DataFrame) -> Lessons:
+        spec, tokenizer = self.spec, self.tokenizer.network
+        windows = DatedWindows.of(Windows.over(candles, spec), candles["timestamps"])
+
+        def loss(indices: np.ndarray) -> Tensor:
+            return self.network.losses(
+                token_rows(tokenizer, *(part.to(self.device) for part in windows[indices])), spec.horizon + 1
+            )["loss"]
+
+        return Lessons(
+            windows.windows.starts + spec.length - 1, loss, spec.length, rate=0.02 / self.network.config.width
+        )
+
+    @torch.inference_mode()
+    def features_of(self, candles: pd.DataFrame) -> dict[str, np.ndarray]:
+        parts = []
+        for batch in trailing_windows(candles, self.spec):
+            tokens_BT7 = token_rows(self.tokenizer.network, *(part.to(self.device) for part in batch))
+            parts.append((tokens_BT7[:, -1, :2].clone(), self.network.hidden(tokens_BT7)[:, -1].clone()))
+        return token_features(*(torch.cat(part)[: len(candles)].cpu() for part in zip(*parts, strict=True)))
+
+    def _evidence(self, period: Period, most_origins: int, after_batch: Callable[[], None]) -> list[np.ndarray]:
+        forecaster = self.forecaster()
+        forecaster.calibration, forecaster.after_batch = None, after_batch
+        origins = spread(self.calibration_origins(period), most_origins)
+        return forecaster.evidence(period.candles, origins, self.spec.horizon + 1)
+
+
+def token_rows(tokenizer: KlineTokenizer, x_BTC: Tensor, calendar_BT5: Tensor) -> Tensor:
+    """Return what the predictor reads of scaled windows: each candle's two tokens and its calendar."""
+    return torch.cat([torch.stack(tokenizer.encode(x_BTC), -1), calendar_BT5.long()], -1)

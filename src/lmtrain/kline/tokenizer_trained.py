@@ -1,0 +1,191 @@
+"""A trained tokenizer and its verbs: what `lmtrain.load` returns for one."""
+
+import logging
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from lmtrain.core.batches import evenly_spaced, scoring_batches
+from lmtrain.core.settings import build
+from lmtrain.core.stored import scored_on
+from lmtrain.errors import UserError, refuses_unknown_options
+from lmtrain.kline.candles import Hints, Source, read
+from lmtrain.kline.leakage import warn_of_overlap
+from lmtrain.kline.splits import MAX_SCORED_WINDOWS, longest_symbol, short_symbols
+from lmtrain.kline import tokenizer_token_table as token_table
+from lmtrain.kline.tokenizer_config import TokenizerConfig
+from lmtrain.kline.tokenizer_network import KlineTokenizer
+from lmtrain.kline.trained import CandleModel
+from lmtrain.kline.windows import Windows, trailing_windows, warn_of_tiny_prices
+
+log = logging.getLogger(__name__)
+
+BASELINE = "repeating the previous candle"
+
+
+class TrainedTokenizer(CandleModel):
+    """A Kronos tokenizer. Its verbs are `encode`, `decode`, `features` and `evaluate`."""
+
+    kind = TokenizerConfig.kind
+    network: KlineTokenizer
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> Self:
+        return cls(KlineTokenizer(build(TokenizerConfig, record["model"])), record["data"])
+
+    @classmethod
+    def from_folder(cls, folder: Path, record: dict[str, Any]) -> Self:
+        return cls(KlineTokenizer.from_pretrained(folder), record.get("data", {}))
+
+    def save_network(self, folder: Path) -> None:
+        self.network.save_pretrained(folder)
+
+    @property
+    def bits(self) -> tuple[int, int]:
+        return self.network.config.s1_bits, self.network.config.s2_bits
+
+    @refuses_unknown_options
+    def encode(
+        self,
+        candles: Source,
+        *,
+        columns: str | None = None,
+        date_order: str | None = None,
+        decimal: str | None = None,
+        encoding: str | None = None,
+        symbol: str | None = None,
+        timezone: str | None = None,
+        adjust: bool | None = None,
+    ) -> pd.DataFrame:
+        """Turn each candle into its coarse and fine token.
+
+        Args:
+            candles: A file, a folder, a glob or a DataFrame.
+            columns, date_order, decimal, encoding, symbol, timezone, adjust: As in `read_candles`.
+
+        Returns:
+            A row for each candle, in the order given, with the tokens `s1` and `s2` and its window's scaling.
+
+        Example:
+            >>> tokens = model.encode("candles.csv")
+        """
+        return token_table.encode(self.network, self.spec, candles, self._hints(locals()))
+
+    @refuses_unknown_options
+    def decode(
+        self,
+        tokens: Source,
+        *,
+        columns: str | None = None,
+        date_order: str | None = None,
+        decimal: str | None = None,
+        encoding: str | None = None,
+        symbol: str | None = None,
+        timezone: str | None = None,
+    ) -> pd.DataFrame:
+        """Turn the output of `encode` back into candles.
+
+        Args:
+            tokens: The table that `encode` gave, or a file that holds it.
+            columns, date_order, decimal, encoding, symbol, timezone: How to read a file, as in `read_candles`.
+
+        Returns:
+            A candle for each row, in its own prices and times.
+
+        Example:
+            >>> rebuilt = model.decode(model.encode("candles.csv"))
+        """
+        return token_table.decode(self.network, self.spec, tokens, self._hints(locals()))
+
+    @refuses_unknown_options
+    @torch.no_grad()
+    def evaluate(
+        self,
+        source: Source | None = None,
+        *,
+        columns: str | None = None,
+        date_order: str | None = None,
+        decimal: str | None = None,
+        encoding: str | None = None,
+        symbol: str | None = None,
+        timezone: str | None = None,
+        adjust: bool | None = None,
+    ) -> dict[str, Any]:
+        """Measure how well the model rebuilds candles, beside repeating the previous one.
+
+        Args:
+            source: A file, a folder, a glob or a DataFrame. By default, the test split of training.
+            columns, date_order, decimal, encoding, symbol, timezone, adjust: As in `read_candles`.
+
+        Returns:
+            `mse`, `baseline_mse`, the use of both codebooks and more, with the number of `windows` and the `split`.
+
+        Example:
+            >>> model.evaluate("other.csv")["mse"]
+        """
+        from lmtrain.kline.tokenizer_scoring import TokenizerScores  # torchmetrics is slow to import
+
+        hints = self._hints(locals())
+        split, windows = self._held_out_windows() if source is None else ("file", self._windows_of(source, hints))
+        metric = TokenizerScores(self.network.config).to(self.device)
+        for indices in scoring_batches(len(windows), self.spec.inference_batch_size):
+            metric.update(self.network, windows[indices].to(self.device))
+        scores = {name: value.item() for name, value in metric.compute().items() if value.ndim == 0}
+        return scores | {"windows": len(windows), "split": split}
+
+    def describe(self, metrics: dict[str, Any]) -> str:
+        where = scored_on(metrics, "these candles")
+        return (
+            f"On {where} ({metrics['windows']:,} windows) the MSE is {metrics['mse']:.4g}, beside "
+            f"{metrics['baseline_mse']:.4g} for {BASELINE}, with {metrics['coarse_use']:.0%} of the coarse codes "
+            f"and {metrics['fine_use']:.0%} of the fine ones in use."
+        )
+
+    @torch.inference_mode()
+    def features_of(self, candles: pd.DataFrame) -> dict[str, np.ndarray]:
+        batches = (x_BTC.to(self.device) for x_BTC, _ in trailing_windows(candles, self.spec))
+        z_NL = torch.cat([self.network.latent(x_BTC)[:, -1].clone() for x_BTC in batches])[: len(candles)]
+        return token_features(torch.stack(self.network.tokens(z_NL), -1).cpu(), z_NL.cpu())
+
+    def report_changes_from(self, earlier: "TrainedTokenizer") -> None:
+        """Warn of the share of this model's validation tokens that the earlier one gives differently."""
+        report_changed_tokens(earlier.network, self.network, self._held_out()[1].windows("val", self.spec))
+
+    def _held_out_windows(self) -> tuple[str, Windows]:
+        split, splits = self._held_out()
+        warn_of_overlap(f"the {split}", splits.candles[split]["timestamps"], self.data["trained_on"])
+        return split, splits.windows(split, self.spec)
+
+    def _windows_of(self, source: Source, hints: Hints) -> Windows:
+        candles = read(source, hints).log_and_get_candles()
+        windows = Windows.over(candles, self.spec)
+        if not len(windows):
+            raise UserError(
+                f"There are too few candles to score: {longest_symbol(candles):,} of one symbol, and this model's "
+                f"window is {self.spec.length}. Give a longer history."
+            )
+        if short := short_symbols(candles, self.spec.length):
+            log.warning(f"Too short for a window of {self.spec.length}, so left out: {', '.join(short)}")
+        warn_of_overlap("these", candles["timestamps"], self.data.get("trained_on", []))
+        warn_of_tiny_prices(candles)
+        return windows.thinned(MAX_SCORED_WINDOWS)
+
+
+def token_features(tokens_N2: Tensor, hidden_ND: Tensor) -> dict[str, np.ndarray]:
+    hidden = {f"hidden_{number}": column for number, column in enumerate(hidden_ND.numpy().T)}
+    return dict(zip(("s1", "s2"), tokens_N2.numpy().T, strict=True)) | hidden
+
+
+def report_changed_tokens(before: KlineTokenizer, after: KlineTokenizer, windows: Windows) -> None:
+    """Warn of the share of tokens that differ from those that a predictor has learnt."""
+    x_BTC = windows[evenly_spaced(len(windows), windows.spec.inference_batch_size)]
+    old, new = (torch.stack(one.encode(x_BTC.to(one.head.weight.device))).cpu() for one in (before, after))
+    coarse, fine = (old != new).flatten(1).float().mean(1)
+    log.warning(
+        f"With this tokenizer {coarse:.0%} of the coarse tokens and {fine:.0%} of the fine ones changed, "
+        f"on {old[0].numel():,} validation candles. The predictor has to learn those anew."
+    )
