@@ -1,0 +1,70 @@
+run_dir: 39183b7/kline_predictor/interrupted
+init_from: null
+seed: 0
+epochs: null
+flops: null
+epoch_limit: null
+eval_every: 5
+checkpoint_every: 5
+compile: false
+callbacks: {}
+loggers: {}
+early_stopping:
+  patience: null
+  target: null
+model:
+  _target_: lmtrain.kline.predictor_config.PredictorConfig
+  width: 8
+  heads: 2
+  layers: 1
+  dropout: 0.0
+  learn_calendar: false
+data:
+  _target_: lmtrain.kline.data.DatedKlineData
+  path: candles.csv
+  val_path: null
+  test_path: null
+  columns: null
+  date_order: null
+  decimal: null
+  encoding: null
+  symbol: null
+  timezone: null
+  val_ratio: 0.15
+  test_ratio: 0.15
+  val_start: null
+  test_start: null
+  lookback: 6
+  horizon: 1
+  clip: 5.0
+  batch_size: 4
+  val_limit: 32
+  workers: 0
+optim:
+  _target_: lmtrain.core.optim.muon
+  lr: 0.01
+  momentum: 0.95
+  weight_decay: 0.0
+  adamw_lr_ratio: 0.4
+  betas:
+  - 0.9
+  - 0.99
+  eps: 1.0e-08
+schedule:
+  _target_: lmtrain.core.schedules.hold_decay
+  warmup: 0.02
+  decay: 0.7
+  floor: 0.0
+trainer:
+  max_steps: 20
+  accelerator: cpu
+  devices: 1
+  num_nodes: 1
+  strategy: ddp
+  precision: 32-true
+  accumulate_grad_batches: 1
+  gradient_clip_val: 1.0
+  log_every_n_steps: 1
+module: lmtrain.kline.predictor_module.PredictorModule
+tokenizer: 39183b7/kline_tokenizer/finished
+tokenizer_steps: 10

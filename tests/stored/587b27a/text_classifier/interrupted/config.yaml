@@ -1,0 +1,68 @@
+run_dir: 587b27a/text_classifier/interrupted
+init_from: null
+seed: 0
+epochs: null
+flops: null
+epoch_limit: null
+eval_every: 5
+checkpoint_every: 5
+compile: false
+callbacks: {}
+loggers: {}
+early_stopping:
+  patience: null
+  target: null
+model:
+  _target_: lmtrain.text.classifier.config.ClassifierConfig
+  width: 8
+  heads: 1
+  layers: 1
+  dropout: 0.1
+  label_smoothing: 0.1
+  mask_ratio: 0.15
+data:
+  _target_: lmtrain.text.classifier.data.LabelledData
+  path: sounds.csv
+  val_path: null
+  test_path: null
+  hub: null
+  subset: null
+  split: null
+  text_column: text
+  label_column: null
+  encoding: utf-8
+  val_ratio: 0.1
+  test_ratio: 0.1
+  held_out_texts: 500
+  vocab_size: 280
+  context: 128
+  batch_tokens: 1024
+  batch_size: 4
+  val_limit: 32
+  workers: 0
+optim:
+  _target_: lmtrain.core.optim.muon
+  lr: 0.012
+  momentum: 0.95
+  weight_decay: 0.2
+  adamw_lr_ratio: 0.6
+  betas:
+  - 0.9
+  - 0.99
+  eps: 1.0e-08
+schedule:
+  _target_: lmtrain.core.schedules.hold_decay
+  warmup: 0.02
+  decay: 0.7
+  floor: 0.0
+trainer:
+  max_steps: 20
+  accelerator: cpu
+  devices: 1
+  num_nodes: 1
+  strategy: ddp
+  precision: 32-true
+  accumulate_grad_batches: 1
+  gradient_clip_val: 1.0
+  log_every_n_steps: 1
+module: lmtrain.text.classifier.module.ClassifierModule
