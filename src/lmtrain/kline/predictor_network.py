@@ -6,19 +6,19 @@ Shapes: B batch, T time, L the last positions of T, D width, V a vocabulary. A t
 from typing import Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lmtrain.core.weights import NoLargerThan, stored_sizes
 from lmtrain.files.paths import StrPath, user_path
+from lmtrain.kline import tokenizer_bsq as bsq
 from lmtrain.kline.calendar import FIELDS
 from lmtrain.kline.predictor_config import FINE_HEADS, PredictorConfig
-from lmtrain.kline import tokenizer_bsq as bsq
 from lmtrain.kline.upstream import folders
 from lmtrain.nn.attention import attend, rotate, rotation_at
 from lmtrain.nn.block import Block, HiddenLayer, Stack
-from lmtrain.nn.fast.loss import cross_entropy
+from lmtrain.nn.cache import Fork
 from lmtrain.nn.fast.norm import RMSNorm
-from lmtrain.nn.fork import Fork
 
 
 class KlinePredictor(nn.Module):
@@ -62,7 +62,7 @@ class KlinePredictor(nn.Module):
         """Return the losses in nats a token, over the `last` candles or over all but the first."""
         s1_BL, s2_BL = tokens_BT7[:, -last if last else 1 :, :2].unbind(-1)
         coarse, fine = (
-            cross_entropy(logits.flatten(0, 1), targets.flatten())
+            F.cross_entropy(logits.flatten(0, 1), targets.flatten())
             for logits, targets in zip(self(tokens_BT7[:, :-1], s1_BL), (s1_BL, s2_BL), strict=True)
         )
         return {"loss": (coarse + fine) / 2, "coarse_loss": coarse, "fine_loss": fine}

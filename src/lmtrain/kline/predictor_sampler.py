@@ -14,7 +14,7 @@ from lmtrain.kline.forecasting.forecaster import Sampling
 from lmtrain.kline.predictor_network import KlinePredictor
 from lmtrain.kline.tokenizer_network import KlineTokenizer
 from lmtrain.kline.windows import WindowSpec, make_valid, unscale
-from lmtrain.nn.fork import Fork
+from lmtrain.nn.cache import Fork
 from lmtrain.nn.sampling import sample
 
 

@@ -34,6 +34,10 @@ class TokenizerModule(TaskModule):
     def score(self, batch: Tensor) -> None:
         self.metric.update(self.network, batch)
 
+    def compile_blocks(self, steady_shapes: bool = False) -> bool:
+        self.network.folds = False  # folding takes the blocks apart, and would pass their compiled forms by
+        return super().compile_blocks(steady_shapes)
+
     def trained_model(self) -> TrainedTokenizer:
         return TrainedTokenizer(self.network, self.data.record())
 

@@ -11,13 +11,13 @@ from torch import Tensor, nn
 
 from lmtrain.core.weights import NoLargerThan, stored_sizes
 from lmtrain.files.paths import StrPath, user_path
-from lmtrain.kline.candles import CHANNELS
 from lmtrain.kline import tokenizer_bsq as bsq
+from lmtrain.kline.candles import CHANNELS
 from lmtrain.kline.tokenizer_config import TokenizerConfig
 from lmtrain.kline.upstream import folders
 from lmtrain.nn.block import Block, Stack
+from lmtrain.nn.cache import Fork
 from lmtrain.nn.fast.folded import folded
-from lmtrain.nn.fork import Fork
 
 _FOLD_FROM_WIDTH = 128  # a narrower network saves too little to repay the extra calls
 
@@ -36,6 +36,7 @@ class KlineTokenizer(nn.Module):
         self.config = config
         width, sizes = config.width, config.sizes
         self.head_size = width // config.heads
+        self.folds = width >= _FOLD_FROM_WIDTH and not config.dropouts["ff_dropout"]  # in training
 
         def stack(layers: int) -> Stack:
             return Stack(Block(width, config.heads, sizes["ff_width"], **config.dropouts) for _ in range(layers))
@@ -103,8 +104,7 @@ class KlineTokenizer(nn.Module):
 
         Only training folds them, so tokens round as upstream's.
         """
-        can_fold = stack and self.config.width >= _FOLD_FROM_WIDTH and not self.config.dropouts["ff_dropout"]
-        if can_fold and self.training and torch.is_grad_enabled():
+        if self.folds and stack and self.training and torch.is_grad_enabled():
             return folded(entry, stack, readout, self.head_size).float()
         return readout(stack(torch.cat([layer(x) for layer, x in entry.items()]), self.head_size)).float()
 

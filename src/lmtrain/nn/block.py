@@ -7,7 +7,6 @@ from torch import Tensor, nn
 from lmtrain.nn.attention import Attention, Rotation, Scope, rotation_at
 from lmtrain.nn.fast.linear import Linear
 from lmtrain.nn.fast.norm import NORM_EPS, RMSNorm
-from lmtrain.nn.fast.swiglu import swiglu
 
 
 class HiddenLayer(nn.Module):
@@ -43,22 +42,16 @@ class Block(HiddenLayer):
         for parameter in (*self.attention.out.parameters(), self.down.weight):
             nn.init.zeros_(parameter)
 
-    def forward(
-        self,
-        x: Tensor,
-        rotation: Rotation,
-        scope: Scope | None = None,
-        qkv: Tensor | None = None,
-        readout: nn.Linear | None = None,
-    ) -> Tensor:
-        """Apply the block to (B, T, D), or to packed tokens with their scope. `qkv` and `readout` are for `folded`."""
-        attention, scope = self.attention, scope or Scope()
-        y = attention(self.attention_norm(x), rotation, scope) if qkv is None else attention.mix(qkv, rotation, scope)
-        x = x + self._drop(y, self.residual_dropout)
-        hidden = swiglu(self.gate_up(self.ff_norm(x)))
-        if readout is not None:
-            return readout(x) + F.linear(hidden, readout.weight @ self.down.weight)
-        return x + self._drop(self.down(hidden), self.ff_dropout)
+    def forward(self, x: Tensor, rotation: Rotation, scope: Scope | None = None) -> Tensor:
+        """Apply the block to (B, T, D), or to packed tokens with their scope."""
+        attended = self.attention(self.attention_norm(x), rotation, scope or Scope())
+        x = x + self._drop(attended, self.residual_dropout)
+        return x + self._drop(self.down(self.gated(x)), self.ff_dropout)
+
+    def gated(self, x: Tensor) -> Tensor:
+        """Return the hidden layer of the feed-forward part, which is SwiGLU."""
+        gate, up = self.gate_up(self.ff_norm(x)).chunk(2, -1)
+        return F.silu(gate) * up
 
     def _drop(self, x: Tensor, share: float) -> Tensor:
         return F.dropout(x, share) if share and self.training else x  # in decoding, even an idle call shows

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat
@@ -13,7 +14,6 @@ from lmtrain.core.batches import evenly_spaced
 from lmtrain.core.module import Pictures, TaskModule
 from lmtrain.core.optim import OptimizerFactory
 from lmtrain.core.schedules import ScheduleFactory
-from lmtrain.nn.fast.loss import cross_entropy
 from lmtrain.translation.batches import Padded
 from lmtrain.translation.config import TranslatorConfig
 from lmtrain.translation.data import TranslationData
@@ -78,7 +78,8 @@ class TranslationModule(TaskModule):
         self.scorer = scorer
 
     def losses(self, batch: tuple[Padded, Padded]) -> dict[str, Tensor]:
-        return {"loss": cross_entropy(*self.network.predict(*batch), self.network.config.label_smoothing)}
+        logits, targets = self.network.predict(*batch)
+        return {"loss": F.cross_entropy(logits, targets, label_smoothing=self.network.config.label_smoothing)}
 
     def score(self, batch: tuple[list[str], list[str]]) -> None:
         self.metric.update(self.trained_model(), *batch, beam=1 if self.trainer.state.fn == "fit" else BEAM)

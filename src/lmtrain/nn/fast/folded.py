@@ -6,27 +6,35 @@ can be multiplied with its narrow neighbour once, and not with every token. Only
 Shapes: B batch, T time, I inputs, D width.
 """
 
+from typing import cast
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lmtrain.nn.attention import rotation_at
+from lmtrain.nn.attention import Scope, rotation_at
 from lmtrain.nn.block import Block, Stack
 
 
 def folded(entry: dict[nn.Linear, Tensor], stack: Stack, readout: nn.Linear, head_size: int) -> Tensor:
     """Compute `readout(stack(x))`, where `x` is each entry layer's output for its input, one batch after another.
 
-    It leaves out the last block's feed-forward dropout.
+    It has no feed-forward dropout.
     """
     inputs_BTI, weight_DI = _as_one_layer(entry)
     x = F.linear(inputs_BTI, weight_DI).float()
     rotation = rotation_at(torch.arange(x.size(1), device=x.device), head_size)
-    first, last = stack[0], stack[-1]
-    qkv = _first_projection(first, inputs_BTI, weight_DI)  # type: ignore[arg-type]
-    for block in stack:
-        x = block(x, rotation, qkv=qkv if block is first else None, readout=readout if block is last else None)
-    return x
+    first, last = cast(Block, stack[0]), cast(Block, stack[-1])
+    for block in cast(list[Block], stack):  # each as in `Block.forward`, but for the first matrix and the last
+        if block is first:
+            qkv = _first_projection(block, inputs_BTI, weight_DI)
+        else:
+            qkv = block.attention.qkv(block.attention_norm(x))
+        x = x + F.dropout(block.attention.mix(qkv, rotation, Scope()), block.residual_dropout, block.training)
+        hidden = block.gated(x)
+        if block is not last:
+            x = x + block.down(hidden)
+    return readout(x) + F.linear(hidden, readout.weight @ last.down.weight)
 
 
 def _as_one_layer(entry: dict[nn.Linear, Tensor]) -> tuple[Tensor, Tensor]:
