@@ -6,7 +6,6 @@ import re
 from pathlib import Path
 
 import pytest
-import torch
 import typer
 
 import lmtrain
@@ -47,12 +46,6 @@ def test_a_released_verb_takes_its_arguments_and_flags(line):
     assert {flag for parameter in parameters for flag in parameter.opts} >= {word for word in words if word[0] == "-"}
 
 
-def test_a_run_has_its_released_attributes_and_callback_states(trained):
+def test_a_run_has_its_released_attributes(trained):
     assert trained.metrics == trained.results["metrics"]
     assert Path(trained) == trained.path
-    states = torch.load(trained.path / "checkpoints/last.ckpt", weights_only=True)["callbacks"]
-    assert {name: sorted(state) for name, state in states.items()} == {
-        "Keeper": ["losses", "rows", "saving_seconds", "seconds"],
-        "Reporter": ["losses"],
-        "SkippedSteps": ["in_a_row", "total"],
-    }

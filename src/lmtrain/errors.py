@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import wraps
 from types import FrameType
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar, get_args
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -104,24 +104,47 @@ def first_line(error: BaseException) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[0]
 
 
-def refuses_unknown_options(verb: Callable[P, T], aliases: Mapping[str, str] | None = None) -> Callable[P, T]:
-    """Make a verb answer an unknown keyword with a UserError that names the nearest. `aliases` are other names."""
-    known = inspect.signature(verb).parameters
+def refuses_unknown_options(method: Callable[P, T], aliases: Mapping[str, str] | None = None) -> Callable[P, T]:
+    """Make a method answer an unknown keyword with a UserError that names the nearest. `aliases` are other names.
+
+    Keywords that several methods share come as `**options: Unpack[SomeTypedDict]`. Each of them then shows in the
+    signature, for `help()` and the command, and one that is None is left out, so that it gets its default.
+    """
+    signature = inspect.signature(method)
+    own = [option for option in signature.parameters.values() if option.kind is not option.VAR_KEYWORD]
+    shared = _shared_keywords(signature)
+    signature = signature.replace(parameters=[*own, *shared.values()])
+    known = signature.parameters
     names = [name for name, option in known.items() if name != "self" and option.kind is not option.VAR_POSITIONAL]
     listing = f"The options are {', '.join(name for name in names if known[name].default is not known[name].empty)}."
 
-    @wraps(verb)
-    def checked_verb(*arguments: P.args, **options: P.kwargs) -> T:
+    @wraps(method)
+    def checked_method(*arguments: Any, **options: Any) -> T:
         for alias, name in (aliases or {}).items():
             if alias in options and name in options:
                 raise UserError(f"{alias} is another name for {name}. Give one of them.")
             if alias in options:
                 options[name] = options.pop(alias)
-        if unknown := options.keys() - known:
+        unknown = options.keys() - known
+        if unknown:
             raise UserError(f"There is no option {min(unknown)}.{suggestion(min(unknown), names)} {listing}")
-        return verb(*arguments, **options)
+        given = {name: value for name, value in options.items() if value is not None or name not in shared}
+        return method(*arguments, **given)
 
-    return checked_verb
+    checked_method.__signature__ = signature  # type: ignore[attr-defined]
+    return checked_method
+
+
+def _shared_keywords(signature: inspect.Signature) -> dict[str, inspect.Parameter]:
+    """Return the keys of the TypedDict that a signature's `**options` unpacks, as optional keywords."""
+    for option in signature.parameters.values():
+        if option.kind is option.VAR_KEYWORD:
+            (typed_dict,) = get_args(option.annotation)
+            return {
+                name: inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+                for name, annotation in typed_dict.__annotations__.items()
+            }
+    return {}
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

@@ -22,7 +22,7 @@ class _UnknownFolder(UserError):
 
 def load_model(model: StrPath, config_dir: StrPath | None = None, **parts: StrPath | None) -> TrainedModel:
     """Open a model. `parts` name other models for it to build on, by the names of its task's stages."""
-    path = locate(model, lambda folder: pkgutil.resolve_name(_identify(folder)[1].trained).check_folder(folder))
+    path = locate(model, lambda folder: _trained_class(_identify(folder)[1]).check_folder(folder))
     loaded = _open(model, path, config_dir)
     stages = {stage.name: stage for stage in TASKS[loaded.kind].stages}
     for name, part in parts.items():
@@ -36,7 +36,10 @@ def load_model(model: StrPath, config_dir: StrPath | None = None, **parts: StrPa
 def load_source(model: str, config_dir: StrPath | None, task: Task) -> TrainedModel:
     """Open the model in `init_from`, or say which ones this task takes, before any weights are downloaded."""
     kinds = (task.kind, *task.also_starts_from)
-    takes = f"It takes a run or an export of {' or '.join(kinds)}{f', or {task.published}' * bool(task.published)}."
+    accepted = [f"a run or an export of {' or '.join(kinds)}"]
+    if task.kind in _trained_class(task).published:
+        accepted.append(_trained_class(task).published[task.kind])
+    takes = f"It takes {', or '.join(accepted)}."
 
     def check(path: Path) -> None:
         try:
@@ -50,9 +53,10 @@ def load_source(model: str, config_dir: StrPath | None, task: Task) -> TrainedMo
             name = read_json(path / "config.json").get("model_type", found.kind)
             raise UserError(f"init_from holds a {name} model, and this is a {task.kind}. {takes}")
         if path.is_dir():
-            pkgutil.resolve_name(found.trained).check_folder(path)
+            _trained_class(found).check_folder(path)
 
-    check(path := locate(model, check))
+    path = locate(model, check)
+    check(path)
     return _open(model, path, config_dir)
 
 
@@ -67,10 +71,14 @@ def load_part(model: StrPath, stage: Stage) -> TrainedModel:
 
 def _open(model: StrPath, path: Path, config_dir: StrPath | None) -> TrainedModel:
     record, task = _identify(path)
-    loaded = pkgutil.resolve_name(task.trained).open(record, path, config_dir and make_importable(config_dir))
+    loaded = _trained_class(task).open(record, path, make_importable(config_dir) if config_dir else None)
     loaded.location = absolute(str(model)) if user_path(model).exists() else pinned_name(str(model), path)
     loaded.outcome = record.get("outcome", {})
     return loaded
+
+
+def _trained_class(task: Task) -> type[TrainedModel]:
+    return pkgutil.resolve_name(task.trained)
 
 
 def _identify(path: Path) -> tuple[dict[str, Any], Task]:
@@ -87,7 +95,7 @@ def _identify(path: Path) -> tuple[dict[str, Any], Task]:
 def _foreign_record(folder: Path) -> dict[str, Any]:
     """Infer the model kind of a folder that has no record, as those written by transformers or upstream Kronos."""
     config = read_json(folder / "config.json")
-    kind = next((task.kind for task in TASKS.values() if task.recognises and task.recognises(config)), None)
+    kind = next((task.kind for task in TASKS.values() if _trained_class(task).recognises(config)), None)
     if kind is None:
         raise _UnknownFolder(
             f"{folder} has no {RECORD_FILE}, and its config.json is not that of transformers or Kronos. "

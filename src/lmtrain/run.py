@@ -33,6 +33,7 @@ from lmtrain.config.overrides import (
     asks_for_sweep,
     choices,
     for_hydra,
+    groups,
     quote,
     unknown_choice,
     use_config_dir,
@@ -65,14 +66,11 @@ def compose_and_train(overrides: list[str], config_dir: StrPath | None = None, d
 def _keep_table(data: Any, request: "Request") -> list[str]:
     """Have the task save data from memory, and return the overrides that name it."""
     from lmtrain.config.validation import find_task, validate_settings
-    from lmtrain.core.build import import_target
+    from lmtrain.core.settings import import_target
 
-    keeper = find_task(request.values).keeps_table
-    if keeper is None:
-        raise UserError(f"experiment={request.experiment} reads files alone. Save the data, and set data.path.")
     if request.is_typed("data.path"):
         raise UserError("data= and data.path both say what to train on. Give one of them.")
-    settings = import_target(keeper)(data, validate_settings(request)["data"])
+    settings = import_target(find_task(request.values).data).keep_table(data, validate_settings(request)["data"])
     return [as_override(f"data.{name}", value) for name, value in settings.items()]
 
 
@@ -99,8 +97,6 @@ def _to_request(config: DictConfig, about: Any) -> "Request":
     own = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
     values: Any = OmegaConf.to_container(own, resolve=True)
 
-    from lmtrain.config.earlier import composing_as_in
-    from lmtrain.config.identity import REVISION, revision_of
     from lmtrain.config.settings import Request, Section
     from lmtrain.config.validation import find_task
 
@@ -108,22 +104,13 @@ def _to_request(config: DictConfig, about: Any) -> "Request":
     config_dir = next((folder for folder in folders if folder not in (folders[0], CONF)), None)
     overrides: Any = OmegaConf.to_container(about.overrides)
     search = [override for override in overrides["hydra"] if override.startswith("hydra.searchpath")]
-    if folders[0] == CONF and (revision := revision_of(str(values.get("run_dir") or ""))) < REVISION:
-        others = [
-            quote(f"{source.schema}://{source.path}") for source in about.runtime.config_sources if _is_users(source)
-        ]
-        with composing_as_in(revision):
-            return _compose([f"hydra.searchpath=[{','.join(others)}]", *overrides["task"]])
     stages = {
         stage.name: _compose([*search, f"experiment={stage.kind}", *([f"debug={debug}"] if debug else [])])
         for stage in find_task(values).stages
     }
     origins = _find_origins(about.job.config_name, search, overrides["task"], folders)
-    return Request(experiment, Section(values), origins, config_dir, stages)
-
-
-def _is_users(source: Any) -> bool:
-    return source.provider == "command-line" or source.provider.startswith("hydra.searchpath")
+    chosen = {group: about.runtime.choices.get(group) for group in groups()}
+    return Request(experiment, Section(values), origins, chosen, config_dir, stages)
 
 
 def _find_origins(root: str, search: list[str], typed: list[str], folders: list[Path]) -> dict[str, "Origin"]:
@@ -138,12 +125,15 @@ def _find_origins(root: str, search: list[str], typed: list[str], folders: list[
         GlobalHydra.instance().config_loader().compute_defaults_list(root, search + typed, RunMode.RUN).defaults
     ):
         name = str(entry.config_path).removesuffix(".yaml")
-        file = next((path for folder in folders if (path := folder / f"{name}.yaml").is_file()), None)
+        file = next(filter(Path.is_file, (folder / f"{name}.yaml" for folder in folders)), None)
         if file is None or name.startswith("hydra/"):
             continue
-        origin = Origin.EXPERIMENT if name.startswith("experiment/") else Origin.DEFAULT
-        origin = origin if file.is_relative_to(folders[0]) else Origin.USER
-        origin = Origin.PRESET if name.startswith(("debug/", "sweep/")) else origin
+        if name.startswith(("debug/", "sweep/")):
+            origin = Origin.PRESET
+        elif not file.is_relative_to(folders[0]):
+            origin = Origin.USER
+        else:
+            origin = Origin.EXPERIMENT if name.startswith("experiment/") else Origin.DEFAULT
         content: Any = OmegaConf.to_container(OmegaConf.load(file))
         chosen = [group for choice in content.pop("defaults", []) if isinstance(choice, dict) for group in choice]
         settings = flatten(content, f"{entry.package}." if entry.package else "")
@@ -183,12 +173,13 @@ def _explain_hydra_errors() -> Iterator[None]:
         yield
     except MissingConfigException as error:
         group, _, wrong = str(error.missing_cfg_file).rpartition("/")
-        if group.startswith("hydra") and (extra := wrong.partition("_")[0]) in _EXTRAS:
+        extra = wrong.partition("_")[0]
+        if group.startswith("hydra") and extra in _EXTRAS:
             command = shlex.join([sys.executable, "-m", "pip", "install", f"lmtrain[{extra}]"])
             raise UserError(f"This sweep needs {extra}. Run: {command}") from None
-        raise (
-            unknown_choice(group, wrong, list(error.options)) if error.options else UserError(first_line(error))
-        ) from None
+        if error.options:
+            raise unknown_choice(group, wrong, list(error.options)) from None
+        raise UserError(first_line(error)) from None
     except OverrideParseException as error:
         raise UserError(
             f"Cannot read {error.override.lstrip('+')!r}. Write name=value, and quote the whole if it holds a space."

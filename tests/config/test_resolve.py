@@ -1,6 +1,5 @@
 """Which value wins, of those that conf/, a user's YAML, the command line and the model in `init_from` give."""
 
-import json
 import pickle
 from pathlib import Path
 
@@ -8,13 +7,11 @@ import hydra
 import pytest
 from omegaconf import OmegaConf
 from own_code import train_mine, write_experiment
-from samples import forget_revision
 from texts import text_overrides, train_text
 
 import lmtrain
 import lmtrain.run
 from lmtrain import UserError
-from lmtrain.config import identity
 from lmtrain.config.overrides import CONF
 from lmtrain.config.settings import Section
 from lmtrain.config.validation import validate_settings
@@ -82,29 +79,6 @@ def test_a_fine_tune_of_our_own_model_keeps_our_recipe(language_model, text_file
     first = train_text("transformer_lm", text_file, "first", f"init_from={language_model}", *LIKE_ITS_SOURCE)
     second = train_text("transformer_lm", text_file, "second", f"init_from={first}", *LIKE_ITS_SOURCE)
     assert (config(second).optim._target_, config(second).optim.lr) == (MUON, 3e-3)
-
-
-def test_a_fine_tune_of_the_first_release_is_known_as_pretrained_by_its_tokenizer(pretrained, text_file):
-    tokenizer = pretrained / "tokenizer.json"
-    tokenizer.write_text(tokenizer.read_text().replace("{1,24}", "+"))
-    first = train_text("transformer_lm", text_file, "first", f"init_from={pretrained}", *LIKE_ITS_SOURCE)
-    record = json.loads((first.path / "best_model/lmtrain.json").read_text())
-    del record["data"]["pretrained"]
-    (first.path / "best_model/lmtrain.json").write_text(json.dumps(record))
-    assert lmtrain.load(first.path / "best_model").is_pretrained
-
-
-def test_a_run_of_the_first_release_resumes_on_the_recipe_that_it_began_with(pretrained, text_file, monkeypatch):
-    """That release dropped the YAML's rate, and gave Muon to a fine-tune of a fine-tune."""
-    monkeypatch.setattr(identity, "REVISION", 1)
-    first = fine_tune(pretrained, text_file, "defaults: [transformer_lm]", "model.init=random")
-    again = (f"init_from={first.path / 'best_model'}", *LIKE_ITS_SOURCE)
-    second = train_text("transformer_lm", text_file, "second", *again, "optim=muon_decay", "model.init=random")
-    forget_revision(first), forget_revision(second)
-    monkeypatch.setattr(identity, "REVISION", 3)
-    assert config(train_text("transformer_lm", text_file, "second", *again, "trainer.max_steps=3")).optim.lr == 3e-3
-    with_rate = "defaults: [transformer_lm]\noptim: {lr: 3e-5}"
-    assert config(fine_tune(pretrained, text_file, with_rate, "trainer.max_steps=3")).optim.lr == 1e-4
 
 
 def test_a_subclass_of_a_built_in_config_gets_its_tasks_stage(candle_file):

@@ -136,14 +136,13 @@ def test_muon_says_when_it_has_no_matrix_to_update(capsys, candle_file):
     assert "no matrices" not in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("hook", ["follow", "reuse_preprocessing"])
-def test_a_data_module_learns_of_init_from_under_either_name(language_model, text_file, hook):
-    code = f"""
+def test_a_data_module_learns_of_init_from(language_model, text_file):
+    code = """
         from lmtrain.text.data import TextData
 
         class Mine(TextData):
-            def {hook}(self, source):
-                super().{hook}(source)
+            def reuse_preprocessing(self, source):
+                super().reuse_preprocessing(source)
                 open("heard", "w").write(source.kind)
     """
     write_experiment("defaults: [transformer_lm]\ndata: {_target_: own.Mine}", code)

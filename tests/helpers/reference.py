@@ -14,17 +14,17 @@ import typer
 from lmtrain import run
 from lmtrain.cli.common import app
 from lmtrain.config.overrides import CONF, choices
+from lmtrain.config.resolve import resolve_settings
 from lmtrain.config.settings import SECTIONS
 from lmtrain.config.trainer import EarlyStopping, resolve_hardware
 from lmtrain.config.validation import TopLevel, find_task, validate_settings
-from lmtrain.core.build import import_target
-from lmtrain.core.settings import Count, flatten, parameters
+from lmtrain.core.settings import Count, flatten, import_target, parameters
 
 PAGE = Path(__file__).parents[2] / "docs/reference.md"
 INTRODUCTION = """# Reference
 
-Every experiment's settings and every verb's flags. `python tests/helpers/reference.py` writes this page from the code, and a
-test holds it to that. [Training](training.md) and each model's page say what the settings mean.
+Every experiment's settings and every verb's flags. `python tests/helpers/reference.py` writes this page from the code,
+and a test holds it to that. [Training](training.md) and each model's page say what the settings mean.
 
 The defaults are those of training from nothing. `init_from` and conversations bring others. A dash marks a setting that
 the experiment does not have. `trainer.` also takes most other arguments of Lightning's `Trainer`.
@@ -72,7 +72,7 @@ def settings_of(experiment):
     found = {name: about for target in targets for name, about in arguments(*target).items()}
     for stage in task.stages:
         found |= {stage.name: (str | None, None), stage.steps_setting: (Count | None, None)}
-    given = {**task.defaults, **flatten(values.to_dict())}
+    given = flatten(resolve_settings(request)[0].values.to_dict())
     found = {name: (kind, given.get(name, default)) for name, (kind, default) in found.items()}
     found |= {name: (None, chosen[name]) for name in ("optim", "schedule")}
     return task.kind.removesuffix("_classic"), {name: found[name] for name in found.keys() - INTERNAL}

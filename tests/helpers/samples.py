@@ -1,6 +1,5 @@
 """Made-up candles, small networks and short runs for the tests."""
 
-import json
 import subprocess
 import sys
 
@@ -67,12 +66,6 @@ def train(path, run_dir, *overrides, experiment="kline_tokenizer"):
 
 def weights(run, name="last"):
     return torch.load(run.path / f"checkpoints/{name}.ckpt", weights_only=True)["state_dict"]
-
-
-def forget_revision(run):
-    plan = json.loads((run.path / "run.json").read_text())
-    del plan["revision"]
-    (run.path / "run.json").write_text(json.dumps(plan))
 
 
 def command(module, *arguments, **options):

@@ -80,7 +80,10 @@ def test_a_fine_tune_keeps_its_own_tokenizer(both, candle_file):
     run = train_predictor(candle_file, "run", *SETTINGS, f"init_from={both.path / 'best_model'}")
     assert tokenizer_of(run) == tokenizer_of(both)
     assert run.results["fine_tune"]["before"] == pytest.approx(
-        min(row["val/loss"] for row in torch.load(both.path / "checkpoints/last.ckpt")["callbacks"]["Keeper"]["rows"])
+        min(
+            row["val/loss"]
+            for row in torch.load(both.path / "checkpoints/last.ckpt")["callbacks"]["CheckpointCallback"]["rows"]
+        )
     )
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from lmtrain.core.stored import TrainedModel
 from lmtrain.errors import UserError
-from lmtrain.tasks import TASKS, Task
+from lmtrain.tasks import Task
 
 Values = dict[str, Any]
 
@@ -79,9 +79,13 @@ class Request:
     experiment: str
     values: Section
     origins: Mapping[str, Origin]  # by dotted name
+    choices: Mapping[str, str | None]  # the file that is chosen in each group, such as `optim` or `debug`
     config_dir: Path | None = None
     stages: Mapping[str, "Request"] = field(default_factory=dict)  # each stage's experiment, under the same `debug=`
     swept: Mapping[str, Any] | None = None  # the settings that tell a sweep's job from the others; None outside one
+    is_stage: bool = False
+    resumes: bool = False  # whether the values are those of the run in `run_dir`, which no default may replace
+    typed_before: Mapping[str, Any] = field(default_factory=dict)  # for that run, and left out of this command
 
     def origin(self, name: str) -> Origin:
         return self.origins.get(name, Origin.DEFAULT)
@@ -96,26 +100,25 @@ class Request:
 
 @dataclass(frozen=True)
 class Settings:
-    """A request once it is checked and completed from the models that it names. `auto` values are still `auto`."""
+    """A request once it is checked and completed with the task's defaults. `auto` values are still `auto`."""
 
-    experiment: str
-    kind: str
+    request: Request
+    task: Task
     values: Section
-    source: TrainedModel | None  # the model in `init_from`
-    parts: Mapping[str, TrainedModel]  # the trained models that the task builds on, by the names of their stages
-    stages: Mapping[str, "Settings"]  # the runs that have to train the other parts first
-    swept: Mapping[str, Any]
-    revision: int  # of the rules under which the run began: see `identity.REVISION`
-    is_stage: bool = False
+    stages: Mapping[str, Request]  # the runs that have to train the task's other parts first
 
     @property
-    def task(self) -> Task:
-        return TASKS[self.kind]
-
-    def forget_source(self) -> None:
-        """Let the model in `init_from` be freed once its weights are copied. Every caller up the stack holds it."""
-        object.__setattr__(self, "source", None)
+    def experiment(self) -> str:
+        return self.request.experiment
 
     def __getitem__(self, name: str) -> Any:
         """Return a setting or a section by its dotted name."""
         return self.values[name]
+
+
+@dataclass
+class BaseModels:
+    """The trained models that a run builds on. They travel beside the settings, which are plain data."""
+
+    source: TrainedModel | None  # the model in `init_from`. `fit` lets go of it once it has copied the weights.
+    parts: dict[str, TrainedModel]  # by the names of their stages

@@ -79,3 +79,11 @@ def resolve_hardware(
 def on_this_machine(trainer: Section) -> Section:
     """Return the `trainer` settings with the accelerator, the devices and the precision resolved."""
     return trainer.updated(resolve_hardware(**trainer))
+
+
+def devices_per_node(trainer: Section) -> int:
+    return trainer["devices"] if isinstance(trainer["devices"], int) else len(trainer["devices"])
+
+
+def count_ranks(trainer: Section) -> int:
+    return devices_per_node(trainer) * trainer["num_nodes"]

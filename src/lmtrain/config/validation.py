@@ -5,19 +5,20 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, make_dataclass
 from typing import Any, Literal
 
-from lightning import LightningDataModule, Trainer
+from lightning import LightningDataModule, LightningModule, Trainer
 
 from lmtrain.config.overrides import groups
 from lmtrain.config.settings import SECTIONS, MissingSetting, Origin, Request, Section, Values
 from lmtrain.config.trainer import EarlyStopping, resolve_hardware, trainer_setting_names
-from lmtrain.core.build import import_target
 from lmtrain.core.data import TaskData
+from lmtrain.core.module import TaskModule
 from lmtrain.core.settings import (
     Count,
     Natural,
     Positive,
     checked,
     flatten,
+    import_target,
     is_plain,
     parameters,
     setting_names,
@@ -57,7 +58,7 @@ def find_task(values: Mapping[str, Any]) -> Task:
     """Return the entry of the table of tasks whose module, config and data the experiment's own extend."""
     values = _with_module(Section(values))
     module, config = import_target(values["module"]), import_target(values["model._target_"])
-    module_base = _nearest_base(module, {task.module for task in TASKS.values()})
+    module_base = _nearest_base(module, {task.module for task in TASKS.values()}) or TASKS["lightning_module"].module
     config_base = _nearest_base(config, {task.config for task in TASKS.values()})
     data = import_target(values["data._target_"])
     if any(_nearest_base(one, _OTHER_PACKAGE) for one in (module, data)):
@@ -65,15 +66,15 @@ def find_task(values: Mapping[str, Any]) -> Task:
             "Your classes extend those of pytorch_lightning, which Lightning cannot mix with those of lightning. "
             "Write `import lightning.pytorch as pl` in place of `import pytorch_lightning as pl`."
         )
-    if module_base is None:
+    if not _extends(module, LightningModule):
         raise UserError(
             f"The module {values['module']} must be a LightningModule, such as a subclass of lmtrain.custom.Module."
         )
-    for task in TASKS.values():
-        if (task.module, task.config) == (module_base, config_base) and _extends(data, import_target(task.data)):
-            return task
     if not _extends(data, LightningDataModule):
         raise UserError(f"{values['data._target_']} must be a LightningDataModule, such as lmtrain.custom.Data.")
+    for task in TASKS.values():
+        if (task.module, task.config) == (module_base, config_base) and import_target(task.data).accepts(data):
+            return task
     raise UserError("That model= or data= belongs to another experiment. Choose it with experiment= instead.")
 
 
@@ -104,12 +105,18 @@ def validate_settings(request: Request) -> Section:
     _refuse_missing(plain, TopLevel, "")
     for target in top_level:
         plain = _converted(target, plain, "")
+    plain_classes = _plain_lightning_sections(values)
     for section, target in targets.items():
         _refuse_missing(plain[section] | ({"seed": 0} if section == "data" else {}), target, f"{section}.")
-        is_plain_class = section == "data" and not issubclass(target, TaskData)
-        if not is_plain_class and (task.converts_types or section != "model"):
+        if section not in plain_classes:
             plain[section] = _converted(target, plain[section], f"{section}.")
     return Section(plain)
+
+
+def _plain_lightning_sections(values: Section) -> set[str]:
+    """Return the sections that go to classes written for Hydra, which expect their settings unconverted."""
+    ours = {"model": (values["module"], TaskModule), "data": (values["data._target_"], TaskData)}
+    return {section for section, (name, base) in ours.items() if not _extends(import_target(name), base)}
 
 
 def _with_module(values: Section) -> Section:

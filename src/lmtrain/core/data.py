@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from lmtrain.core import signals
 from lmtrain.core.batches import TrainingBatches, scoring_batches
+from lmtrain.core.settings import Values, build_section
 from lmtrain.core.stored import TrainedModel
 from lmtrain.errors import UserError
 
@@ -53,6 +54,21 @@ class TaskData(LightningDataModule, ABC):
         self.batches_per_step: float | None = None  # the effective batch over `batch_size`; None: as the Trainer has it
         self._step_weights = (-1, np.ones((0, 0)))
 
+    @classmethod
+    def accepts(cls, target: type) -> bool:
+        """Whether an experiment of this class's task may name the target in `data._target_`."""
+        return issubclass(target, cls)
+
+    @classmethod
+    def from_settings(cls, values: Values) -> "TaskData":
+        """Build the data module that a run's settings name."""
+        return build_section(values["data"], seed=values["seed"])
+
+    @classmethod
+    def keep_table(cls, table: Any, settings: Values) -> dict[str, Any]:
+        """Save data from memory in a file, and return the `data.` settings that read it back."""
+        raise UserError("This experiment reads files alone. Save the data, and set data.path.")
+
     @property
     @abstractmethod
     def splits(self) -> Mapping[str, Examples]:
@@ -68,10 +84,6 @@ class TaskData(LightningDataModule, ABC):
 
     def reuse_preprocessing(self, source: TrainedModel) -> None:
         """Take over what a model that this run builds on has fitted to its own data, such as a vocabulary."""
-
-    def follow(self, source: TrainedModel) -> None:
-        """Call `reuse_preprocessing`. Training calls this older name, because subclasses may override either."""
-        self.reuse_preprocessing(source)
 
     def for_module(self) -> dict[str, Any]:
         """Return the module's keyword arguments that the data decides, such as a vocabulary."""

@@ -10,7 +10,8 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from lmtrain.errors import UserError
-from lmtrain.files.paths import cache_folder, digest
+from lmtrain.files.digests import digest
+from lmtrain.files.paths import cache_folder
 from lmtrain.files.writing import read_json, write_json
 
 _PATH_SETTINGS = ("path", "_dir", "tokenizer")  # the ends of the names that hold a path, even if its file is gone

@@ -21,6 +21,7 @@ from lmtrain.core import hardware
 from lmtrain.core.data import TaskData
 from lmtrain.core.optim import OptimizerFactory
 from lmtrain.core.schedules import ScheduleFactory
+from lmtrain.core.settings import Values, build_section, import_target
 from lmtrain.core.stored import TrainedModel
 from lmtrain.core.weights import load_weights
 from lmtrain.errors import UserError
@@ -115,6 +116,17 @@ class TaskModule(LightningModule, ABC):
         self._step_losses: list[dict[str, Tensor]] = []
         self.scores: dict[str, float] = {}  # from the latest validation or test, as `val/mse`
         self.details: dict[str, Tensor] = {}  # what the metric gave then besides single numbers
+
+    @classmethod
+    def from_settings(cls, values: Values, data: TaskData, parts: Values) -> "TaskModule":
+        """Build the module that a run's settings name, with fresh weights, on the trained models in `parts`."""
+        decided_by_data = data.for_module()
+        torch.manual_seed(values["seed"])
+        sections = [build_section(values[name]) for name in ("model", "optim", "schedule")]
+        return import_target(values["module"])(*sections, seed=values["seed"], **decided_by_data, **parts)
+
+    def apply_options(self, options: Any) -> None:
+        """Take the task's further top-level settings. It is called once `self.data` is set."""
 
     @abstractmethod
     def losses(self, batch: Any) -> dict[str, Tensor]:

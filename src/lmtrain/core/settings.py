@@ -1,6 +1,9 @@
-"""Checks settings against the signature that receives them, so that a name and its range are written once."""
+"""From settings to objects. Each setting is checked against the signature that receives it, so that its name and
+its range are written once.
+"""
 
 import inspect
+import pkgutil
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import is_dataclass
@@ -8,7 +11,7 @@ from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import BeforeValidator, ConfigDict, Field, PydanticUserError, TypeAdapter, ValidationError
 
-from lmtrain.errors import UserError
+from lmtrain.errors import UserError, as_user_error
 
 
 def _no_boolean(value: Any) -> Any:
@@ -49,12 +52,11 @@ def setting_names(target: Callable[..., Any], prefix: str = "") -> set[str]:
     """Return the dotted names that the target takes. An argument that is a dataclass is a section of its own."""
     names = set()
     for name, annotation in parameters(target).items():
-        names |= setting_names(annotation, f"{prefix}{name}.") if _is_section(annotation) else {prefix + name}
+        if isinstance(annotation, type) and is_dataclass(annotation):
+            names |= setting_names(annotation, f"{prefix}{name}.")
+        else:
+            names.add(prefix + name)
     return names
-
-
-def _is_section(annotation: Any) -> bool:
-    return is_dataclass(annotation)
 
 
 def checked(target: Callable[..., Any], values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -66,7 +68,7 @@ def checked(target: Callable[..., Any], values: Mapping[str, Any], prefix: str =
     for name, value in values.items():
         if name not in annotations:
             continue
-        if _is_section(annotations[name]) and isinstance(value, Mapping):
+        if is_dataclass(annotations[name]) and isinstance(value, Mapping):
             result[name] = checked(annotations[name], value, f"{prefix}{name}.")
             continue
         try:
@@ -79,10 +81,7 @@ def checked(target: Callable[..., Any], values: Mapping[str, Any], prefix: str =
 
 
 def build(target: Callable[..., T], values: Mapping[str, Any]) -> T:
-    """Call the target with those of the values that it takes, after checking them.
-
-    A verb passes `locals()`, which turns its keyword arguments into a dataclass of options without a second list.
-    """
+    """Call the target with those of the values that it takes, after checking them."""
     return call(target, {name: values[name] for name in parameters(target) if name in values})
 
 
@@ -90,7 +89,7 @@ def call(target: Callable[..., T], values: Mapping[str, Any]) -> T:
     """Call the target with the checked values. An argument that is a dataclass is built from its own section."""
     annotations, arguments = parameters(target), checked(target, values)
     for name, value in arguments.items():
-        if _is_section(annotations.get(name)) and isinstance(value, Mapping):
+        if is_dataclass(annotations.get(name)) and isinstance(value, Mapping):
             arguments[name] = call(annotations[name], value)
     return target(**arguments)
 
@@ -128,3 +127,39 @@ def check_heads(width: int, heads: int) -> None:
             f"model.width={width} does not split into model.heads={heads} heads of an even size, "
             f"which rotary positions need. Use a multiple of {2 * heads}."
         )
+
+
+Values = Mapping[str, Any]
+
+
+def import_target(name: str) -> Any:
+    """Import the class or function of a dotted name. Never pass it a name from a stored model unchecked."""
+    remedy = "Your own code belongs in the --config-dir folder."
+    with as_user_error(f"Cannot import {name}", remedy, ImportError, AttributeError, TypeError, ValueError):
+        return pkgutil.resolve_name(name)
+
+
+def build_section(section: Values, **extra: Any) -> Any:
+    """Call a section's `_target_` with its other settings."""
+    arguments = as_plain(section) | extra
+    return call(import_target(arguments.pop("_target_")), arguments)
+
+
+def as_plain(value: Any) -> Any:
+    """Turn frozen sections, at any depth, into dicts."""
+    return {name: as_plain(item) for name, item in value.items()} if isinstance(value, Mapping) else value
+
+
+def targets_in(settings: Any) -> set[str]:
+    """Return all that these settings would import: their `module`, and each `_target_` at any depth."""
+    has_module = isinstance(settings, Mapping) and "module" in settings
+    return _nested_targets(settings) | ({str(settings["module"])} if has_module else set())
+
+
+def _nested_targets(value: Any) -> set[str]:
+    if isinstance(value, list | tuple):
+        return {target for item in value for target in _nested_targets(item)}
+    if not isinstance(value, Mapping):
+        return set()
+    own = {str(value["_target_"])} if "_target_" in value else set()
+    return own | _nested_targets(list(value.values()))

@@ -6,25 +6,25 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 import torch
 
 from lmtrain.core import hardware, local_paths
 from lmtrain.core.card import CARD_FILE, model_card
+from lmtrain.core.upgrade import FORMAT_VERSION, upgrade
 from lmtrain.core.weights import NoLargerThan, load_weights, read_safetensors, write_safetensors
 from lmtrain.errors import UserError, as_user_error
 from lmtrain.files import hub
 from lmtrain.files.paths import StrPath, user_path
 from lmtrain.files.writing import atomic_folder, read_json, write_json, write_text
 
-FORMAT_VERSION = 1
 RECORD_FILE = "lmtrain.json"  # in an exported folder: what the other files have no place for
 WEIGHTS_FILE = "model.safetensors"
 BEST_CHECKPOINT = Path("checkpoints/best.ckpt")
 LAST_CHECKPOINT = Path("checkpoints/last.ckpt")
 BEST_MODEL = Path("best_model")
-RUN_FILE = "run.json"  # in a run folder: what identifies the run
+RUN_FILE = "run.json"  # in a run folder: its settings, and what identifies it
 # Loaders read these if they are there, so those of an earlier model must not stay beside an export.
 _OPTIONAL_FILES = (
     "added_tokens.json",
@@ -62,6 +62,7 @@ class TrainedModel(ABC):
     location: str | None = None
     precision = "32-true"
     takes_16_bits = False  # whether its verbs use `autocast`
+    published: ClassVar[Mapping[str, str]] = {}  # by kind, the models of other tools that it opens, in words
 
     def __init__(self, network: Any, data: dict[str, Any]) -> None:
         self.network = network
@@ -83,6 +84,11 @@ class TrainedModel(ABC):
     @abstractmethod
     def describe(self, metrics: dict[str, Any]) -> str:
         """Say in a sentence what `evaluate` found, beside the baseline."""
+
+    @classmethod
+    def recognises(cls, config: Mapping[str, Any]) -> bool:
+        """Whether this is the `config.json` of another tool's folder that `from_folder` opens."""
+        return False
 
     @classmethod  # noqa: B027 (it is optional)
     def check_folder(cls, folder: Path) -> None:
@@ -179,13 +185,10 @@ class TrainedModel(ABC):
             "outcome": self.outcome,
         }
 
-    def inherited_settings(self) -> dict[str, dict[str, Any]]:
-        """Return the settings that a fine-tune takes from this model, by section."""
-        return {"model": self.network.config.sizes}
-
-    def as_opened_in(self, revision: int) -> Self:
-        """Return this model as a run that began under an earlier `identity.REVISION` had it."""
-        return self
+    @property
+    def sizes(self) -> dict[str, Any]:
+        """The `model.` settings that a fine-tune takes from this model."""
+        return self.network.config.sizes
 
     @property
     def is_foreign(self) -> bool:
@@ -195,7 +198,7 @@ class TrainedModel(ABC):
     @property
     def is_pretrained(self) -> bool:
         """Whether another tool trained these weights, or those that they were fine-tuned from."""
-        return self.is_foreign
+        return self.is_foreign or self.data.get("pretrained", False)
 
     @property
     def parts(self) -> Mapping[str, "TrainedModel"]:
@@ -265,21 +268,22 @@ def read_checkpoint(path: Path, remedy: str = _WHAT_TO_NAME) -> dict[str, Any]:
     except Exception as error:  # a damaged pickle can raise nearly anything
         raise UserError(f"{path} is damaged, or is not an lmtrain checkpoint. {remedy}") from error
     check_version(checkpoint, path)
-    return checkpoint
+    return upgrade(checkpoint, path)
 
 
 def read_versioned(path: Path) -> dict[str, Any]:
-    """Read one of our JSON files, and refuse a newer format. A missing file gives an empty dict."""
+    """Read one of our JSON files in today's format, and refuse a newer one. A missing file gives an empty dict."""
     if not path.exists():
         return {}
     content = read_json(path)
     check_version(content, path)
-    return content
+    if path.name == RECORD_FILE:  # it gets the whole paths of its data back, if this machine wrote it
+        content = local_paths.restored(content)
+    return upgrade(content, path)
 
 
 def read_record(folder: Path) -> dict[str, Any]:
-    """Read an export's record, with the whole paths of its data if this machine wrote it."""
-    return local_paths.restored(read_versioned(folder / RECORD_FILE))
+    return read_versioned(folder / RECORD_FILE)
 
 
 def check_version(stored: Any, path: StrPath) -> None:

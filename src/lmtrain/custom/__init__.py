@@ -11,11 +11,13 @@ from lmtrain.core.data import TaskData, TensorData
 from lmtrain.core.module import MeanLosses, TaskModule
 from lmtrain.core.optim import OptimizerFactory
 from lmtrain.core.schedules import ScheduleFactory
+from lmtrain.core.settings import Values, as_plain
 from lmtrain.custom.trained import TrainedNetwork
 
 __all__ = ["Data", "Module"]
 
 Data = TensorData
+_RECIPE = ("module", "model", "data", "seed", "monitor", "monitor_mode")
 
 
 class Module(TaskModule):
@@ -35,6 +37,17 @@ class Module(TaskModule):
 
     def __init__(self, network: nn.Module, optimizer: OptimizerFactory, schedule: ScheduleFactory, seed: int) -> None:
         super().__init__(network, MeanLosses(), optimizer, schedule, seed)
+
+    @classmethod
+    def from_settings(cls, values: Values, data: TaskData, parts: Values) -> TaskModule:
+        module = super().from_settings(values, data, parts)
+        assert isinstance(module, Module)
+        module.keep_recipe(values)
+        return module
+
+    def keep_recipe(self, values: Values) -> None:
+        """Keep the settings that it takes to build the network and its data again, to be stored with the weights."""
+        self.run_recipe = as_plain({name: values[name] for name in _RECIPE if name in values})
 
     def has_steady_shapes(self, data: TaskData) -> bool:
         """Override this to return True if your batches and routes never change shape, so that `auto` compiles."""

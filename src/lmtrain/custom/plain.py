@@ -8,7 +8,6 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -22,16 +21,16 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, DistributedSampler
 
-from lmtrain.core.build import Values, import_target
+from lmtrain.config.trainer import count_ranks, on_this_machine
 from lmtrain.core.data import Examples, TaskData
 from lmtrain.core.module import Step, derive_seed, loss_scale
 from lmtrain.core.optim import adamw
 from lmtrain.core.schedules import constant
-from lmtrain.core.settings import is_plain
+from lmtrain.core.settings import Values, build, import_target, is_plain
 from lmtrain.custom import Module
-from lmtrain.custom.trained import TrainedNetwork
+from lmtrain.custom.trained import TrainedNetwork, build_network, instantiate
 from lmtrain.errors import UserError
-from lmtrain.files.paths import digest
+from lmtrain.files.digests import digest
 
 _NO_FLOPS = "flops= needs subclasses of lmtrain.custom.Module and Data. Set trainer.max_steps or epochs instead."
 _SPLIT = "(?:val|valid|validation|test)"
@@ -45,18 +44,9 @@ class Options:
     monitor_mode: Literal["min", "max"] = "min"
 
 
-def instantiate(value: Any) -> Any:
-    """Build each `_target_` and `_partial_` at any depth, as plain classes that were written for Hydra expect.
-
-    Hydra's own function would also evaluate the `${...}` in a stored model's settings, which can name any function.
-    """
-    if not isinstance(value, Mapping):
-        return [instantiate(item) for item in value] if isinstance(value, list) else value
-    arguments = {name: instantiate(item) for name, item in value.items()}
-    if "_target_" not in arguments:
-        return arguments
-    target = import_target(arguments.pop("_target_"))
-    return partial(target, **arguments) if arguments.pop("_partial_", False) else target(**arguments)
+def lightning_defaults(values: Values, source: TrainedNetwork | None) -> dict[str, Any]:
+    """A plain module was written for Lightning's own defaults."""
+    return {"eval_every": "epoch", "trainer.gradient_clip_val": None, "trainer.precision": "32-true"}
 
 
 @dataclass(frozen=True)
@@ -99,6 +89,17 @@ class PlainData(TaskData):
         self._sizes = {"train": examples, "val": 0} | ({"test": 0} if is_overridden("test_dataloader", probe) else {})
         self._datamodule: LightningDataModule | None = None
 
+    @classmethod
+    def accepts(cls, target: type) -> bool:
+        return issubclass(target, LightningDataModule)
+
+    @classmethod
+    def from_settings(cls, values: Values) -> TaskData:
+        if issubclass(import_target(values["data"]["_target_"]), TaskData):  # it needs no adapter
+            return super().from_settings(values)
+        trainer = values.get("trainer")  # a stored recipe has none, and is scored on one device
+        return cls(values["data"], values["seed"], count_ranks(on_this_machine(trainer)) if trainer else 1)
+
     @property
     def splits(self) -> Mapping[str, Examples]:
         return {name: _UnreadSplit(size) for name, size in self._sizes.items()}
@@ -140,6 +141,13 @@ class PlainModule(Module):
         self.automatic_optimization = bool(module.automatic_optimization)
         self.monitor = _without_split(options.monitor)
         self.monitor_rises = self.headline_rises = options.monitor_mode == "max"
+
+    @classmethod
+    def from_settings(cls, values: Values, data: TaskData, parts: Values) -> "PlainModule":
+        seed_everything(values["seed"], verbose=False)
+        module = cls(build_network(values), build(Options, values), values["seed"])
+        module.keep_recipe(values)
+        return module
 
     def losses(self, batch: Any) -> dict[str, Tensor]:
         raise UserError(_NO_FLOPS)

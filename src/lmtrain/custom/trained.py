@@ -1,7 +1,8 @@
 """A trained network of the user's own: what `lmtrain.load` returns for one."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,12 +11,13 @@ from lightning import Trainer
 from lightning.pytorch.utilities import move_data_to_device
 from torch import nn
 
-from lmtrain.core.build import import_target
 from lmtrain.core.data import TaskData
-from lmtrain.core.module import can_test
+from lmtrain.core.module import TaskModule, can_test
+from lmtrain.core.settings import Values, build_section, import_target, targets_in
 from lmtrain.core.stored import RECORD_FILE, RUN_FILE, WEIGHTS_FILE, TrainedModel, scored_on
-from lmtrain.errors import UserError, as_user_error
+from lmtrain.errors import UserError
 from lmtrain.files.writing import read_yaml
+from lmtrain.tasks import TASKS
 
 # Scoring takes no optimiser step, so it need not import an optimiser that the run's files name.
 _NO_TRAINING = {
@@ -49,19 +51,21 @@ class TrainedNetwork(TrainedModel):
                 f"{path} holds a network of your own. Name the folder of its experiment and code: "
                 "config_dir= in Python, or --config-dir to a command."
             )
-        recipe, allowed = record.get("recipe") or _recipe_of_run(path), _targets_named_in(config_dir)
-        for target in (str(recipe.get("module")), *_targets_in(recipe)):
-            if target not in allowed and not _is_our_data(target):
+        if not record.get("recipe"):
+            raise UserError(
+                f"{path} does not say how its network was built. "
+                "Name its whole run folder, or build the network and load model.safetensors into it."
+            )
+        for target in sorted(targets_in(record["recipe"]) - _targets_named_in(config_dir)):
+            if not _is_our_data(target):
                 raise UserError(
                     f"{path} needs {target}, which no YAML file in {config_dir} names, so it is not imported. "
                     "Name the folder that it was trained with, or add that name to its experiment."
                 )
-        return super().open(record | {"recipe": recipe}, path, config_dir)
+        return super().open(record, path, config_dir)
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> Self:
-        from lmtrain.custom.build import build_network  # which imports this file
-
         return cls(build_network(record["recipe"]), record["data"], record["recipe"], record["kind"])
 
     @classmethod
@@ -85,7 +89,8 @@ class TrainedNetwork(TrainedModel):
     def record(self) -> dict[str, Any]:
         return super().record() | {"recipe": self.recipe}
 
-    def inherited_settings(self) -> dict[str, dict[str, Any]]:
+    @property
+    def sizes(self) -> dict[str, Any]:
         return {}  # which of a user's settings are sizes is unknown, so a mismatch shows in the weights
 
     @torch.no_grad()
@@ -108,13 +113,12 @@ class TrainedNetwork(TrainedModel):
         Example:
             >>> model.evaluate()["loss"]
         """
-        from lmtrain.custom.build import build_data, build_module  # which imports this file
-
         if source is not None:
             raise UserError("A network of your own is scored on its own data module. Leave out the file.")
-        values = {**(self.recipe or {}), **_NO_TRAINING}
-        data = self.reread_data(lambda: build_data(values), lambda found: found.record()["fingerprint"])
-        module = build_module(values, data, {})
+        values, task = {**(self.recipe or {}), **_NO_TRAINING}, TASKS[self.kind]
+        build_data = partial(import_target(task.data).from_settings, values)
+        data = self.reread_data(build_data, lambda found: found.record()["fingerprint"])
+        module = import_target(task.module).from_settings(values, data, {})
         module.data = data
         module.start_from(self)
         lightning_module, callbacks = module.for_trainer()
@@ -135,13 +139,29 @@ class TrainedNetwork(TrainedModel):
         return f"On {scored_on(metrics, 'this data')} the model scores: {scores}."
 
 
-def _recipe_of_run(path: Path) -> dict[str, Any]:
-    """Read the recipe from the run's `config.yaml`, because the first release stored none with the weights."""
-    config = path.absolute().parents[1 if path.is_file() else 0] / "config.yaml"
-    remedy = "Name its whole run folder, or build the network and load model.safetensors into it."
-    with as_user_error(f"{path} does not say how its network was built", remedy):
-        settings = read_yaml(config)
-        return {name: settings[name] for name in ("module", "model", "data", "seed")}
+def build_network(values: Values) -> nn.Module:
+    """Build what holds the weights: the network inside a `custom.Module`, or a plain LightningModule itself."""
+    module_type = import_target(values["module"])
+    if issubclass(module_type, TaskModule):
+        return build_section(values["model"])
+    model = instantiate(values["model"])
+    module = model if isinstance(model, module_type) else module_type(model)
+    module.configure_model()  # where a module may make its layers. Lightning requires that a second call does nothing.
+    return module
+
+
+def instantiate(value: Any) -> Any:
+    """Build each `_target_` and `_partial_` at any depth, as plain classes that were written for Hydra expect.
+
+    Hydra's own function would also evaluate the `${...}` in a stored model's settings, which can name any function.
+    """
+    if not isinstance(value, Mapping):
+        return [instantiate(item) for item in value] if isinstance(value, list) else value
+    arguments = {name: instantiate(item) for name, item in value.items()}
+    if "_target_" not in arguments:
+        return arguments
+    target = import_target(arguments.pop("_target_"))
+    return partial(target, **arguments) if arguments.pop("_partial_", False) else target(**arguments)
 
 
 def _targets_named_in(config_dir: Path) -> set[str]:
@@ -149,8 +169,7 @@ def _targets_named_in(config_dir: Path) -> set[str]:
     for file in (file for group in ("experiment", "model", "data") for file in config_dir.glob(f"{group}/*.yaml")):
         belongs_to_a_model = any((file.parent / name).exists() for name in (RUN_FILE, RECORD_FILE))
         if not belongs_to_a_model:
-            content = read_yaml(file)
-            targets |= {*_targets_in(content), *([str(content["module"])] if "module" in (content or {}) else [])}
+            targets |= targets_in(read_yaml(file))
     return targets
 
 
@@ -158,12 +177,3 @@ def _is_our_data(target: str) -> bool:
     """Whether it is a built-in data module, which an experiment chooses with `data=` and so never names."""
     found = import_target(target) if re.fullmatch(r"lmtrain\.\w+\.data\.\w+", target) else None
     return isinstance(found, type) and issubclass(found, TaskData)
-
-
-def _targets_in(value: Any) -> Iterator[str]:
-    """Yield each `_target_` that the value holds, at any depth."""
-    if isinstance(value, Mapping):
-        yield from [str(value["_target_"])] if "_target_" in value else []
-        value = list(value.values())
-    for item in value if isinstance(value, list) else ():
-        yield from _targets_in(item)

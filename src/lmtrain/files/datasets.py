@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from lmtrain.errors import UserError, as_user_error
+from lmtrain.files.digests import digest
 from lmtrain.files.hub import explain_hub_errors
-from lmtrain.files.paths import cache_folder, digest
+from lmtrain.files.paths import cache_folder
 from lmtrain.files.splits import SPLIT_NAMES
 from lmtrain.files.writing import atomic_write
 

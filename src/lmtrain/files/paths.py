@@ -1,16 +1,12 @@
 """Finding the files that a user names."""
 
 import glob
-import hashlib
-import json
 import os
 import sys
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
 
 from lmtrain.errors import UserError, first_few
-from lmtrain.files.archives import open_stored
 
 StrPath = str | os.PathLike[str]
 
@@ -79,13 +75,3 @@ def make_importable(config_dir: StrPath) -> Path:
         sys.path.append(str(folder))
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(folder)]))
     return folder
-
-
-def digest(content: Any, length: int = 8) -> str:
-    """Return the first hex digits of the SHA-256 of plain data."""
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:length]
-
-
-def file_digest(path: Path) -> str:
-    with open_stored(path) as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]

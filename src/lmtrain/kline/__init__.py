@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 __all__ = ["KlinePredictor", "KlineTokenizer", "PredictorConfig", "TokenizerConfig", "read_candles", "sample_path"]
 
-_NETWORKS = {"KlinePredictor": "predictor.network", "KlineTokenizer": "tokenizer.network"}
+_NETWORKS = {"KlinePredictor": "predictor_network", "KlineTokenizer": "tokenizer_network"}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,5 +1,6 @@
 """The LightningDataModules for candles: what all share, and those of the Kronos models."""
 
+import hashlib
 from collections.abc import Mapping
 from dataclasses import asdict
 from functools import cached_property
@@ -10,21 +11,41 @@ from pydantic import Field
 
 from lmtrain.core.batches import evenly_spaced
 from lmtrain.core.data import Examples, TaskData
-from lmtrain.core.settings import Count, Natural, Positive, ShareBelowOne, parameters
+from lmtrain.core.settings import Count, Natural, Positive, ShareBelowOne, Values, build, parameters
 from lmtrain.core.stored import TrainedModel
 from lmtrain.errors import first_few
-from lmtrain.files.paths import absolute
+from lmtrain.files.paths import absolute, cache_folder
+from lmtrain.files.writing import atomic_write
 from lmtrain.kline import calendar, leakage
-from lmtrain.kline.candles import CHANNELS, Hints
+from lmtrain.kline.candles import CHANNELS, Hints, Source, read
 from lmtrain.kline.candles.sample import SAMPLE_CREDIT, sample_path
 from lmtrain.kline.splits import Splits, read_splits, short_symbols
+from lmtrain.kline.trained import CandleModel
 from lmtrain.kline.windows import DatedWindows, WindowSpec, warn_of_tiny_prices
+
+
+def candle_defaults(values: Values, source: CandleModel | None) -> dict[str, Any]:
+    """A run takes its window and its time zone from the model that it builds on."""
+    return {f"data.{name}": value for name, value in source.data_settings().items()} if source else {}
 
 
 class CandleData(TaskData):
     """Candles, split by time. It reads its files when it is built, so a bad one is refused at once."""
 
     unit = "windows"
+
+    @classmethod
+    def keep_table(cls, table: Source, settings: Values) -> dict[str, Any]:
+        """Write the clean candles to the cache, named by their content, as a run needs a file to resume from."""
+        hints = build(Hints, settings)
+        candles = read(table, hints).log_and_get_candles()
+        if hints.adjust:  # so that the model remembers to adjust what it is given
+            candles = candles.assign(adj_close=candles["close"])
+        content = candles.to_parquet(index=False)
+        path = cache_folder() / "tables" / f"{hashlib.sha256(content).hexdigest()[:20]}.parquet"
+        with atomic_write(path) as file:
+            file.write(content)
+        return {"path": str(path), "columns": None}
 
     def record(self) -> dict[str, Any]:
         return self._record
@@ -47,7 +68,8 @@ class CandleData(TaskData):
         self._record: dict[str, Any] = {
             **splits.cuts,
             **{name: absolute(settings[name]) for name in ("path", "val_path", "test_path")},
-            "hints": asdict(hints),
+            "hints": asdict(hints),  # to read these files again
+            "timezone": hints.timezone,  # to read other candles
             "trained_on": [leakage.period_of(splits.candles["train"])],
             "validated_on": leakage.period_of(splits.candles["val"]),
             "marks": leakage.fingerprint_series(splits.candles[name] for name in ("train", "val")),

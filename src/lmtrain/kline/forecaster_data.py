@@ -9,9 +9,9 @@ from lmtrain.core.data import Examples
 from lmtrain.core.settings import Count, Natural, ShareBelowOne
 from lmtrain.errors import UserError
 from lmtrain.kline.data import CandleData
-from lmtrain.kline.forecasting.moves import warn_of_faults
 from lmtrain.kline.forecaster_inputs import MoveWindows, Spans, check_prices
 from lmtrain.kline.forecaster_trained import TrainedForecaster
+from lmtrain.kline.forecasting.moves import warn_of_faults
 from lmtrain.kline.splits import longest_symbol
 
 _LEAST_CONTEXT = 8

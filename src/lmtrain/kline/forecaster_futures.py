@@ -13,12 +13,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from lmtrain.kline.forecasting.distributions import even_levels, ranks
-from lmtrain.kline.forecasting.forecaster import Forecaster, Sampling
-from lmtrain.kline.forecasting.joint import LEAST_DRAWS
 from lmtrain.kline.forecaster_calibration import Calibration
 from lmtrain.kline.forecaster_inputs import WARM_UP, Inputs, Spans, read_inputs
 from lmtrain.kline.forecaster_network import KlineForecaster
+from lmtrain.kline.forecasting.distributions import even_levels, ranks
+from lmtrain.kline.forecasting.forecaster import Forecaster, Sampling
+from lmtrain.kline.forecasting.joint import LEAST_DRAWS
 
 _LEVELS = even_levels(999)
 _SCORED_HISTORY = 90  # candles, which is the predictor's lookback, so that both meet the same random walk

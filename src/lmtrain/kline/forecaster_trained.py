@@ -13,15 +13,15 @@ from lmtrain.core.batches import scoring_batches
 from lmtrain.core.settings import build
 from lmtrain.kline import calendar
 from lmtrain.kline.candles import CHANNELS
-from lmtrain.kline.forecasting.forecaster import Sampling
-from lmtrain.kline.forecasting.learning import Lessons
-from lmtrain.kline.forecasting.origins import possible_origins
-from lmtrain.kline.forecasting.trained import ForecastModel
 from lmtrain.kline.forecaster_calibration import Calibration, Errors
 from lmtrain.kline.forecaster_config import ForecasterConfig
 from lmtrain.kline.forecaster_futures import MoveForecaster
 from lmtrain.kline.forecaster_inputs import Inputs, MoveWindows, Spans, check_prices, read_inputs
 from lmtrain.kline.forecaster_network import KlineForecaster
+from lmtrain.kline.forecasting.forecaster import Sampling
+from lmtrain.kline.forecasting.learning import Lessons
+from lmtrain.kline.forecasting.origins import possible_origins
+from lmtrain.kline.forecasting.trained import ForecastModel
 from lmtrain.kline.splits import Period, Splits
 
 DRIFT_WEIGHT = 0.3  # in the loss. Mostly there is no drift to find, and its gradient is then noise.
@@ -48,9 +48,8 @@ class TrainedForecaster(ForecastModel):
     def spans(self) -> Spans:
         return Spans(**self._recorded_for(Spans))
 
-    def inherited_settings(self) -> dict[str, dict[str, Any]]:
-        settings = super().inherited_settings()
-        return settings | {"data": settings["data"] | {"context": self.spans.context}}
+    def data_settings(self) -> dict[str, Any]:
+        return super().data_settings() | {"context": self.spans.context}
 
     def forecaster(self, sampling: Sampling = Sampling()) -> MoveForecaster:  # noqa: B008 (it is frozen)
         stored = self.data.get("calibration")

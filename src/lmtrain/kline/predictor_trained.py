@@ -1,10 +1,10 @@
 """A trained Kronos predictor: what `lmtrain.load` returns for one."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
@@ -43,12 +43,17 @@ class TrainedPredictor(ForecastModel):
 
     kind = PredictorConfig.kind
     network: KlinePredictor
+    published: ClassVar = {"kline_predictor": "a Kronos predictor, such as NeoQuasar/Kronos-small"}
 
     def __init__(self, network: KlinePredictor, data: dict[str, Any], tokenizer: TrainedTokenizer | None) -> None:
         super().__init__(network, data)
         self._tokenizer = tokenizer
         if tokenizer:
             self.check_bits(tokenizer.bits)
+
+    @classmethod
+    def recognises(cls, config: Mapping[str, Any]) -> bool:
+        return "learn_te" in config
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> Self:

@@ -12,7 +12,8 @@ import pandas as pd
 import pyarrow as pa
 import torch
 
-from lmtrain.core.stored import FORMAT_VERSION, check_version
+from lmtrain.core.stored import check_version
+from lmtrain.core.upgrade import FORMAT_VERSION
 from lmtrain.core.weights import weights_fingerprint
 from lmtrain.errors import UserError
 from lmtrain.files.compression import read_errors

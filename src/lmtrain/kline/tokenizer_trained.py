@@ -1,8 +1,9 @@
 """A trained tokenizer and its verbs: what `lmtrain.load` returns for one."""
 
 import logging
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
@@ -13,10 +14,10 @@ from lmtrain.core.batches import evenly_spaced, scoring_batches
 from lmtrain.core.settings import build
 from lmtrain.core.stored import scored_on
 from lmtrain.errors import UserError, refuses_unknown_options
+from lmtrain.kline import tokenizer_token_table as token_table
 from lmtrain.kline.candles import Hints, Source, read
 from lmtrain.kline.leakage import warn_of_overlap
 from lmtrain.kline.splits import MAX_SCORED_WINDOWS, longest_symbol, short_symbols
-from lmtrain.kline import tokenizer_token_table as token_table
 from lmtrain.kline.tokenizer_config import TokenizerConfig
 from lmtrain.kline.tokenizer_network import KlineTokenizer
 from lmtrain.kline.trained import CandleModel
@@ -32,6 +33,12 @@ class TrainedTokenizer(CandleModel):
 
     kind = TokenizerConfig.kind
     network: KlineTokenizer
+    published: ClassVar = {"kline_tokenizer": "a Kronos tokenizer, such as NeoQuasar/Kronos-Tokenizer-base"}
+
+    @classmethod
+    def recognises(cls, config: Mapping[str, Any]) -> bool:
+        """Upstream has a default for every key, so its config may be empty."""
+        return not config or any(key in config for key in ("d_in", "d_model", "n_enc_layers", "s1_bits", "beta"))
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> Self:

@@ -3,7 +3,6 @@
 import logging
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -62,8 +61,9 @@ class CandleModel(TrainedModel):
         """Warn of candles that this kind of model cannot do justice to, or refuse them."""
         warn_of_tiny_prices(candles)
 
-    def inherited_settings(self) -> dict[str, dict[str, Any]]:
-        return {"model": self.network.config.sizes, "data": self._recorded_for(WindowSpec) | self._timezone()}
+    def data_settings(self) -> dict[str, Any]:
+        """Return the `data.` settings that a run takes from this model, if it builds on it."""
+        return self._recorded_for(WindowSpec) | self._timezone()
 
     @property
     def spec(self) -> WindowSpec:
@@ -75,7 +75,7 @@ class CandleModel(TrainedModel):
         return {name: self.data[name] for name in parameters(target) if name in self.data}
 
     def _timezone(self) -> dict[str, Any]:
-        return {"timezone": zone} if (zone := self.data.get("hints", {}).get("timezone")) else {}
+        return {"timezone": self.data["timezone"]} if self.data.get("timezone") else {}
 
     def _hints(self, arguments: Mapping[str, Any]) -> Hints:
         """Pick the hints from a verb's arguments. Only the time zone and the adjusting default to those of training."""
@@ -97,12 +97,5 @@ class CandleModel(TrainedModel):
     def _held_out(self) -> tuple[str, Splits]:
         """Return the name of the split to evaluate on, and the training data as it was split."""
         recorded, hints = self._recorded_for(read_splits), Hints(**self.data.get("hints", {}))
-
-        def read_again() -> Splits:
-            splits = read_splits(**recorded, reading=hints)
-            if hints.timezone or splits.fingerprint() == self.data["fingerprint"]:
-                return splits
-            return read_splits(**recorded, reading=replace(hints, timezone="UTC"))  # see `Task.nulls_before`
-
-        splits = self.reread_data(read_again, Splits.fingerprint)
+        splits = self.reread_data(lambda: read_splits(**recorded, reading=hints), Splits.fingerprint)
         return "test" if "test" in splits.candles else "val", splits

@@ -1,5 +1,6 @@
 """The settings of the text networks. The vocabulary's size is not among them: the data decides it."""
 
+from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -123,3 +124,16 @@ class RecursiveConfig(TransformerConfig):
     @property
     def sizes(self) -> dict[str, Any]:
         return super().sizes | {"layers": 2 * self.end_layers + self.shared_layers * self.recursions}
+
+
+ENCODERS = ("bert", "camembert", "distilbert", "mpnet", "roberta", "xlm-roberta")  # as transformers calls them
+AN_ENCODER = "a BERT, RoBERTa, DistilBERT or MPNet encoder, such as sentence-transformers/all-MiniLM-L6-v2"
+
+
+def is_encoder_config(config: Mapping[str, Any]) -> bool:
+    """Whether this `config.json` of transformers describes an encoder that we can open."""
+    return config.get("model_type") in ENCODERS and not config.get("is_decoder")
+
+
+def has_labels(config: Mapping[str, Any]) -> bool:
+    return "ForSequenceClassification" in str(config.get("architectures"))

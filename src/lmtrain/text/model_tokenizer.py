@@ -10,7 +10,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from lmtrain.errors import UserError
-from lmtrain.tasks import is_encoder_config
+from lmtrain.text.config import is_encoder_config
 from lmtrain.text.tokenizer import TextTokenizer
 
 if TYPE_CHECKING:

@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field
 from itertools import takewhile
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lmtrain.core.batches import evenly_spaced
@@ -17,7 +18,6 @@ from lmtrain.core.schedules import ScheduleFactory
 from lmtrain.core.stored import TrainedModel
 from lmtrain.core.weights import load_weights, weights_fingerprint
 from lmtrain.errors import UserError
-from lmtrain.nn.fast.loss import cross_entropy
 from lmtrain.text.config import RecursiveConfig, TextConfig
 from lmtrain.text.data import TextData
 from lmtrain.text.examples import UNSCORED, Batch
@@ -31,9 +31,20 @@ from lmtrain.text.trained import BASELINE, TrainedTextModel, network_for
 from lmtrain.text.trained_causal import Sampling, TrainedLanguageModel
 from lmtrain.text.trained_masked import MASK, TrainedMaskedModel
 
+# Bytes of activations. Eight long conversations would take ten gigabytes of them, even in a small pretrained model.
+_KEPT_WITH_LORA, _KEPT_WITH_CHATS = 2e8, 1e9
+
+
+@dataclass(frozen=True)
+class Options:
+    """The further top-level settings of `transformer_lm`."""
+
+    lora: Lora = field(default_factory=Lora)
+    activation_checkpointing: Literal["auto"] | bool = "auto"
+
 
 def _head_loss(network: TextNetwork, states_SD: Tensor, targets_S: Tensor) -> Tensor:
-    return cross_entropy(network.logits(states_SD), targets_S)
+    return F.cross_entropy(network.logits(states_SD), targets_S)
 
 
 class TextModule(TaskModule):
@@ -101,6 +112,15 @@ class LanguageModule(TextModule):
     headline = "bits_per_byte"
     lora = Lora()
     _base: dict[str, Any] | None = None  # where the frozen weights are, and their fingerprint
+
+    def apply_options(self, options: Options) -> None:
+        self.lora = options.lora
+        if options.activation_checkpointing is True:
+            self.network.recompute_activations()
+        elif options.activation_checkpointing and options.lora.rank:
+            self.network.recompute_activations(_KEPT_WITH_LORA)
+        elif options.activation_checkpointing and self.data.mode == "chats":
+            self.network.recompute_activations(_KEPT_WITH_CHATS)
 
     def start_from(self, source: TrainedModel) -> None:
         assert isinstance(source, TrainedTextModel)

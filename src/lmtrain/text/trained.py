@@ -10,7 +10,7 @@ from typing import Any, Self
 import torch
 
 from lmtrain.core.batches import scoring_batches
-from lmtrain.core.byte_level import is_ours, read_definition
+from lmtrain.core.byte_level import read_definition
 from lmtrain.core.settings import build
 from lmtrain.core.stored import BEST_MODEL, WEIGHTS_FILE, TrainedModel, locate
 from lmtrain.core.weights import NoLargerThan, Weights, load_weights, weights_fingerprint, write_safetensors
@@ -112,18 +112,12 @@ class TrainedTextModel(TrainedModel):
             return super().from_folder(folder, record | {"tokenizer": read_definition(folder / tokenizer.FILE)})
         config, size = transformers_folder.read_config(folder)
         network = transformers_folder.read_network(folder, config, size)  # first, as it checks the size
-        if "data" in record and not record.get("conventions"):  # our own tokenizer, or an export of the first release
+        if "data" in record and not record.get("conventions"):  # it was trained with a tokenizer that is a file alone
             vocabulary = TextTokenizer.of_model(folder / tokenizer.FILE, size)
         else:
             vocabulary = transformers_folder.read_tokenizer(folder, size)
         data = {"context": min(vocabulary.positions or _FOREIGN_CONTEXT, _FOREIGN_CONTEXT), "mode": "packed"}
         return cls(network, vocabulary, record.get("data") or data)
-
-    def as_opened_in(self, revision: int) -> Self:
-        if revision < 3 and self.is_foreign and self.tokenizer.conventions:
-            folder = locate(str(self.location))
-            self.tokenizer = TextTokenizer.of_model(folder / tokenizer.FILE, self.tokenizer.size)
-        return self
 
     def weights_for(self, network: TextNetwork, vocabulary: TextTokenizer) -> Weights:
         """Return the weights for a network whose vocabulary may also have ChatML's two tokens, in new or spare rows.
@@ -152,16 +146,6 @@ class TrainedTextModel(TrainedModel):
         write_safetensors(folder / WEIGHTS_FILE, self.network.state_dict())
         write_text(folder / tokenizer.FILE, self.tokenizer.definition)
         write_json(folder / "config.json", {"kind": self.kind} | self.network_config())
-
-    def inherited_settings(self) -> dict[str, dict[str, Any]]:
-        data = {} if self.is_foreign else {"context": self.context, "mode": self.data["mode"]}
-        return super().inherited_settings() | {"data": {} if data.get("mode") == "chats" else data}
-
-    @property
-    def is_pretrained(self) -> bool:
-        # The first release did not record it. There, a fine-tune with a tokenizer that is not ours is the sign.
-        by_tokenizer = self.data.get("tokenizer") == INHERITED and not is_ours(self.tokenizer.definition)
-        return self.is_foreign or self.data.get("pretrained", by_tokenizer)
 
     def evaluate(self, source: Any = None, encoding: str = "utf-8", text_column: str | None = None) -> dict[str, Any]:
         """Measure how well the model predicts text, beside a unigram model.

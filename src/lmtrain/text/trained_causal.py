@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 import numpy as np
 import torch
@@ -19,6 +19,7 @@ from lmtrain.files.text import split_at
 from lmtrain.nn.sampling import sample
 from lmtrain.text.chat.conversations import as_plain_text, read_conversation
 from lmtrain.text.chat.token_files import conversations_of
+from lmtrain.text.config import is_encoder_config
 from lmtrain.text.corpus.sources import source_of
 from lmtrain.text.examples import SCORING_TOKENS
 from lmtrain.text.generation import Continuation, continue_prompts
@@ -51,6 +52,12 @@ class Sampling:
 
 class TrainedLanguageModel(TrainedTextModel):
     """A causal language model. Its verbs are `generate`, `chat`, `score`, `evaluate` and, with recursions, `depths`."""
+
+    published: ClassVar = {"transformer_lm": "a causal language model, such as HuggingFaceTB/SmolLM2-135M-Instruct"}
+
+    @classmethod
+    def recognises(cls, config: Mapping[str, Any]) -> bool:
+        return "model_type" in config and not is_encoder_config(config)
 
     @refuses_unknown_options
     def generate(

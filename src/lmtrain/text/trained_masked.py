@@ -1,14 +1,15 @@
 """A trained masked language model and its verbs: what `lmtrain.load` returns for one."""
 
 import logging
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 
 from lmtrain.core.stored import scored_on
 from lmtrain.errors import UserError
-from lmtrain.text.config import MaskedConfig
+from lmtrain.text.config import AN_ENCODER, MaskedConfig, has_labels, is_encoder_config
 from lmtrain.text.embedding import Embedding
 from lmtrain.text.formats import encoder_folder, transformers_folder
 from lmtrain.text.networks.encoders import BorrowedEncoder
@@ -22,6 +23,12 @@ _FOREIGN_CONTEXT = 256  # where sentence-transformers cuts a text for its small 
 
 class TrainedMaskedModel(Embedding, TrainedTextModel):
     """A masked language model. Its verbs are `fill`, `candidates`, `embed` and `evaluate`."""
+
+    published: ClassVar = {"transformer_mlm": AN_ENCODER}
+
+    @classmethod
+    def recognises(cls, config: Mapping[str, Any]) -> bool:
+        return is_encoder_config(config) and not has_labels(config)
 
     @classmethod
     def check_folder(cls, folder: Path) -> None:

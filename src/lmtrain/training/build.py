@@ -10,44 +10,41 @@ from hydra.utils import instantiate
 from lightning import Callback
 from lightning.pytorch.loggers import Logger
 
-from lmtrain.config.settings import Settings
-from lmtrain.core.build import as_plain, build_section, import_target
+from lmtrain.config.settings import BaseModels, Settings
 from lmtrain.core.data import TaskData
 from lmtrain.core.module import TaskModule
-from lmtrain.core.stored import TrainedModel
+from lmtrain.core.settings import as_plain, build, build_section, import_target
 from lmtrain.errors import UserError, first_line
 from lmtrain.training.memory import is_out_of_memory
 
 _ADDITIONS = {"callbacks": Callback, "loggers": Logger}
 
 
-def prepare_data(settings: Settings) -> TaskData:
+def prepare_data(settings: Settings, models: BaseModels) -> TaskData:
     """Build the data module, and have it read and check its data."""
-    for section in ("optim", "schedule", *(["model"] if settings.task.config else [])):
+    for section in ("optim", "schedule", "model") if settings.task.config else ("optim", "schedule"):
         build_section(settings[section])  # to refuse them before the data takes its time
-    values = settings.values
-    for change, meant in settings.task.nulls_before.items():
-        if settings.revision < change:
-            values = values.updated({name: value for name, value in meant.items() if values.get(name, True) is None})
-    data = import_target(settings.task.builder).build_data(values)
-    for model in (settings.source, *settings.parts.values()):
+    data = import_target(settings.task.data).from_settings(settings.values)
+    for model in (models.source, *models.parts.values()):
         if model:
-            data.follow(model)
+            data.reuse_preprocessing(model)
     data.record()  # some data modules read their files only when they are first asked
     return data
 
 
-def build_module(settings: Settings, data: TaskData, parts: Mapping[str, TrainedModel]) -> TaskModule:
-    """Build the module on the trained `parts`, with the weights of `init_from` if there is one."""
+def build_module(settings: Settings, models: BaseModels, data: TaskData) -> TaskModule:
+    """Build the module on the trained parts, with the weights of `init_from` if there is one."""
     try:
-        module = import_target(settings.task.builder).build_module(settings.values, data, parts)
+        module = import_target(settings.task.module).from_settings(settings.values, data, models.parts)
     except Exception as error:
         if is_out_of_memory(error):
             raise UserError("The model alone does not fit in memory. Lower model.width or model.layers.") from error
         raise
     module.data = data  # a FLOP count takes the losses before any Trainer has set the module up
-    if settings.source:
-        module.start_from(settings.source)
+    if settings.task.options:
+        module.apply_options(build(import_target(settings.task.options), settings.values))
+    if models.source:
+        module.start_from(models.source)
     return module
 
 

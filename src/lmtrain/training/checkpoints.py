@@ -58,8 +58,6 @@ class CheckpointCallback(Callback):
     accumulation nor make up a validation after a resume. Lightning's sanity check is the validation of step 0.
     """
 
-    state_key = "Keeper"  # released checkpoints hold its state under this name
-
     def __init__(self, module: TaskModule, folder: Path, config: Section) -> None:
         self.module = module
         self.folder = folder

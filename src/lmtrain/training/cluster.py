@@ -12,6 +12,7 @@ from lightning.pytorch.plugins.environments import (
 from lightning.pytorch.strategies import DDPStrategy
 
 from lmtrain.config.settings import Section
+from lmtrain.config.trainer import count_ranks, devices_per_node
 from lmtrain.errors import UserError
 
 
@@ -25,14 +26,6 @@ class ReplicatedStrategy(DDPStrategy):
 
     def _configure_launcher(self) -> None:
         """Start no launcher, as the ranks are all running before a Trainer fits."""
-
-
-def devices_per_node(trainer: Section) -> int:
-    return trainer["devices"] if isinstance(trainer["devices"], int) else len(trainer["devices"])
-
-
-def count_ranks(trainer: Section) -> int:
-    return devices_per_node(trainer) * trainer["num_nodes"]
 
 
 def cluster_environment(trainer: Section) -> ClusterEnvironment:

@@ -3,18 +3,17 @@
 import gc
 import io
 import logging
-from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import torch
 
 from lmtrain import startup
-from lmtrain.config.settings import Settings
+from lmtrain.config.settings import BaseModels, Settings
 from lmtrain.core import hardware, signals
 from lmtrain.core.data import TaskData
 from lmtrain.core.module import TaskModule, can_test
-from lmtrain.core.stored import BEST_CHECKPOINT, TrainedModel, read_checkpoint
+from lmtrain.core.stored import BEST_CHECKPOINT, read_checkpoint
 from lmtrain.errors import Interrupted, LostRank, OutOfMemory, UserError
 from lmtrain.files.output import open_output
 from lmtrain.files.writing import warn_if_unwritten
@@ -36,15 +35,15 @@ from lmtrain.training.trainer import build_trainer
 log = logging.getLogger(__name__)
 
 
-def fit(settings: Settings, plan: Plan, data: TaskData, parts: Mapping[str, TrainedModel], first_step: int) -> None:
+def fit(settings: Settings, plan: Plan, models: BaseModels, data: TaskData, first_step: int) -> None:
     """Train from `first_step` to the end of the plan, and write the results however the run ends."""
     # Under a launcher, this rank got the data before the plan was made.
     data.batches_per_step = plan.batching.batches_per_step(data.batch_size)
     gc.collect()  # the plan's module is in a cycle with its Trainer, and may hold gigabytes
-    rank = _Rank(settings, plan, build_module(settings, data, parts), first_step)
+    rank = _Rank(settings, plan, build_module(settings, models, data), first_step)
     if not first_step and not settings["init_from"]:
         rank.module.start_from_data()
-    settings.forget_source()
+    models.source = None  # its weights are copied, and it may take gigabytes
     device = rank.trainer.strategy.root_device.type
     on_gpu, on_cpu = device == "cuda", device == "cpu"
     with signals.deferred() as rank.checkpoints.signals, hardware.tf32(on_gpu), sharing_cores(on_cpu):
@@ -114,8 +113,8 @@ class _Rank:
             log.info("Compiling: the first step can take a minute or two")
         self.tensorboard.open()
         self.tensorboard.pair_curves(self.module.monitor)
-        if self.settings.swept:
-            self.tensorboard.list_settings(self.settings.swept, self._compared_scores())
+        if self.settings.request.swept:
+            self.tensorboard.list_settings(self.settings.request.swept, self._compared_scores())
         last = self.run.last_checkpoint if self.first_step else None
         try:
             with (
@@ -151,7 +150,7 @@ class _Rank:
         self.checkpoints.write_history(trainer)  # a kill may have come between the checkpoint and the history
         trainer.validate(self.lightning_module, self.data.for_trainer(), verbose=False)
         metrics = module.scores
-        if self.settings.swept:
+        if self.settings.request.swept:
             chart(trainer, {best_tag(name): metrics[name] for name in self._compared_scores()}, trainer.global_step)
         if trainer.is_global_zero and not module.is_sharded:
             self._save_pictures(best_step)

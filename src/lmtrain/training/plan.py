@@ -7,17 +7,19 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from lmtrain.config.identity import describe_changes, find_changes, run_identity, with_stored_paths
-from lmtrain.config.settings import BUDGETS, Section, Settings, Values
-from lmtrain.config.trainer import on_this_machine
+from lmtrain.config.resolve import resolve_settings
+from lmtrain.config.resume import settings_to_store
+from lmtrain.config.settings import BUDGETS, BaseModels, Section, Settings, Values
+from lmtrain.config.trainer import count_ranks, on_this_machine
 from lmtrain.core import hardware
 from lmtrain.core.data import TaskData
 from lmtrain.core.module import TaskModule
 from lmtrain.errors import UserError
-from lmtrain.files.paths import digest, user_path
+from lmtrain.files.digests import digest
+from lmtrain.files.paths import user_path
 from lmtrain.training import memory
 from lmtrain.training.budget import Batching, count_parameters, count_steps, rounded_up, steps_in, steps_per_epoch
 from lmtrain.training.build import build_additions, build_module
-from lmtrain.training.cluster import count_ranks
 from lmtrain.training.run_folder import Run
 from lmtrain.training.trainer import build_trainer
 
@@ -50,22 +52,22 @@ class Plan:
         return memory.advice(self.batch_sizes, accumulation, str(self.run), below)
 
 
-def make_plan(settings: Settings, data: TaskData) -> Plan:
+def make_plan(settings: Settings, models: BaseModels, data: TaskData) -> Plan:
     """Resolve each `auto`, and refuse settings that cannot train or cannot resume. It writes nothing."""
-    identity = run_identity(settings, data)
+    identity = run_identity(settings, models, data)
     run = Run(user_path(settings["run_dir"] or Path("runs", settings.experiment, digest(identity))))
     stored, stopping = run.stored_plan(), {name: identity[name] for name in _STOPPING}
     may_change = {*BUDGETS, *_DIVISION, *_STOPPING, *data.batch_sizes()}
     identity = {name: value for name, value in identity.items() if name not in may_change}
     if stored:
         identity = with_stored_paths(settings, stored["identity"], identity)
-        run.refuse_changes(find_changes(settings, stored["identity"], identity))
+        run.refuse_changes(find_changes(settings, stored, identity))
 
     # Untrained parts stand in for those that a stage has yet to train, so that mistakes are found before it starts.
     stand_ins = {
-        name: build_module(stage, data, stage.parts).trained_model() for name, stage in settings.stages.items()
+        name: build_module(*resolve_settings(stage), data).trained_model() for name, stage in settings.stages.items()
     }
-    module = build_module(settings, data, {**settings.parts, **stand_ins})
+    module = build_module(settings, BaseModels(models.source, models.parts | stand_ins), data)
     trainer = on_this_machine(settings["trainer"])
     batching, accumulation = _divide_batch(settings, trainer, data, stored)
     steps = count_steps(settings, module, data)
@@ -88,7 +90,7 @@ def make_plan(settings: Settings, data: TaskData) -> Plan:
     build_trainer(trainer, data, *additions)  # Lightning has checks of its own
 
     record = {"identity": identity, "steps": steps, "stopping": stopping, "batching": asdict(batching)}
-    record["revision"] = settings.revision
+    record |= settings_to_store(settings)
     next_verb = module.next_verb(str(run), data)
     return Plan(run, config, batching, record, stored, data.batch_sizes(), module.baseline, next_verb)
 
@@ -97,7 +99,8 @@ def _divide_batch(settings: Settings, trainer: Section, data: TaskData, stored: 
     """Return the batch sizes and the accumulation that makes them up, and tell the data how large a step is."""
     devices = count_ranks(trainer)
     batching = Batching.of(data.batch_sizes(), trainer["accumulate_grad_batches"], devices)
-    if stored and settings.is_stage:  # it has no accumulation setting, so any micro-batch keeps its effective batch
+    if stored and settings.request.is_stage:
+        # It has no accumulation setting, so any micro-batch keeps its effective batch.
         batching = replace(batching, effective=stored["batching"]["effective"])
     elif stored:
         batching = batching.resumed_from(Batching(**stored["batching"]), can_redivide=data.is_one_epoch)

@@ -28,8 +28,6 @@ def chart(trainer: Trainer, values: dict[str, float], step: int) -> None:
 class ProgressCallback(Callback):
     """Shows the progress, and charts the loss terms as means over `every` steps."""
 
-    state_key = "Reporter"  # released checkpoints hold its state under this name
-
     def __init__(self, module: TaskModule, history: History, every: int) -> None:
         self.module = module
         self.history = history

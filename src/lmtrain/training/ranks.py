@@ -14,7 +14,7 @@ import torch.distributed as dist
 from lightning import Trainer
 
 from lmtrain.config.settings import Section
-from lmtrain.config.trainer import on_this_machine
+from lmtrain.config.trainer import count_ranks, devices_per_node, on_this_machine
 from lmtrain.core import hardware
 from lmtrain.core.data import TaskData
 from lmtrain.core.stored import RUN_FILE
@@ -23,8 +23,6 @@ from lmtrain.training import logs, processes
 from lmtrain.training.cluster import (
     ReplicatedStrategy,
     cluster_environment,
-    count_ranks,
-    devices_per_node,
     is_lost_contact,
 )
 from lmtrain.training.heartbeat import heartbeat

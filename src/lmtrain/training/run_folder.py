@@ -6,19 +6,21 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from omegaconf import OmegaConf
 
+from lmtrain.config.resume import ELSEWHERE
+from lmtrain.config.settings import Section
 from lmtrain.core.stored import (
     BEST_CHECKPOINT,
     BEST_MODEL,
-    FORMAT_VERSION,
     LAST_CHECKPOINT,
     RUN_FILE,
     read_checkpoint,
     read_versioned,
 )
+from lmtrain.core.upgrade import FORMAT_VERSION
 from lmtrain.errors import Interrupted, UserError
 from lmtrain.files.writing import (
     atomic_write,
@@ -34,11 +36,6 @@ log = logging.getLogger(__name__)
 
 RESULTS = "results.json"
 _CONTENTS = ("config.yaml", RESULTS, "history.csv", "train.log", "checkpoints", BEST_MODEL, "pictures")
-_ELSEWHERE = "Set another run_dir, and name this folder in init_from to build on its model."
-
-
-if TYPE_CHECKING:
-    from lmtrain.config.settings import Section
 
 
 @dataclass(frozen=True)
@@ -104,10 +101,10 @@ class Run:
 
     def refuse_changes(self, changes: list[str]) -> None:
         if changes:
-            raise UserError(f"{self} holds another run: {'; '.join(changes)}.\n{_ELSEWHERE}")
+            raise UserError(f"{self} holds another run: {'; '.join(changes)}.\n{ELSEWHERE}")
 
     @contextmanager
-    def claim(self, plan: dict[str, Any], stored: dict[str, Any], config: "Section") -> Iterator[int | None]:
+    def claim(self, plan: dict[str, Any], stored: dict[str, Any], config: Section) -> Iterator[int | None]:
         """Lock the folder and write the plan that follows the `stored` one.
 
         It yields the step at which training starts, or None if the run is complete.
@@ -143,7 +140,7 @@ class Run:
                 remedy = f"Restore it, or start a new run with init_from={best}."
             del saved
         if self.is_complete and not best_step and not last.exists():
-            raise UserError(f"{self} has no checkpoint left to resume from.\n{_ELSEWHERE}")
+            raise UserError(f"{self} has no checkpoint left to resume from.\n{ELSEWHERE}")
         last_step = read_checkpoint(last, remedy)["global_step"] if last.exists() else 0
         if best_step > last_step:
             with best.open("rb") as original, atomic_write(last) as copy:

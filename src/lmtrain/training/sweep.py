@@ -18,7 +18,8 @@ from lmtrain.config.overrides import groups, quote
 from lmtrain.core import signals
 from lmtrain.core.stored import RUN_FILE
 from lmtrain.errors import Interrupted, UserError
-from lmtrain.files.paths import digest, user_path
+from lmtrain.files.digests import digest
+from lmtrain.files.paths import user_path
 from lmtrain.files.writing import clear_temporaries, locked, read_json, warn_if_unwritten, write_json, write_text
 from lmtrain.training.run_folder import Run
 

@@ -7,11 +7,11 @@ from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from lmtrain.config.settings import Section
-from lmtrain.config.trainer import FIXED, OFF_UNLESS_ADDED
+from lmtrain.config.trainer import FIXED, OFF_UNLESS_ADDED, count_ranks
 from lmtrain.core.data import TaskData
 from lmtrain.errors import as_user_error
 from lmtrain.training.checkpoints import AtomicCheckpointIO
-from lmtrain.training.cluster import ReplicatedStrategy, cluster_environment, count_ranks
+from lmtrain.training.cluster import ReplicatedStrategy, cluster_environment
 
 
 def build_trainer(settings: Section, data: TaskData, callbacks: list[Callback], loggers: list[Logger]) -> Trainer:

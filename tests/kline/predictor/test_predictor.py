@@ -11,7 +11,7 @@ from samples import random_candles
 
 import lmtrain
 from lmtrain.config.overrides import CONF
-from lmtrain.core.build import build_section
+from lmtrain.core.settings import build_section
 from lmtrain.kline import KlinePredictor, calendar, read_candles
 from lmtrain.kline.candles import CHANNELS
 from lmtrain.kline.forecasting.forecaster import Sampling

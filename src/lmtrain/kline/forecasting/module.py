@@ -13,7 +13,7 @@ from lmtrain.errors import UserError
 from lmtrain.kline.data import CandleData
 from lmtrain.kline.forecasting.origins import possible_origins, spread
 from lmtrain.kline.forecasting.tables import Forecast
-from lmtrain.kline.forecasting.trained import BY_DATE, ForecastModel
+from lmtrain.kline.forecasting.trained import ForecastModel
 from lmtrain.kline.forecasting.updating import MIN_CALIBRATED
 from lmtrain.kline.splits import Period, Splits
 
@@ -38,7 +38,7 @@ class ForecastModule(TaskModule):
         self.earlier_calibration = source.data.get("calibration")
 
     def data_record(self) -> dict[str, Any]:
-        return self.data.record() | {BY_DATE: True} | ({"calibration": self._calibration} if self._calibration else {})
+        return self.data.record() | ({"calibration": self._calibration} if self._calibration else {})
 
     def calibrate_and_test(self, splits: Splits, most_origins: int, after_batch: Callable[[], None]) -> None:
         """Fit the calibration on the validation split, and give the verdict on the test split."""

@@ -87,9 +87,3 @@ def by_date(candles: pd.DataFrame, origins: np.ndarray, stride: int | None, most
     date_numbers = number_dates(candles, origins)
     stride = stride or max(1, min(math.ceil(len(origins) / most), len(np.unique(date_numbers)) // min(most, MIN_DATES)))
     return origins[date_numbers % stride == 0], stride
-
-
-def by_row(candles: pd.DataFrame, origins: np.ndarray, stride: int | None, most: int) -> tuple[np.ndarray, int]:
-    """Keep every `stride`-th origin, whatever its symbol."""
-    stride = stride or math.ceil(len(origins) / most)
-    return origins[::stride], stride

@@ -38,7 +38,7 @@ log = logging.getLogger(__name__)
 
 MAX_HORIZON = 1000
 # In a data record. Without it, a run keeps the origins that gave its scores: by row, and with no borrowed history.
-BY_DATE = "scored_by_date"
+
 
 _with_upstream_names = partial(refuses_unknown_options, aliases={"T": "temperature", "sample_count": "paths"})
 
@@ -340,11 +340,8 @@ class ForecastModel(CandleModel):
     ) -> tuple[pd.DataFrame, dict[str, Any]]:
         """Return the forecasts from the period's unseen origins beside what came, and their scores and verdicts."""
         steps, candles, history = self._steps(steps), period.candles, forecaster.scored_history
-        by_date = self.is_foreign or BY_DATE in self.data or weights is not None
-        period = period if by_date or period.name == "file" else period.without_borrowing(history)
         origins = choosing.unseen_origins(period, self.data, history, steps)
-        thin = choosing.by_date if by_date else choosing.by_row
-        origins, stride = thin(candles, origins, stride, most_origins or self.most_origins)
+        origins, stride = choosing.by_date(candles, origins, stride, most_origins or self.most_origins)
         table = walk.walk_forward(forecaster, candles, origins, steps, rivals)
         metrics = scores.score_forecasts(table, stride, usual_period(candles))
         metrics = verdict.with_verdicts(metrics) | {"split": period.name}

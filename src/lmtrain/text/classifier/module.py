@@ -169,12 +169,3 @@ class ClassifierModule(TaskModule):
     def next_verb(self, run_dir: str, data: LabelledData) -> list[str]:
         path = data.test_path or data.path
         return ["classify", run_dir, path, "-o", "labels.csv"] if isinstance(path, str) else ["evaluate", run_dir]
-
-
-def suited_defaults(values: Any, source: TrainedModel | None) -> dict[str, Any]:
-    """Return the defaults that suit a pretrained encoder, by dotted name. A wider one needs a lower rate."""
-    if source is None or not (config := source.network.config).transformers:
-        return {}
-    rate = 2e-4 * min(1, 384 / config.width) ** 2
-    defaults = {"optim.lr": rate, "model.dropout": 0.0, "model.mask_ratio": 0.1, "trainer.max_steps": 1300}
-    return defaults | {"epoch_limit": 10, "eval_every": 260, "checkpoint_every": 260}

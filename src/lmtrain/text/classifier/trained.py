@@ -2,8 +2,9 @@
 
 import copy
 import logging
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -20,6 +21,7 @@ from lmtrain.text.classifier.config import ClassifierConfig
 from lmtrain.text.classifier.corpus import Labelled, LabelledCorpus, fingerprint, label_key, read_labelled, text_key
 from lmtrain.text.classifier.networks import BorrowedClassifier, Classifier, new_classifier
 from lmtrain.text.classifier.rival import TfIdf
+from lmtrain.text.config import AN_ENCODER, has_labels, is_encoder_config
 from lmtrain.text.corpus.sources import source_of
 from lmtrain.text.embedding import Embedding, in_batches
 from lmtrain.text.formats import encoder_folder, transformers_folder
@@ -42,12 +44,17 @@ class TrainedClassifier(Embedding, TrainedModel):
     kind = ClassifierConfig.kind
     network: Classifier
     takes_16_bits = True
+    published: ClassVar = {"text_classifier": AN_ENCODER}
 
     def __init__(self, network: Classifier, tokenizer: TextTokenizer, data: dict[str, Any]) -> None:
         super().__init__(network, data)
         self.tokenizer = tokenizer
         self.context: int = data["context"]
         self.labels: list[str] = data["labels"]
+
+    @classmethod
+    def recognises(cls, config: Mapping[str, Any]) -> bool:
+        return is_encoder_config(config) and has_labels(config)
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> Self:

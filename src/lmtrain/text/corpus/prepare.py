@@ -15,7 +15,7 @@ from pydantic import Field
 
 from lmtrain.core.settings import Count, Natural, Positive, ShareBelowOne
 from lmtrain.errors import UserError
-from lmtrain.files.paths import digest, file_digest
+from lmtrain.files.digests import digest, file_digest
 from lmtrain.files.splits import SPLITS, CorpusLocation
 from lmtrain.files.text import split_at
 from lmtrain.files.writing import write_text

@@ -13,8 +13,9 @@ from typing import Any
 from lmtrain.errors import UserError
 from lmtrain.files import datasets
 from lmtrain.files.archives import choose_files, is_zip
+from lmtrain.files.digests import file_digest
 from lmtrain.files.json_rows import numbered
-from lmtrain.files.paths import StrPath, file_digest, find_files, suffix_of, user_path
+from lmtrain.files.paths import StrPath, find_files, suffix_of, user_path
 from lmtrain.files.records import SIDE_FILES, dataset_records
 from lmtrain.files.splits import SPLITS, CorpusLocation, by_split, not_held_out, pick
 from lmtrain.text.chat.conversations import is_chat

@@ -8,9 +8,10 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from lmtrain.core.stored import FORMAT_VERSION
+from lmtrain.core.upgrade import FORMAT_VERSION
 from lmtrain.errors import UserError, as_user_error
-from lmtrain.files.paths import cache_folder, digest, file_digest, user_path
+from lmtrain.files.digests import digest, file_digest
+from lmtrain.files.paths import cache_folder, user_path
 from lmtrain.files.writing import read_json, write_json
 
 log = logging.getLogger(__name__)

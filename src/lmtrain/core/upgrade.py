@@ -1,0 +1,94 @@
+"""The only code that knows an earlier format. It turns a stored record into today's as the record is read.
+
+It renames keys, and fills in what a later format added with the value that then applied. Nothing after it asks how
+old a run is. It keeps stored work usable, but no fault alive: a model that read its data wrongly opens whole, and then
+reads new data rightly. A change of format raises `FORMAT_VERSION`, and adds one step to `upgrade`.
+"""
+
+from pathlib import Path
+from typing import Any
+
+from lmtrain.core.byte_level import is_ours, read_definition
+from lmtrain.errors import as_user_error
+from lmtrain.files.writing import read_yaml
+
+FORMAT_VERSION = 2
+
+Record = dict[str, Any]
+
+_CALLBACKS_IN_1 = {"Keeper": "CheckpointCallback", "Reporter": "ProgressCallback"}
+_DAY = 24 * 60 * 60 * 10**6  # in microseconds, as a record has its `period`
+
+
+def upgrade(record: Record, path: Path) -> Record:
+    """Return the content of a checkpoint or of one of our JSON files, which was read from `path`, in today's format."""
+    with as_user_error(f"{path} is damaged", "Restore it from a copy.", AttributeError, LookupError, TypeError):
+        if record["format_version"] < 2 and "identity" in record:
+            record = _run_from_1(record, path.parent)
+        elif record["format_version"] < 2 and "kind" in record:
+            record = _model_from_1(record, path)
+    return record | {"format_version": FORMAT_VERSION}
+
+
+def _run_from_1(run: Record, folder: Path) -> Record:
+    """Gather the settings, which `run.json` did not hold.
+
+    `config.yaml` has them all, but with each `auto` resolved. The identity has those that decide the result, as given.
+    """
+    settings = _read_config(folder)
+    settings.get("trainer", {}).pop("max_epochs", None)  # it followed from the budget
+    given = {
+        name: value
+        for name, value in run["identity"].items()
+        if name != "experiment" and "fingerprint" not in name and not str(value).startswith("a file with the digest")
+    }
+    given |= run["stopping"] | {"trainer.max_steps": run["steps"], "flops": None, "epochs": None}
+    if not settings:
+        given |= run["batching"]["on_device"] | {"epoch_limit": None}
+    for name, value in given.items():
+        *sections, last = name.split(".")
+        section = settings
+        for key in sections:
+            section = section.setdefault(key, {})
+        section[last] = value
+    # Which file of conf/ was chosen was not stored. For these two groups, the target's name tells.
+    choices = {group: settings[group]["_target_"].rpartition(".")[2] for group in ("optim", "schedule")}
+    return run | {"settings": settings, "choices": choices, "typed": []}
+
+
+def _model_from_1(model: Record, path: Path) -> Record:
+    model = dict(model)
+    if "callbacks" in model:
+        model["callbacks"] = {_CALLBACKS_IN_1.get(name, name): state for name, state in model["callbacks"].items()}
+    data = model.get("data", {})
+    if str(model["kind"]).startswith("kline_") and data:
+        model["data"] = _with_timezone(data)
+    if model["kind"] == "kline_predictor" and "tokenizer" in model:
+        model["tokenizer"] = _model_from_1(model["tokenizer"], path)
+    if data.get("tokenizer") == "init_from" and "pretrained" not in data:
+        # A fine-tune has its model's tokenizer, so one that we did not train shows that the model was pretrained.
+        definition = model.get("tokenizer") or read_definition(path.with_name("tokenizer.json"))
+        model["data"] = data | {"pretrained": not is_ours(definition)}
+    if model["kind"] == "custom" and "recipe" not in model:
+        config = _read_config(path.absolute().parents[1])  # above checkpoints/ or best_model/
+        model["recipe"] = {name: config[name] for name in ("module", "model", "data", "seed") if name in config}
+    return model
+
+
+def _with_timezone(data: Record) -> Record:
+    """Tell the zone in which a model reads new candles from the one in which its own were read.
+
+    Daily candles with an offset were once read in UTC, which put those from east of Greenwich at 10:00 or later on the
+    day before. The training files are still read so, because the splits and the fingerprint rest on those times.
+    """
+    hints = data.get("hints", {})
+    is_daily = (data.get("period") or 0) >= _DAY
+    hours = [time[11:13] for period in data.get("trained_on", []) for time in period]  # of 2020-01-05 15:00:00
+    if is_daily and hints.get("timezone") in (None, "UTC") and any(hour >= "10" for hour in hours):
+        return data | {"hints": hints | {"timezone": "UTC"}, "timezone": None}
+    return data | {"timezone": hints.get("timezone")}
+
+
+def _read_config(run_dir: Path) -> Record:
+    path = run_dir / "config.yaml"
+    return read_yaml(path) if path.is_file() else {}
