@@ -42,7 +42,7 @@ test-lowest:
 
 # With ARGS='--kronos folder', it also times upstream's tokenizer.
 gpu-check: install
-	$(BIN)/python benchmarks/gpu_check.py $(ARGS)
+	$(BIN)/python checks/gpu_check.py $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

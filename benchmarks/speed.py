@@ -34,7 +34,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=[row.__name__ for row in ROWS])
     arguments = parser.parse_args()
     if torch.cuda.is_available():
-        parser.error("These rows are for a CPU. Set CUDA_VISIBLE_DEVICES to nothing, or run gpu_check.")
+        parser.error("These rows are for a CPU. Set CUDA_VISIBLE_DEVICES to nothing, or run make gpu-check.")
     arguments.out.mkdir(parents=True)  # a finished run would answer at once
     hardware.keep_freed_memory()  # a run does so for its whole process, so the peers in this one have it too
     print(f"{torch.get_num_threads()} threads, {hardware.best_precision('cpu')}. Times are the peer's / ours.")

@@ -140,7 +140,7 @@ def training_tokens(data: Path, peers: Path, out: Path, steps: int = 30) -> None
     report(f"  our share of the matmul limit, {limit / 1e9:.0f} GFLOP/s", work / statistics.median(times[US]) / limit)
 
 
-def _decode(network, prompts: list[list[int]], steps: int, temperature: float = 0) -> None:
+def decode(network, prompts: list[list[int]], steps: int, temperature: float = 0) -> None:
     """With no end token, so that every row goes the whole way."""
     pick = partial(sample, temperature=temperature, generator=torch.Generator().manual_seed(0))
     assert len(list(continue_prompts(network, prompts, CONTEXT, (), steps, pick))) == steps
@@ -153,7 +153,7 @@ def generated_tokens(data: Path, peers: Path, out: Path, steps: int = 128) -> No
         prompts = torch.randint(VOCABULARY, (rows, 16))
         options = {"min_new_tokens": steps, "max_new_tokens": steps, "do_sample": False, "pad_token_id": 0}
         generate = partial(theirs.generate, prompts, attention_mask=torch.ones_like(prompts), **options)
-        times = in_turn({"transformers": generate, US: partial(_decode, ours, prompts.tolist(), steps)}, 7)
+        times = in_turn({"transformers": generate, US: partial(decode, ours, prompts.tolist(), steps)}, 7)
         compare(f"generating {steps} tokens for {rows} prompt(s), transformers", times["transformers"], times[US])
 
 
@@ -166,7 +166,7 @@ def llama_cpp(data: Path, peers: Path, out: Path, steps: int = 64) -> None:
     for _ in range(5):
         printed = subprocess.run([*line, "-n", str(steps), "-r", "1"], capture_output=True, check=True).stdout
         theirs.append(json.loads(printed)[0]["avg_ns"] / 1e9)
-        ours += in_turn({US: partial(_decode, network, [[1]], steps)}, 1)[US]
+        ours += in_turn({US: partial(decode, network, [[1]], steps)}, 1)[US]
     compare(f"generating {steps} tokens with SmolLM2-135M, llama.cpp", theirs, ours)
     weights = torch.ones(sum(weight.numel() for weight in network.parameters()))
     report(
@@ -184,5 +184,5 @@ def recursive_decoding(data: Path, peers: Path, out: Path, steps: int = 64) -> N
     networks = {"plain": Transformer(TransformerConfig(**sizes), model.tokenizer.size).eval(), "mor": model.network}
     for rows in (64, 256):
         prompts = np.reshape(model.tokenizer.encode(path.read_text()[-50_000:])[: 16 * rows], (rows, 16)).tolist()
-        times = in_turn({kind: partial(_decode, one, prompts, steps, 0.8) for kind, one in networks.items()}, 5)
+        times = in_turn({kind: partial(decode, one, prompts, steps, 0.8) for kind, one in networks.items()}, 5)
         compare(f"decoding {rows} rows at a mean depth of {depth:.2f}", times["plain"], times["mor"])

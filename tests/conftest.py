@@ -18,6 +18,8 @@ from lmtrain.text.classifier.module import ClassifierModule
 from lmtrain.text.modules import RecursiveModule
 from lmtrain.translation.module import TranslationModule
 
+DRAWING = (TokenizerModule, ForecastModule, RecursiveModule, TranslationModule, ClassifierModule)
+PICTURES = {module: module.pictures for module in DRAWING}
 LEARN = ("model.width=32", "data.batch_size=16", "trainer.max_steps=150", "eval_every=75", "checkpoint_every=75")
 
 
@@ -65,9 +67,17 @@ def _own_code_is_forgotten(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def _no_pictures(monkeypatch):
-    """They take longer than a smoke run. The shared runs are made before this applies, and have them."""
-    for module in (TokenizerModule, ForecastModule, RecursiveModule, TranslationModule, ClassifierModule):
+    """They take longer than a smoke run."""
+    for module in PICTURES:
         monkeypatch.setattr(module, "pictures", lambda self: {})
+
+
+def with_pictures(train_run, *arguments):
+    """A shared run has its pictures, also if a test asks for it late, when `_no_pictures` already applies."""
+    with pytest.MonkeyPatch.context() as patch:
+        for module, pictures in PICTURES.items():
+            patch.setattr(module, "pictures", pictures)
+        return train_run(*arguments)
 
 
 @pytest.fixture(scope="session")
@@ -100,20 +110,24 @@ def candle_file(tmp_path_factory):
 def trained(candle_file, tmp_path_factory):
     """A small run that has learnt something. Tests only read it."""
     overrides = ("trainer.max_steps=300", "eval_every=100", "checkpoint_every=100", "trainer.log_every_n_steps=10")
-    return train(candle_file, tmp_path_factory.mktemp("trained"), "model.width=32", "data.batch_size=16", *overrides)
+    return with_pictures(
+        train, candle_file, tmp_path_factory.mktemp("trained"), "model.width=32", "data.batch_size=16", *overrides
+    )
 
 
 @pytest.fixture(scope="session")
 def forecaster_run(tmp_path_factory):
     """A forecaster that has learnt when the market of `stormy` is wild."""
     path = save(stormy(4000), tmp_path_factory.mktemp("data") / "stormy.csv")
-    return train_forecaster(path, tmp_path_factory.mktemp("forecaster"), *LEARN, "model.width=16")
+    return with_pictures(train_forecaster, path, tmp_path_factory.mktemp("forecaster"), *LEARN, "model.width=16")
 
 
 @pytest.fixture(scope="session")
 def predictor_run(candle_file, trained, tmp_path_factory):
     settings = ("trainer.max_steps=200", "eval_every=100", "checkpoint_every=100", "data.val_limit=128")
-    return train_predictor(candle_file, tmp_path_factory.mktemp("walk"), *LEARN, *settings, f"tokenizer={trained}")
+    return with_pictures(
+        train_predictor, candle_file, tmp_path_factory.mktemp("walk"), *LEARN, *settings, f"tokenizer={trained}"
+    )
 
 
 @pytest.fixture(params=["forecaster", "predictor"])
@@ -129,17 +143,19 @@ def text_file(tmp_path_factory):
 @pytest.fixture(scope="session")
 def language_model(text_file, tmp_path_factory):
     """Like the next two, a run that has learnt which animal makes which sound."""
-    return train_text("transformer_lm", text_file, tmp_path_factory.mktemp("lm"), *LEARN)
+    return with_pictures(train_text, "transformer_lm", text_file, tmp_path_factory.mktemp("lm"), *LEARN)
 
 
 @pytest.fixture(scope="session")
 def recursive_model(text_file, tmp_path_factory):
-    return train_text("mor_lm", text_file, tmp_path_factory.mktemp("mor"), *LEARN, "data.mode=lines")
+    return with_pictures(train_text, "mor_lm", text_file, tmp_path_factory.mktemp("mor"), *LEARN, "data.mode=lines")
 
 
 @pytest.fixture(scope="session")
 def masked_model(text_file, tmp_path_factory):
-    return train_text("transformer_mlm", text_file, tmp_path_factory.mktemp("mlm"), *LEARN, "data.mode=lines")
+    return with_pictures(
+        train_text, "transformer_mlm", text_file, tmp_path_factory.mktemp("mlm"), *LEARN, "data.mode=lines"
+    )
 
 
 @pytest.fixture

@@ -29,4 +29,4 @@ jobs:
       - if: runner.os != 'Linux'
         run: python -m pytest tests/test_stored.py tests/test_devices.py tests/training/test_processes.py tests/kline/candles
       - run: python -m lmtrain.run -m experiment=kline_tokenizer debug=smoke seed=1,2
-      - run: python benchmarks/gpu_check.py
+      - run: python checks/gpu_check.py

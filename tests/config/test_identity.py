@@ -1,4 +1,3 @@
-import json
 from pathlib import Path
 
 import pytest
@@ -56,11 +55,8 @@ def test_the_datas_fingerprint_still_stands_for_its_path():
     assert train_mine("data.path=a") == train_mine("data.path=b")
 
 
-def test_a_run_of_the_first_release_resumes_although_it_stored_no_path():
-    run = train_mine("model.table_dir=a", "run_dir=run")
-    plan = json.loads((run.path / "run.json").read_text())
-    del plan["revision"], plan["identity"]["model.table_dir"]
-    (run.path / "run.json").write_text(json.dumps(plan))
+def test_a_folder_that_its_own_code_reads_counts_by_its_name():
+    train_mine("model.table_dir=a", "run_dir=run")
     assert train_mine("model.table_dir=a", "run_dir=run", "trainer.max_steps=3").results["step"] == 3
     with pytest.raises(UserError, match="table_dir was a and is now b"):
         train_mine("model.table_dir=b", "run_dir=run", "trainer.max_steps=4")

@@ -5,7 +5,7 @@ import torch
 from samples import random_tokenizer
 
 from lmtrain import UserError
-from lmtrain.core import muon, optim, schedules
+from lmtrain.core import matrix_optimizers, optim, schedules
 from lmtrain.nn.block import HiddenLayer
 
 
@@ -47,7 +47,7 @@ def test_phases_longer_than_the_budget_are_refused():
 def test_orthogonalise_keeps_directions_and_evens_out_sizes(shape):
     matrices = torch.randn(shape, generator=torch.Generator().manual_seed(0))
     u, _, vh = torch.linalg.svd(matrices, full_matrices=False)
-    sizes = u.mT @ muon.orthogonalise(matrices) @ vh.mT
+    sizes = u.mT @ matrix_optimizers.orthogonalise(matrices) @ vh.mT
     assert (sizes - torch.eye(16)).abs().max() < 0.35
 
 
@@ -60,7 +60,7 @@ def step(network, optimizer, seed):
 
 @pytest.mark.parametrize("bf16", [False, True])
 def test_muon_matches_torchs_muon_and_adamw(monkeypatch, bf16):
-    monkeypatch.setattr(muon, "has_fast_bf16", lambda device: bf16)
+    monkeypatch.setattr(matrix_optimizers, "has_fast_bf16", lambda device: bf16)
     ours, theirs, start = random_tokenizer(), random_tokenizer(), random_tokenizer()
     optimizer = optim.muon(lr=0.01, weight_decay=0.5, adamw_lr_ratio=0.3)(ours, True)
     hidden = {name: w for name, w in theirs.named_parameters() if w.ndim == 2 and "coder" in name}

@@ -9,7 +9,7 @@ from samples import DIVISIBLE, train, weights
 
 from lmtrain import UserError
 from lmtrain.kline.tokenizer_module import TokenizerModule
-from lmtrain.training import memory
+from lmtrain.training import failures
 from lmtrain.training.run_folder import Run
 
 RUN = Run(Path("run"))
@@ -79,7 +79,7 @@ def test_out_of_memory_keeps_the_last_step_and_its_advice_works(candle_file):
     ],
 )
 def test_the_advice_keeps_the_effective_batch(sizes, advice):
-    assert advice in memory.advice(sizes, 2, "my run")
+    assert advice in failures.memory_advice(sizes, 2, "my run")
 
 
 def test_a_full_disk_spares_the_earlier_checkpoint(candle_file):
@@ -138,7 +138,7 @@ def test_as_on_a_gpu_steps_are_read_late_and_skipped_all_the_same(candle_file, m
     ],
 )
 def test_each_devices_words_for_out_of_memory_are_known(message, is_memory):
-    assert memory.is_out_of_memory(RuntimeError(message)) == is_memory
+    assert failures.is_out_of_memory(RuntimeError(message)) == is_memory
 
 
 def test_files_that_are_open_elsewhere_as_on_windows_do_not_end_a_run(candle_file, monkeypatch, capsys):

@@ -1,7 +1,7 @@
 import pytest
 
 from lmtrain.config.trainer import EarlyStopping
-from lmtrain.training.history import History
+from lmtrain.training.checkpoints import History
 
 
 def history(*scores):

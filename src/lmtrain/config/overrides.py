@@ -18,10 +18,11 @@ from lmtrain.tasks import TASKS
 # The wheel has conf/ inside the package, and a checkout has it at the top.
 CONF = next(path for path in (Path(__file__).parents[1] / "conf", Path(__file__).parents[3] / "conf") if path.is_dir())
 
-_VERBATIM = {
-    f"data.{name}"
-    for name in "hub subset split text_column label_column source_lang target_lang columns symbol timezone".split()  # noqa: SIM905
-}
+_DEPTH_CHANGE = dict.fromkeys("[{(", 1) | dict.fromkeys("]})", -1)
+_VERBATIM = (
+    *("data.hub", "data.subset", "data.split", "data.text_column", "data.label_column"),
+    *("data.source_lang", "data.target_lang", "data.columns", "data.symbol", "data.timezone"),
+)
 
 
 def choices(group: str) -> list[str]:
@@ -75,22 +76,29 @@ def _rewrite(argument: str, sweep: bool) -> str:
     if key in groups() and equals and re.fullmatch(r"null|true|false|[-.\d]*", value):  # Hydra wants text
         raise unknown_choice(key, value, choices(key))
     if not _is_verbatim(key.lstrip("+~")):
-        depths = itertools.accumulate((mark in "[{(") - (mark in "]})") for mark in value)
+        depths = itertools.accumulate(_DEPTH_CHANGE.get(mark, 0) for mark in value)
         if max(depths, default=0) > DEEPEST or re.search(r"[\d_]{100}", value):
             raise UserError(f"{key} is nested too deeply, or has too many digits. Give it an ordinary value.")
     if not equals or key.startswith(("-", "~", "hydra")) or "/" in key or "@" in key or key.lstrip("+") in groups():
         return argument
     key = key.lstrip("+")
-    if _is_verbatim(key) and value != "null" and not re.fullmatch(r"(['\"]).*\1", value):  # unless quoted already
-        if not value:
-            raise UserError(f"{key} is empty. Give it a value, or leave the setting out.")
-        if key == "data.path" and re.fullmatch(r"\[[^][]+\]", value) and not user_path(value).exists():
-            paths = (_with_variables(key, path.strip(" '\"")) for path in value[1:-1].split(","))
-            return f"++{key}=[{','.join(map(quote, paths))}]"
-        value = _with_variables(key, value)
-        several = sweep and key not in ("run_dir", "data.columns") and not _exists(value)
-        value = ",".join(map(quote, value.split(",") if several else [value]))
+    is_quoted = re.fullmatch(r"(['\"]).*\1", value)
+    if _is_verbatim(key) and value != "null" and not is_quoted:
+        value = _quoted(key, value, sweep)
     return f"++{key}={value}"
+
+
+def _quoted(key: str, value: str, sweep: bool) -> str:
+    """Quote a value that may hold anything. A list of paths stays a list, and a sweep's commas part its choices."""
+    if not value:
+        raise UserError(f"{key} is empty. Give it a value, or leave the setting out.")
+    if key == "data.path" and re.fullmatch(r"\[[^][]+\]", value) and not user_path(value).exists():
+        paths = [_with_variables(key, path.strip(" '\"")) for path in value[1:-1].split(",")]
+        return f"[{','.join(map(quote, paths))}]"
+    value = _with_variables(key, value)
+    if sweep and key not in ("run_dir", "data.columns") and not _exists(value):
+        return ",".join(map(quote, value.split(",")))
+    return quote(value)
 
 
 def _with_variables(key: str, value: str) -> str:
@@ -98,7 +106,9 @@ def _with_variables(key: str, value: str) -> str:
     if "${" not in value or not _may_be_a_path(key) or _exists(value):
         return value
     value = os.path.expandvars(value)
-    if key == "run_dir" and "${" in value and not ("${" in (parent := str(Path(value).parent)) and _exists(parent)):
+    parent = str(Path(value).parent)
+    is_in_a_folder_so_named = "${" in parent and _exists(parent)
+    if key == "run_dir" and "${" in value and not is_in_a_folder_so_named:
         raise UserError(f"run_dir={value} names a variable that is not set in the environment. Write the path out.")
     return value
 

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field
 from enum import Enum
-from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -58,7 +57,10 @@ class Section(Mapping[str, Any]):
         values = self.to_dict()
         for name, value in changes.items():
             *sections, last = name.split(".")
-            reduce(dict.__getitem__, sections, values)[last] = value.to_dict() if isinstance(value, Section) else value
+            section = values
+            for key in sections:
+                section = section[key]
+            section[last] = value.to_dict() if isinstance(value, Section) else value
         return Section(values)
 
 

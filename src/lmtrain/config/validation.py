@@ -87,7 +87,9 @@ def validate_settings(request: Request) -> Section:
     values = _choose_scratch_or_fine_tune(_with_module(request.values))
     targets = {name: import_target(values[f"{name}._target_"]) for name in SECTIONS}
     targets |= {"trainer": resolve_hardware, "early_stopping": EarlyStopping}
-    top_level = [TopLevel, *map(_settings_of, task.stages), *([import_target(task.options)] if task.options else [])]
+    top_level = [TopLevel, *map(_settings_of, task.stages)]
+    if task.options:
+        top_level.append(import_target(task.options))
     known = {name for target in top_level for name in setting_names(target)}
     known |= {name for section, target in targets.items() for name in setting_names(target, f"{section}.")}
     known |= {f"trainer.{name}" for name in trainer_setting_names()}

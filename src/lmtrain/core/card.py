@@ -24,12 +24,14 @@ def model_card(record: dict[str, Any]) -> str:
 
 def _as_block(content: dict[str, Any]) -> str:
     """Format the content as an indented block, which keeps whatever it holds from being read as Markdown."""
-    if not (content := _tidied(content)):
+    content = _tidied(content)
+    if not content:
         return "Not recorded.\n"
     return textwrap.indent(yaml.safe_dump(content, sort_keys=False, allow_unicode=True), "    ")
 
 
 def _tidied(value: Any) -> Any:
     if isinstance(value, dict):
-        return {name: tidied for name, part in value.items() if (tidied := _tidied(part)) not in (None, {})}
+        tidied = {name: _tidied(part) for name, part in value.items()}
+        return {name: part for name, part in tidied.items() if part not in (None, {})}
     return float(f"{value:.5g}") if isinstance(value, float) else value

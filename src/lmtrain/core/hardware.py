@@ -44,7 +44,8 @@ def find_device(name: str | torch.device) -> torch.device:
         device = torch.device("meta")
     if device.type not in ("cpu", "cuda", "mps"):
         raise UserError(f"There is no device {name}. Name auto, cpu, cuda, cuda:1 and so on, or mps.")
-    if (device.index or 0) >= (count := torch.get_device_module(device.type).device_count()):
+    count = torch.get_device_module(device.type).device_count()
+    if (device.index or 0) >= count:
         raise UserError(
             f"The device {name} is not here: torch {torch.__version__} sees {count} of its kind. "
             "Name another, or install a build of torch that supports it."

@@ -43,7 +43,9 @@ def _without_folders(value: Any, name: str = "") -> Any:
         return type(value)(_without_folders(part, name) for part in value)
     is_absolute = isinstance(value, str) and PurePath(value).is_absolute()
     is_path = is_absolute and (name.endswith(_PATH_SETTINGS) or os.path.exists(value))  # noqa: PTH110 (it never raises)
-    return PurePath(value).name or value if is_path else value
+    if is_path and PurePath(value).name:
+        return PurePath(value).name
+    return value
 
 
 def _entry(public: dict[str, Any]) -> Path:

@@ -201,7 +201,8 @@ class TaskModule(LightningModule, ABC):
         return all((weight.to_local() if self.is_sharded else weight).isfinite().all() for weight in self.parameters())  # type: ignore[attr-defined]
 
     def setup(self, stage: str) -> None:
-        if isinstance(data := self.trainer.datamodule, TaskData):  # type: ignore[attr-defined]
+        data = self.trainer.datamodule  # type: ignore[attr-defined]
+        if isinstance(data, TaskData):
             self.data = data
 
     def start_from(self, source: TrainedModel) -> None:

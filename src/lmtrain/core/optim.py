@@ -7,9 +7,8 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from lmtrain.core.muon import Muon
+from lmtrain.core.matrix_optimizers import Muon, Shampoo
 from lmtrain.core.settings import NonNegative, Positive, ShareBelowOne
-from lmtrain.core.shampoo import Shampoo
 from lmtrain.nn.block import HiddenLayer
 
 log = logging.getLogger(__name__)

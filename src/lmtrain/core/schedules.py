@@ -30,7 +30,12 @@ def hold_decay(warmup: ShareBelowOne = 0.02, decay: Share = 0.7, floor: Share = 
     """Rise to the peak, hold it, then fall in a line over the last `decay` of the budget."""
     if warmup + decay > 1:
         raise UserError(f"schedule.warmup={warmup} and schedule.decay={decay} add up to over 1. Lower one of them.")
-    return _warm_up_then(warmup, lambda progress: floor + (1 - floor) * min(1, (1 - progress) / decay if decay else 1))
+
+    def factor(progress: float) -> float:
+        height = min(1, (1 - progress) / decay) if decay else 1
+        return floor + (1 - floor) * height
+
+    return _warm_up_then(warmup, factor)
 
 
 def one_cycle(warmup: ShareBelowOne = 0.03, div_factor: Positive = 10.0) -> ScheduleFactory:

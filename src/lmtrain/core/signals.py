@@ -51,7 +51,8 @@ def tie_worker_to_parent(worker: int) -> None:
     """
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
-    if parent := multiprocessing.parent_process():
+    parent = multiprocessing.parent_process()
+    if parent:
         exit_after(parent.join)
 
 

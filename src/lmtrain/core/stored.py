@@ -161,7 +161,8 @@ class TrainedModel(ABC):
         check_export_folder(folder, overwrite, "Name a new folder, or pass --overwrite (overwrite=True in Python).")
         with atomic_folder(folder, "config.json", _OPTIONAL_FILES) as temporary:
             self.save_network(temporary)
-            write_json(temporary / RECORD_FILE, record := local_paths.hidden(self.record()))
+            record = local_paths.hidden(self.record())
+            write_json(temporary / RECORD_FILE, record)
             write_text(temporary / CARD_FILE, model_card(record))
         return folder
 
@@ -257,8 +258,9 @@ def read_checkpoint(path: Path, remedy: str = _WHAT_TO_NAME) -> dict[str, Any]:
     """Read a checkpoint as plain data and tensors, after checking its checksums and its format version."""
     try:
         with path.open("rb") as file:  # opened once, as a run may replace it meanwhile
-            if member := zipfile.ZipFile(file).testzip():  # torch writes checksums, and does not read them
-                raise zipfile.BadZipFile(member)
+            damaged = zipfile.ZipFile(file).testzip()  # torch writes checksums, and does not read them
+            if damaged:
+                raise zipfile.BadZipFile(damaged)
             file.seek(0)
             checkpoint = torch.load(file, map_location="cpu", weights_only=True)
     except FileNotFoundError:

@@ -39,7 +39,8 @@ class Packing:
 
     def to_rows(self, x: Tensor, fill: float = 0) -> Tensor:
         """Unpack (N, ...) into (R, L, ...), padded on the right."""
-        if (cells := self.rows * self.longest) > self.tokens:
+        cells = self.rows * self.longest
+        if cells > self.tokens:
             x = x.new_full((cells, *x.shape[1:]), fill).index_copy(0, self._cell_N, x)
         return x.view(self.rows, self.longest, *x.shape[1:])
 

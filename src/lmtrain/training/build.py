@@ -1,4 +1,4 @@
-"""Building a run's data module, LightningModule, callbacks and loggers from its settings."""
+"""Building a run's data module, LightningModule, callbacks, loggers and Trainer from its settings."""
 
 import inspect
 from collections.abc import Mapping
@@ -7,22 +7,28 @@ from typing import Any
 
 from hydra.errors import InstantiationException
 from hydra.utils import instantiate
-from lightning import Callback
+from lightning import Callback, Trainer
 from lightning.pytorch.loggers import Logger
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-from lmtrain.config.settings import BaseModels, Settings
+from lmtrain.config.settings import BaseModels, Section, Settings
+from lmtrain.config.trainer import FIXED, OFF_UNLESS_ADDED, count_ranks
 from lmtrain.core.data import TaskData
 from lmtrain.core.module import TaskModule
 from lmtrain.core.settings import as_plain, build, build_section, import_target
-from lmtrain.errors import UserError, first_line
-from lmtrain.training.memory import is_out_of_memory
+from lmtrain.errors import UserError, as_user_error, first_line
+from lmtrain.training import lightning_internals
+from lmtrain.training.checkpoints import AtomicCheckpointIO
+from lmtrain.training.cluster import ReplicatedStrategy, cluster_environment
+from lmtrain.training.failures import is_out_of_memory
 
 _ADDITIONS = {"callbacks": Callback, "loggers": Logger}
 
 
 def prepare_data(settings: Settings, models: BaseModels) -> TaskData:
     """Build the data module, and have it read and check its data."""
-    for section in ("optim", "schedule", "model") if settings.task.config else ("optim", "schedule"):
+    sections = ("optim", "schedule", "model") if settings.task.config else ("optim", "schedule")
+    for section in sections:
         build_section(settings[section])  # to refuse them before the data takes its time
     data = import_target(settings.task.data).from_settings(settings.values)
     for model in (models.source, *models.parts.values()):
@@ -50,14 +56,44 @@ def build_module(settings: Settings, models: BaseModels, data: TaskData) -> Task
 
 def build_additions(settings: Settings, section: str, run_dir: Path) -> list[Any]:
     """Build the user's callbacks or loggers. One that takes a `save_dir` writes into the run folder by default."""
-    built, configs = [], settings[section]
-    for name, config in configs.items() if isinstance(configs, Mapping) else [("NAME", None)]:
+    configs = settings[section]  # by name. Validation has made sure that it is a mapping.
+    built = []
+    for name, config in configs.items():
         kind = import_target(config["_target_"]) if isinstance(config, Mapping) and "_target_" in config else None
         if not (isinstance(kind, type) and issubclass(kind, _ADDITIONS[section])):
-            raise UserError(f"Set {section}.{name}._target_ to the class of a Lightning {section[:-1]}.")
+            raise UserError(f"Set {section}.{name}._target_ to the class of a Lightning {section.removesuffix('s')}.")
         folder = {"save_dir": str(run_dir)} if "save_dir" in inspect.signature(kind).parameters else {}
         try:
             built.append(instantiate(folder | as_plain(config), _convert_="all"))
         except InstantiationException as error:
             raise UserError(f"Cannot build {section}.{name}: {first_line(error.__cause__ or error)}") from error
     return built
+
+
+def build_trainer(settings: Section, data: TaskData, callbacks: list[Callback], loggers: list[Logger]) -> Trainer:
+    """Build the Trainer from the resolved `trainer` settings."""
+    switches: dict[str, Any] = {
+        flag: any(isinstance(one, kind) for one in callbacks) for flag, kind in OFF_UNLESS_ADDED.items()
+    }
+    refusals = (MisconfigurationException, TypeError, ValueError)
+    with as_user_error("Lightning refuses the trainer settings", "Change them.", *refusals):
+        trainer = Trainer(
+            **FIXED | settings.to_dict() | switches | _distribution(settings),
+            use_distributed_sampler=not data.is_one_epoch,  # our own batch order deals out to the ranks by itself
+            callbacks=callbacks,
+            logger=loggers,
+            plugins=[AtomicCheckpointIO(), cluster_environment(settings)],
+        )
+    lightning_internals.keep_signal_handlers(trainer)
+    return trainer
+
+
+def _distribution(settings: Section) -> dict[str, Any]:
+    if count_ranks(settings) == 1:
+        return {"strategy": "auto"}
+    if settings["strategy"] != "fsdp":
+        return {"strategy": ReplicatedStrategy()}
+    from lmtrain.training.sharding import ShardedStrategy  # slow to import
+
+    # FSDP cannot gather its weights in inference mode.
+    return {"strategy": ShardedStrategy(count_ranks(settings)), "inference_mode": False}

@@ -1,10 +1,12 @@
-"""When a run validates, saves and stops."""
+"""When a run validates, saves and stops, and the history of validations from which that follows."""
 
+import csv
+import io
 import math
-import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +20,54 @@ from lmtrain.core.module import Step, TaskModule
 from lmtrain.core.stored import BEST_CHECKPOINT, BEST_MODEL, LAST_CHECKPOINT, TrainedModel, read_checkpoint
 from lmtrain.errors import Interrupted, UserError
 from lmtrain.files.writing import atomic_write, warn_if_unwritten, write_text
-from lmtrain.training.divergence import divergence_error
-from lmtrain.training.history import History
-from lmtrain.training.memory import is_out_of_memory
+from lmtrain.training import lightning_internals
+from lmtrain.training.failures import divergence_error, is_out_of_memory
+
+
+@dataclass
+class History:
+    monitor: str
+    rows: list[dict[str, float]] = field(default_factory=list)
+    rises: bool = False  # whether a higher score is better
+
+    def cost(self, row: Mapping[str, float]) -> float:
+        """Return the row's monitored score, turned so that lower is better."""
+        return -row[self.monitor] if self.rises else row[self.monitor]
+
+    @property
+    def best(self) -> dict[str, float]:
+        """The earliest row with the best score."""
+        return min(self.rows, key=self.cost)
+
+    @property
+    def since_best(self) -> int:
+        return len(self.rows) - 1 - self.rows.index(self.best)
+
+    def recent_gain(self) -> float:
+        """Return the share by which the best score improved over the last quarter of the steps."""
+        early_rows = [row for row in self.rows if row["step"] <= 0.75 * self.rows[-1]["step"]]
+        earlier = min(map(self.cost, early_rows or self.rows[:1]))
+        return (earlier - self.cost(self.best)) / abs(earlier) if earlier else 0.0
+
+    def stop_reason(self, rules: EarlyStopping) -> str | None:
+        """Say why the run should stop now, if it should."""
+        if not self.rows:
+            return None
+        if rules.target is not None and self.cost(self.best) <= self.cost({self.monitor: rules.target}):
+            return f"{self.monitor} reached the target of {rules.target:g}"
+        if rules.patience and self.since_best >= rules.patience:
+            return f"{self.monitor} did not improve in {rules.patience} validations"
+        return None
+
+    def to_csv(self) -> str:
+        text = io.StringIO()
+        fullest_first = sorted(self.rows, key=len, reverse=True)  # some rows have no training loss
+        columns = list(dict.fromkeys(name for row in fullest_first for name in row))
+        writer = csv.DictWriter(text, columns, lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(self.rows)
+        return text.getvalue()
+
 
 _STEPS_TO_AGREE = 10
 _SECONDS_FOR_READERS = 30  # of a checkpoint, which Windows cannot replace while one has it open
@@ -44,7 +91,8 @@ class AtomicCheckpointIO(TorchCheckpointIO):
 
 
 def _refuse_code(path: str) -> None:
-    if names := torch.serialization.get_unsafe_globals_in_checkpoint(path):
+    names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+    if names:
         raise UserError(
             f"The checkpoint would hold {', '.join(sorted(names))}, and could not be read without running code. "
             "Keep to tensors and plain data in the state of your module, data module, schedulers and callbacks."
@@ -84,16 +132,10 @@ class CheckpointCallback(Callback):
 
     def on_load_checkpoint(self, trainer: Trainer, _: Any, checkpoint: dict[str, Any]) -> None:
         """Set Lightning's counters to the start of the next step, from which it resumes without any special case."""
-        loop = checkpoint["loops"]["fit_loop"]
-        batches = loop["epoch_loop.batch_progress"]
         if self.module.data.is_one_epoch:  # counting from the step lets the accumulation and the budget change
-            done = _counts(checkpoint["global_step"] * trainer.accumulate_grad_batches)
-            batches |= {"total": done, "current": done, "is_last_batch": False}
-        elif batches["is_last_batch"]:  # or Lightning would add a batch to the epoch, and step its schedulers again
-            batches |= {"total": _counts(batches["total"]["ready"]), "current": _counts(0), "is_last_batch": False}
-            loop["epoch_progress"] = dict.fromkeys(
-                ("total", "current"), _counts(loop["epoch_progress"]["total"]["ready"])
-            )
+            lightning_internals.resume_after(checkpoint, checkpoint["global_step"] * trainer.accumulate_grad_batches)
+        else:
+            lightning_internals.close_finished_epoch(checkpoint)
 
     def on_train_start(self, trainer: Trainer, _: Any) -> None:
         self._clock = time.monotonic()
@@ -108,8 +150,7 @@ class CheckpointCallback(Callback):
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         step = self.module.finished_step
         validates = step is not None and self._is_due(trainer, self.eval_every)
-        # Lightning's interval counts micro-batches, which drift from the steps when an epoch ends in mid-accumulation.
-        trainer.val_check_batch = 1 if validates else sys.maxsize
+        lightning_internals.validate_after_this_batch(trainer, validates)
         if step is None:
             return
         self._unread.append(step)
@@ -147,12 +188,8 @@ class CheckpointCallback(Callback):
 
     def on_exception(self, trainer: Trainer, _: Any, exception: BaseException) -> None:
         # Of several ranks, only the one that ran out of memory would come here.
-        if (
-            is_out_of_memory(exception)
-            and self._between_steps
-            and trainer.state.fn == "fit"
-            and trainer.world_size == 1
-        ):
+        can_save = self._between_steps and trainer.state.fn == "fit" and trainer.world_size == 1
+        if is_out_of_memory(exception) and can_save:
             self.module.zero_grad()
             self._save(trainer, LAST_CHECKPOINT)
 
@@ -206,7 +243,8 @@ class CheckpointCallback(Callback):
         self._count_time()
         # Ranks agree on a signal through their devices, which is a wait that most steps can do without.
         is_late = self.module.runs_ahead and trainer.world_size > 1 and not self._is_due(trainer, _STEPS_TO_AGREE)
-        self._between_steps, stopping = True, not is_late and self._asked_to_stop(trainer)
+        self._between_steps = True
+        stopping = not is_late and self._asked_to_stop(trainer)
         if stopping or trainer.should_stop or self._is_due(trainer, self.checkpoint_every):
             self._save(trainer, LAST_CHECKPOINT)
         if stopping:
@@ -234,7 +272,3 @@ class CheckpointCallback(Callback):
     def _count_time(self) -> None:
         before, self._clock = self._clock, time.monotonic()
         self.seconds += self._clock - before
-
-
-def _counts(done: int) -> dict[str, int]:
-    return dict.fromkeys(("ready", "started", "processed", "completed"), done)

@@ -14,18 +14,16 @@ from lightning.pytorch.strategies import DDPStrategy
 from lmtrain.config.settings import Section
 from lmtrain.config.trainer import count_ranks, devices_per_node
 from lmtrain.errors import UserError
+from lmtrain.training.lightning_internals import WithoutLauncher
 
 
-class ReplicatedStrategy(DDPStrategy):
+class ReplicatedStrategy(WithoutLauncher, DDPStrategy):
     """DDP for ranks that are already running."""
 
     def __init__(self) -> None:
         # Looking for unused parameters also keeps DDP from regrouping the gradients after its first step. That
         # would change the order of their sums, and make a resume inexact on three ranks or more.
         super().__init__(find_unused_parameters=True, broadcast_buffers=False)
-
-    def _configure_launcher(self) -> None:
-        """Start no launcher, as the ranks are all running before a Trainer fits."""
 
 
 def cluster_environment(trainer: Section) -> ClusterEnvironment:

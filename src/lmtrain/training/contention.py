@@ -60,7 +60,8 @@ def _watch(threads: int, is_over: threading.Event) -> None:
 
 def _clocks(cores: set[int]) -> tuple[float, float, float]:
     """Return the time, the idle time of the cores, and this process's CPU time."""
-    names, rows = {f"cpu{core}" for core in cores}, map(str.split, Path("/proc/stat").read_text("ascii").splitlines())
+    names = {f"cpu{core}" for core in cores}
+    rows = [line.split() for line in Path("/proc/stat").read_text("ascii").splitlines()]
     ticks = sum(int(row[column]) for row in rows if row[0] in names for column in (4, 5, 8))  # idle, iowait, steal
     return time.monotonic(), ticks / os.sysconf("SC_CLK_TCK"), time.process_time()
 

@@ -17,20 +17,17 @@ from lmtrain.core.stored import BEST_CHECKPOINT, read_checkpoint
 from lmtrain.errors import Interrupted, LostRank, OutOfMemory, UserError
 from lmtrain.files.output import open_output
 from lmtrain.files.writing import warn_if_unwritten
-from lmtrain.training.budget import count_parameters, steps_per_epoch
-from lmtrain.training.build import build_additions, build_module
+from lmtrain.training import lightning_internals
+from lmtrain.training.build import build_additions, build_module, build_trainer
 from lmtrain.training.checkpoints import CheckpointCallback
 from lmtrain.training.cluster import is_lost_contact
 from lmtrain.training.contention import sharing_cores
-from lmtrain.training.divergence import SkippedSteps
+from lmtrain.training.failures import SkippedSteps, is_out_of_memory
 from lmtrain.training.logs import LOG_ONLY
-from lmtrain.training.memory import is_out_of_memory
-from lmtrain.training.plan import Plan
-from lmtrain.training.progress import ProgressCallback, chart
+from lmtrain.training.plan import Plan, count_parameters, steps_per_epoch
+from lmtrain.training.progress import ProgressCallback, RunTensorBoardLogger, SamplesCallback, best_tag, chart
 from lmtrain.training.run_folder import Run
 from lmtrain.training.summary import STILL_IMPROVING
-from lmtrain.training.tensorboard import RunTensorBoardLogger, SamplesCallback, best_tag
-from lmtrain.training.trainer import build_trainer
 
 log = logging.getLogger(__name__)
 
@@ -45,8 +42,8 @@ def fit(settings: Settings, plan: Plan, models: BaseModels, data: TaskData, firs
         rank.module.start_from_data()
     models.source = None  # its weights are copied, and it may take gigabytes
     device = rank.trainer.strategy.root_device.type
-    on_gpu, on_cpu = device == "cuda", device == "cpu"
-    with signals.deferred() as rank.checkpoints.signals, hardware.tf32(on_gpu), sharing_cores(on_cpu):
+    with signals.deferred() as received, hardware.tf32(device == "cuda"), sharing_cores(device == "cpu"):
+        rank.checkpoints.signals = received
         try:
             rank.train()
             rank.write_results(rank.outcome() | {"metrics": rank.score_best()} | rank.module.notes())
@@ -84,8 +81,12 @@ class _Rank:
     """A module with its Trainer and callbacks."""
 
     def __init__(self, settings: Settings, plan: Plan, module: TaskModule, first_step: int) -> None:
-        self.settings, self.plan, self.run, self.first_step = settings, plan, plan.run, first_step
-        self.module, self.data = module, module.data
+        self.settings = settings
+        self.plan = plan
+        self.run = plan.run
+        self.first_step = first_step
+        self.module = module
+        self.data = module.data
         module.logs_itself = False
         self.checkpoints = CheckpointCallback(module, self.run.path, plan.config)
         self.history = self.checkpoints.history
@@ -123,7 +124,7 @@ class _Rank:
             ):
                 self.trainer.fit(self.lightning_module, self.data.for_trainer(), ckpt_path=last, weights_only=True)
         finally:
-            self.trainer.fit_loop.teardown()  # after an error in validation, Lightning leaves the loader's workers
+            lightning_internals.stop_loader_workers(self.trainer)
 
     def outcome(self) -> dict[str, Any]:
         """Return how training ended, for the results."""
@@ -177,7 +178,7 @@ class _Rank:
             "parameters": count_parameters(self.module),
             "train_seconds": round(self.checkpoints.seconds, 3),
             "checkpoint_seconds": round(self.checkpoints.saving_seconds, 3),
-            "passes": epoch and step / epoch,
+            "passes": step / epoch if epoch else None,
             "monitor": self.history.monitor,
             "headline": self.headline,
             "headline_rises": self.module.headline_rises,
@@ -187,7 +188,7 @@ class _Rank:
 
     def _compared_scores(self) -> list[str]:
         """Return the scores by which TensorBoard compares a sweep's jobs."""
-        return [*dict.fromkeys([self.headline, self.history.monitor])]
+        return list(dict.fromkeys([self.headline, self.history.monitor]))
 
     def _announce(self) -> None:
         settings, plan, trainer, device = self.settings, self.plan, self.trainer, self.trainer.strategy.root_device
@@ -197,17 +198,18 @@ class _Rank:
             log.info(f"Fine-tuning {settings['init_from']}, with its sizes{rate}")
         if plan.previous and plan.previous["steps"] < trainer.max_steps:
             log.info(f"Extending the budget from {plan.previous['steps']:,} steps")
-        if (
-            plan.batching.on_device["data.batch_size"] * trainer.world_size
-            != plan.batching.effective["data.batch_size"]
-        ):
+        as_given = plan.batching.on_device["data.batch_size"] * trainer.world_size
+        if as_given != plan.batching.effective["data.batch_size"]:
             log.info("The batch is divided in another way than before, and the run keeps its effective batch")
         log.info(f"{settings.experiment}: {count_parameters(self.module):,} parameters{self.module.about_weights()}")
         log.info(f"Device: {trainer.world_size} x {hardware.device_name(device)}; precision {trainer.precision}")
         for line in self.data.describe():
             log.info(line)
         log.info(f"Budget: {trainer.max_steps:,} steps of {self.data.examples_per_step():,.0f} {self.data.unit}")
-        log.info(f"{f'Continuing from step {self.first_step:,} in' if self.first_step else 'Run folder:'} {self.run}")
+        if self.first_step:
+            log.info(f"Continuing from step {self.first_step:,} in {self.run}")
+        else:
+            log.info(f"Run folder: {self.run}")
         if is_plain or not self.data.is_one_epoch:
             log.warning("With a plain LightningModule or LightningDataModule, a resume is close but not bit-exact.")
         if is_plain:
@@ -221,7 +223,8 @@ class _Rank:
         for name, figure in pictures.items():
             from matplotlib.image import imread  # late, as it is slow and not every model draws
 
-            figure.savefig(png := io.BytesIO(), format="png")  # once for both, as drawing takes a second
+            png = io.BytesIO()
+            figure.savefig(png, format="png")  # once for both, as drawing takes a second
             with warn_if_unwritten(), open_output(self.run.path / "pictures" / f"{name}.png") as file:
                 file.write(png.getvalue())
             png.seek(0)

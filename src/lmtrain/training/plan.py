@@ -1,10 +1,18 @@
-"""A run's plan: what its settings come to on this machine and with this data."""
+"""A run's plan: what its settings come to on this machine and with this data.
+
+That is its folder, its number of steps, the examples in each, and how those may be divided when the run resumes.
+"""
 
 import logging
 import math
 from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
 
 from lmtrain.config.identity import describe_changes, find_changes, run_identity, with_stored_paths
 from lmtrain.config.resolve import resolve_settings
@@ -12,24 +20,59 @@ from lmtrain.config.resume import settings_to_store
 from lmtrain.config.settings import BUDGETS, BaseModels, Section, Settings, Values
 from lmtrain.config.trainer import count_ranks, on_this_machine
 from lmtrain.core import hardware
+from lmtrain.core.batches import evenly_spaced
 from lmtrain.core.data import TaskData
 from lmtrain.core.module import TaskModule
 from lmtrain.errors import UserError
 from lmtrain.files.digests import digest
 from lmtrain.files.paths import user_path
-from lmtrain.training import memory
-from lmtrain.training.budget import Batching, count_parameters, count_steps, rounded_up, steps_in, steps_per_epoch
-from lmtrain.training.build import build_additions, build_module
+from lmtrain.training.build import build_additions, build_module, build_trainer
+from lmtrain.training.failures import memory_advice
 from lmtrain.training.run_folder import Run
-from lmtrain.training.trainer import build_trainer
 
 log = logging.getLogger(__name__)
+
 
 # Compiling takes a minute or two, and saves a tenth to a quarter. Either of these is several minutes of training.
 COMPILE_FROM_STEPS, COMPILE_FROM_WEIGHT_STEPS = 10_000, 8e9
 # These are part of a run's default folder name, but may change as it resumes, within rules of their own.
 _DIVISION = ("trainer.devices", "trainer.num_nodes", "trainer.strategy", "trainer.accumulate_grad_batches")
 _STOPPING = ("early_stopping.patience", "early_stopping.target")
+
+
+@dataclass(frozen=True)
+class Batching:
+    """The data's batch sizes, each summed over one step's micro-batches."""
+
+    on_device: dict[str, int]
+    effective: dict[str, int]  # on all devices; it never changes, because a step's examples follow from it
+
+    @classmethod
+    def of(cls, sizes: dict[str, int], accumulation: int, ranks: int) -> "Batching":
+        on_device = {name: size * accumulation for name, size in sizes.items()}
+        return cls(on_device, {name: size * ranks for name, size in on_device.items()})
+
+    def batches_per_step(self, batch_size: int) -> float:
+        """Return how many micro-batches of this size make up a step, on all devices together."""
+        return self.effective["data.batch_size"] / batch_size
+
+    def resumed_from(self, before: "Batching", can_redivide: bool) -> "Batching":
+        """Keep the stored run's effective batch, and refuse sizes that ask for another one.
+
+        With `can_redivide`, the devices alone may change too, and the same examples are dealt out anew.
+        """
+        now = self.effective
+        if now != before.effective and not (can_redivide and self.on_device == before.on_device):
+            changes = [
+                f"{name} times accumulation and devices was {before.effective.get(name)} and is now {now.get(name)}"
+                for name in before.effective | now
+                if now.get(name) != before.effective.get(name)
+            ]
+            raise UserError(
+                f"The run in run_dir has another effective batch: {'; '.join(changes)}.\n"
+                "Set trainer.accumulate_grad_batches to make them agree, or set another run_dir."
+            )
+        return replace(self, effective=before.effective)
 
 
 @dataclass(frozen=True)
@@ -49,14 +92,15 @@ class Plan:
 
     def memory_advice(self, below: int | None = None) -> str:
         accumulation = self.batching.on_device["data.batch_size"] // self.batch_sizes["data.batch_size"]
-        return memory.advice(self.batch_sizes, accumulation, str(self.run), below)
+        return memory_advice(self.batch_sizes, accumulation, str(self.run), below)
 
 
 def make_plan(settings: Settings, models: BaseModels, data: TaskData) -> Plan:
     """Resolve each `auto`, and refuse settings that cannot train or cannot resume. It writes nothing."""
     identity = run_identity(settings, models, data)
     run = Run(user_path(settings["run_dir"] or Path("runs", settings.experiment, digest(identity))))
-    stored, stopping = run.stored_plan(), {name: identity[name] for name in _STOPPING}
+    stored = run.stored_plan()
+    stopping = {name: identity[name] for name in _STOPPING}
     may_change = {*BUDGETS, *_DIVISION, *_STOPPING, *data.batch_sizes()}
     identity = {name: value for name, value in identity.items() if name not in may_change}
     if stored:
@@ -113,13 +157,59 @@ def _divide_batch(settings: Settings, trainer: Section, data: TaskData, stored: 
 
 
 def _should_compile(asked: str | bool, trainer: Section, module: TaskModule, data: TaskData) -> bool:
-    on_cpu, missing = trainer["accelerator"] == "cpu", hardware.missing_to_compile(trainer["accelerator"])
+    missing = hardware.missing_to_compile(trainer["accelerator"])
     if asked is True and missing:
         raise UserError(f"compile=true needs {missing}. Without that, set compile=false.")
     if asked != "auto":
         return bool(asked)
-    repays = trainer["max_steps"] >= min(
-        COMPILE_FROM_STEPS, COMPILE_FROM_WEIGHT_STEPS / max(1, count_parameters(module))
-    )
-    spoils_resume = on_cpu and not module.has_steady_shapes(data)
+    steps = trainer["max_steps"]
+    repays = steps >= COMPILE_FROM_STEPS or steps * count_parameters(module) >= COMPILE_FROM_WEIGHT_STEPS
+    spoils_resume = trainer["accelerator"] == "cpu" and not module.has_steady_shapes(data)
     return repays and not spoils_resume and not missing
+
+
+def rounded_up(steps: float) -> int:
+    return max(1, math.ceil(round(steps, 6)))  # or an error in the last digit could add a step
+
+
+def flops_per_example(module: Any, examples: Any) -> float:
+    """Count the FLOPs in the matmuls of a forward and a backward pass, with attention unfused to be seen."""
+    chosen = evenly_spaced(len(examples), 8)
+    with torch.random.fork_rng([]), sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        for index in chosen[:, None]:
+            module.losses(examples[index])["loss"].backward()
+    module.zero_grad()
+    return counter.get_total_flops() / len(chosen)
+
+
+def count_steps(settings: Settings, module: TaskModule, data: TaskData) -> int:
+    """Return the budget in optimiser steps, whether it is given in steps, FLOPs or epochs."""
+    steps = settings["trainer.max_steps"]
+    if steps is None and settings["flops"]:
+        flops = flops_per_example(module, data.splits["train"])
+        steps = rounded_up(settings["flops"] / data.examples_per_step() / flops)
+    if steps is None and settings["epochs"] is None:
+        raise UserError("The run has no budget. Set trainer.max_steps or epochs.")
+    steps = steps or steps_in(settings["epochs"], module, data)
+    return min(steps, steps_in(settings["epoch_limit"], module, data)) if settings["epoch_limit"] else steps
+
+
+def steps_per_epoch(module: TaskModule, data: TaskData) -> float | None:
+    """Return None where it is unknown: a stream has no length, and manual optimisation may step any number of times."""
+    examples = len(data.splits["train"])
+    return examples / data.examples_per_step() if examples and module.automatic_optimization else None
+
+
+def steps_in(epochs: float, module: TaskModule, data: TaskData) -> int:
+    epoch = steps_per_epoch(module, data)
+    if epoch is None:
+        raise UserError(
+            "The steps in an epoch are unknown, as the data has no length or the module optimises manually. "
+            "Give trainer.max_steps and eval_every in optimiser steps."
+        )
+    return rounded_up(epochs * epoch)
+
+
+def count_parameters(module: TaskModule) -> int:
+    """Count the network's weights, but for those of lazy layers that have not run yet."""
+    return sum(weight.numel() for weight in module.network.parameters() if not torch.nn.parameter.is_lazy(weight))

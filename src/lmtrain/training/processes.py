@@ -91,7 +91,10 @@ def _start(environment: dict[str, str], stack: ExitStack) -> subprocess.Popen:
 
 def _wait(ranks: list[subprocess.Popen], should_stop: Callable[[], bool], stop_file: Path) -> None:
     deadline = float("inf")
-    while None in (codes := [process.poll() for process in ranks]) and time.monotonic() < deadline:
+    while time.monotonic() < deadline:
+        codes = [process.poll() for process in ranks]
+        if None not in codes:
+            return
         if any(codes):
             deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
         if should_stop():
@@ -112,11 +115,13 @@ def _outcome(process: subprocess.Popen, file: Path) -> Any:
 
 def _follow_parent(folder: Path) -> None:
     """Turn the parent's request to stop into a signal, and return once the parent has died."""
-    lock, was_told = FileLock(folder / _PARENT), False
+    lock = FileLock(folder / _PARENT)
+    was_told = False
     while folder.exists():
         with suppress(Timeout), lock.acquire(blocking=False):
             break
-        if not was_told and (was_told := (folder / _STOP).exists()):
+        if not was_told and (folder / _STOP).exists():
+            was_told = True
             signal.raise_signal(signal.SIGTERM)
         time.sleep(_POLL_SECONDS)
     shutil.rmtree(folder, ignore_errors=True)
@@ -131,7 +136,8 @@ def _serve() -> None:
     file = Path(os.environ[_OUTCOME])
     signals.exit_after(lambda: _follow_parent(file.parent))
     try:
-        file.write_bytes(pickle.dumps(pickle.loads(file.with_name(_FUNCTION).read_bytes())()))
+        function = pickle.loads(file.with_name(_FUNCTION).read_bytes())
+        file.write_bytes(pickle.dumps(function()))
     except (UserError, Interrupted) as error:
         leave(error)
     except Exception as error:

@@ -20,7 +20,8 @@ _SCORES = ["metric", "mean", "spread", "seeds", "parameters", "seconds"]
 
 def cost(job: Job) -> float:
     """Return the job's headline score, turned so that lower is better."""
-    return job["metrics"][job["headline"]] * (-1 if job["headline_rises"] else 1)
+    score = job["metrics"][job["headline"]]
+    return -score if job["headline_rises"] else score
 
 
 def table(jobs: list[Job]) -> list[Row]:
@@ -41,7 +42,8 @@ def _finished(seeds: list[Job]) -> list[Job]:
 
 
 def _order(seeds: list[Job]) -> tuple:
-    if not (done := _finished(seeds)):
+    done = _finished(seeds)
+    if not done:
         return (math.inf,)
     return 0, done[0]["headline"], fmean(map(cost, done)), fmean(job["metrics"][job["monitor"]] for job in done)
 
@@ -75,7 +77,9 @@ def to_csv(rows: list[Row]) -> str:
 
 def for_screen(rows: list[Row]) -> str:
     def as_text(cell: Any) -> str:
-        return "" if cell is None else f"{cell:.4g}" if isinstance(cell, float) else str(cell)
+        if cell is None:
+            return ""
+        return f"{cell:.4g}" if isinstance(cell, float) else str(cell)
 
     lines = ["", _frame(rows, as_text).drop(columns=["folder", "error"]).to_string(index=False), ""]
     lines += dict.fromkeys(f"Failed: {row['error']}" for row in rows if row["status"] == "failed")

@@ -3,6 +3,8 @@
 import atexit
 import logging
 import os
+import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
@@ -10,6 +12,7 @@ from datetime import timedelta
 from functools import partial
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 from lightning import Trainer
 
@@ -25,10 +28,10 @@ from lmtrain.training.cluster import (
     cluster_environment,
     is_lost_contact,
 )
-from lmtrain.training.heartbeat import heartbeat
 from lmtrain.training.run_folder import Run
 
 log = logging.getLogger(__name__)
+
 
 T = TypeVar("T")
 _CHECK_ADDRESS = "Check MASTER_ADDR and MASTER_PORT."
@@ -157,3 +160,43 @@ def _in_child(function: Callable[[], None], run: Run) -> None:
     with logs.captured(terminal=number == 0):
         logs.write_to(run.path, number)
         function()
+
+
+TIMEOUT_VARIABLE, TIMEOUT_SECONDS = "LMTRAIN_RANK_TIMEOUT", 60
+
+
+@contextmanager
+def heartbeat() -> Iterator[None]:
+    """Meet the other ranks several times a second in a thread, and end this process if they stay away.
+
+    A short timeout on the training's own collectives would not do, as the first rank may work alone for hours.
+    """
+    seconds = os.environ.get(TIMEOUT_VARIABLE, str(TIMEOUT_SECONDS))
+    if not seconds.isdecimal() or int(seconds) == 0:
+        raise UserError(f"{TIMEOUT_VARIABLE}={seconds} is not a whole number of seconds. Fix it.")
+    group = dist.new_group(backend="gloo", timeout=timedelta(seconds=int(seconds)))
+    is_over = threading.Event()
+    has_failed = False
+
+    def beat() -> None:
+        try:
+            while not has_failed:
+                all_are_over = torch.tensor(int(is_over.is_set()))
+                dist.all_reduce(all_are_over, dist.ReduceOp.MIN, group)
+                if all_are_over:
+                    return
+                time.sleep(0.25)
+        except RuntimeError:
+            if not is_over.wait(processes.GRACE_SECONDS):  # the main thread is stuck, and cannot say so itself
+                processes.leave(LostRank())
+
+    thread = threading.Thread(target=beat, daemon=True)
+    thread.start()
+    try:
+        yield
+    except BaseException:
+        has_failed = True
+        raise
+    finally:
+        is_over.set()
+    thread.join()

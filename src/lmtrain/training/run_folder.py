@@ -72,7 +72,8 @@ class Run:
 
     @property
     def last_checkpoint(self) -> Path | None:
-        return path if (path := self.path / LAST_CHECKPOINT).exists() else None
+        path = self.path / LAST_CHECKPOINT
+        return path if path.exists() else None
 
     def stored_plan(self) -> dict[str, Any]:
         """Return the content of `run.json`, or nothing while the folder holds no work that another run could harm."""

@@ -9,15 +9,14 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.optim import Optimizer
 
+from lmtrain.training.lightning_internals import WithoutLauncher
 
-class ShardedStrategy(ModelParallelStrategy):
+
+class ShardedStrategy(WithoutLauncher, ModelParallelStrategy):
     """Lightning's strategy for FSDP2, with checkpoints like any other run's: one file, of whole tensors."""
 
     def __init__(self, ranks: int) -> None:
         super().__init__(data_parallel_size=ranks, tensor_parallel_size=1, save_distributed_checkpoint=False)
-
-    def _configure_launcher(self) -> None:
-        """Start no launcher, as the ranks are all running before a Trainer fits."""
 
     @property
     def lightning_restore_optimizer(self) -> bool:

@@ -14,26 +14,27 @@ def summarise(run: Run, baseline: str, next_verb: list[str]) -> str:
     """Describe a complete run. `baseline` names the trivial method, and `next_verb` is a command to suggest."""
     results = run.results
     metrics, headline = results["metrics"], results["headline"]
-    trivial = metrics.get(headline.replace("/", "/baseline_"))
-    skipped = results["skipped_steps"]
     ending = f"Stopped early, as {results['stop_reason']}," if results["status"] == "stopped_early" else "Finished"
-    program = ["lmtrain"] if shutil.which("lmtrain") else [sys.executable, "-m", "lmtrain"]  # as after `make run`
+    passes = "" if results["passes"] is None else f": {results['passes']:.3g} passes over the training data"
     lines = [
-        f"{ending} after {results['step']:,} steps and {results['train_seconds']:.0f} s of training"
-        + (f": {results['passes']:.3g} passes over the training data." if results["passes"] is not None else "."),
+        f"{ending} after {results['step']:,} steps and {results['train_seconds']:.0f} s of training{passes}.",
         _trend(results),
         *_fine_tune(results),
-        *([f"Steps skipped for numbers that were not finite: {skipped:,}."] if skipped else []),
-        "",
-        f"The best checkpoint (step {results['best_step']:,}), on the whole of each split:",
-        *_table(metrics),
-        "",
-        f"{headline} is {metrics[headline]:.4g}"
-        + ("." if trivial is None else f", beside {trivial:.4g} for {baseline}."),
-        *([results["remark"]] if "remark" in results else []),
-        f"Files: {run}",
-        *([f"Next:  {shlex.join([*program, *next_verb])}"] if next_verb else []),
     ]
+    if results["skipped_steps"]:
+        lines.append(f"Steps skipped for numbers that were not finite: {results['skipped_steps']:,}.")
+    lines += ["", f"The best checkpoint (step {results['best_step']:,}), on the whole of each split:"]
+    lines += [*_table(metrics), ""]
+
+    trivial = metrics.get(headline.replace("/", "/baseline_"))
+    beside = "" if trivial is None else f", beside {trivial:.4g} for {baseline}"
+    lines.append(f"{headline} is {metrics[headline]:.4g}{beside}.")
+    if "remark" in results:
+        lines.append(results["remark"])
+    lines.append(f"Files: {run}")
+    if next_verb:
+        program = ["lmtrain"] if shutil.which("lmtrain") else [sys.executable, "-m", "lmtrain"]  # as after `make run`
+        lines.append(f"Next:  {shlex.join([*program, *next_verb])}")
     return "\n".join(lines)
 
 
@@ -48,7 +49,8 @@ def _trend(results: dict[str, Any]) -> str:
 
 
 def _fine_tune(results: dict[str, Any]) -> list[str]:
-    if not (scores := results.get("fine_tune")) or results["step"] == 0:
+    scores = results.get("fine_tune")
+    if not scores or results["step"] == 0:
         return []
     before, after = scores["before"], scores["after"]
     change = f"{results['monitor']} on the validation subset was {before:.4g} before"

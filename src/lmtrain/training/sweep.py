@@ -71,7 +71,8 @@ class Sweep:
                 shutil.rmtree(self._job_records, ignore_errors=True)
                 if jobs:
                     self._report(jobs)
-        if unfinished := sum("error" in job for job in jobs):
+        unfinished = sum("error" in job for job in jobs)
+        if unfinished:
             raise UserError(f"{unfinished} of {len(jobs)} jobs did not finish. The same command tries them again.")
 
     def run_job(

@@ -1,6 +1,6 @@
 """Every experiment in bf16 and fp16, compiled and not; a resume; every verb; and speed beside the peers.
 
-python benchmarks gpu_check [--kronos CHECKOUT] [--peak TFLOPS]
+python checks/gpu_check.py [--kronos CHECKOUT] [--peak TFLOPS]
 
 Without a GPU it runs at smoke size, and graphs are traced but not built. It ends with status 1 if anything failed.
 """
@@ -26,7 +26,6 @@ from unittest import mock
 import numpy as np
 import pandas as pd
 import torch
-from timing import US, compare, matmul_limit, steps_beside, watch
 
 import lmtrain
 from lmtrain import cli
@@ -35,6 +34,9 @@ from lmtrain.core import hardware
 from lmtrain.core.module import TaskModule
 from lmtrain.errors import Interrupted
 from lmtrain.kline import sample_path
+
+sys.path.append(str(Path(__file__).parents[1] / "benchmarks"))  # it times its runs as they do
+from timing import US, compare, matmul_limit, steps_beside, watch
 
 ON_GPU = torch.cuda.is_available()
 PRECISIONS = ("bf16-mixed", "16-mixed")

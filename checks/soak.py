@@ -1,6 +1,6 @@
 """Each model, killed at random instants by SIGTERM or SIGKILL, beside an unbroken run of it.
 
-python benchmarks soak OUT [--kills N] [overrides]
+python checks/soak.py OUT [--kills N] [overrides]
 """
 
 import argparse
@@ -9,6 +9,7 @@ import logging
 import random
 import signal
 import subprocess
+import sys
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
@@ -17,12 +18,14 @@ import pandas as pd
 import torch
 from matplotlib.image import imread
 from omegaconf import OmegaConf
-from processes import report, start, train
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import lmtrain
 from lmtrain.core.stored import read_checkpoint
 from lmtrain.core.weights import read_safetensors
+
+sys.path.append(str(Path(__file__).parents[1] / "benchmarks"))  # it times its runs as they do
+from processes import report, start, train
 
 STEPS = {"kline_tokenizer": 600, "transformer_lm": 200, "transformer_mlm": 200, "mor_lm": 150, "seq2seq": 300}
 STEPS |= {"kline_predictor": 400, "kline_forecaster": 600, "text_classifier": 400}
@@ -88,8 +91,8 @@ def wait_for_training(process: subprocess.Popen, run_dir: Path) -> None:
 
 def soak(out: Path, experiment: str, kills: int, overrides: list[str], rng: random.Random) -> None:
     def settings(run_dir: Path) -> list[str]:
-        cache = [f"data.cache_dir={run_dir}.cache"] * experiment.endswith("lm")  # so that a kill may hit its making
-        stage = ["tokenizer_steps=100"] * (experiment == "kline_predictor")
+        cache = [f"data.cache_dir={run_dir}.cache"] if experiment.endswith("lm") else []  # a kill may hit its making
+        stage = ["tokenizer_steps=100"] if experiment == "kline_predictor" else []
         return [
             f"experiment={experiment}",
             f"trainer.max_steps={STEPS[experiment]}",
@@ -116,11 +119,13 @@ def soak(out: Path, experiment: str, kills: int, overrides: list[str], rng: rand
                 if process.returncode:
                     raise SystemExit(run_dir.with_name(f"{run_dir.name}.txt").read_text())
                 break
-            process.send_signal(number := rng.choice([signal.SIGTERM, signal.SIGKILL]))
+            number = rng.choice([signal.SIGTERM, signal.SIGKILL])
+            process.send_signal(number)
             sent[number.name] += bool(process.wait())
             damaged += unreadable(run_dir)
         train(run_dir, *settings(run_dir))
-        if found := differences(run_dir, unbroken):
+        found = differences(run_dir, unbroken)
+        if found:
             unlike += 1
             print(f"  {run_dir} differs in {', '.join(found)}")
     report(f"{experiment}: of {runs} runs, unlike the unbroken one", unlike)

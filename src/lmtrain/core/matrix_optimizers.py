@@ -1,18 +1,92 @@
-"""KL-Shampoo (Lin et al., 2025): each matrix's momentum, whitened by the covariances of its rows and its columns.
+"""Two optimisers for a network's hidden matrices. Each leaves the other weights to AdamW.
 
-Muon whitens one momentum by itself. These covariances average many gradients, which pays when a batch is small.
-Everything is kept in their eigenbases, so a covariance's diagonal is its eigenvalues.
+Muon (Jordan et al., 2024) makes a matrix's momentum orthogonal. KL-Shampoo (Lin et al., 2025) whitens it by the
+covariances of its rows and its columns. Those average many gradients, which pays when a batch is small. Shampoo keeps
+everything in their eigenbases, so a covariance's diagonal is its eigenvalues.
 
 Shapes: N blocks of one shape, R rows, C columns, S either side.
 """
 
 from collections import defaultdict
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from lmtrain.core.matrix_optimizer import MatrixOptimizer
+from lmtrain.core.hardware import has_fast_bf16
+
+
+class MatrixOptimizer(torch.optim.AdamW):
+    """AdamW, except for the groups of matrices. Being one optimiser, it keeps Lightning's loop automatic."""
+
+    momentum_key: ClassVar[str]  # a group that has this setting is one of matrices
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = closure() if closure else None
+        with torch.no_grad():
+            for group in self.param_groups:
+                if self.momentum_key in group:
+                    self.update_matrices(group, group[self.momentum_key])
+        super().step()
+        return loss
+
+    def update_matrices(self, group: dict[str, Any], momentum: float) -> None:
+        """Update the group's matrices, and clear their gradients so that AdamW skips them."""
+        raise NotImplementedError
+
+
+def orthogonalise(matrices: Tensor) -> Tensor:
+    """Push the singular values of each matrix in a batch towards 1, by a quintic Newton-Schulz iteration."""
+    tall = matrices.size(-2) > matrices.size(-1)
+    x = matrices.mT if tall else matrices
+    x = x / x.norm(dim=(-2, -1), keepdim=True).clamp(min=1e-7)
+    if has_fast_bf16(x.device.type):  # torch.optim.Muon takes bf16 even where it is emulated
+        x = x.bfloat16()
+    for _ in range(5):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+    return (x.mT if tall else x).type_as(matrices)
+
+
+def _orthogonalise_sharded(matrix: Any) -> Tensor:
+    """Gather a sharded matrix, orthogonalise the whole, and keep this rank's slice."""
+    from torch.distributed.tensor import distribute_tensor  # slow to import
+
+    (whole,) = orthogonalise(matrix.full_tensor()[None])
+    return distribute_tensor(whole, matrix.device_mesh, matrix.placements, src_data_rank=None)
+
+
+class Muon(MatrixOptimizer):
+    momentum_key = "muon_momentum"
+    found_inf: Tensor | None = None  # 1 to skip a step, as torch's fused optimisers read it without a wait
+
+    def update_matrices(self, group: dict[str, Any], momentum: float) -> None:
+        taken = 1 if self.found_inf is None else 1 - self.found_inf  # 0 for a step that is skipped
+        by_shape = defaultdict(list)
+        for matrix in group["params"]:
+            if matrix.grad is not None:
+                by_shape[matrix.shape].append(matrix)
+        for (rows, columns), matrices in by_shape.items():
+            directions = [self._take_gradient(matrix, momentum) for matrix in matrices]
+            sharded = hasattr(directions[0], "full_tensor")
+            updates = map(_orthogonalise_sharded, directions) if sharded else orthogonalise(torch.stack(directions))
+            for matrix, update in zip(matrices, updates, strict=True):
+                matrix.mul_(1 - group["lr"] * group["weight_decay"] * taken)
+                update = update if self.found_inf is None else update * taken
+                matrix.sub_(update, alpha=group["lr"] * max(1, rows / columns) ** 0.5)
+
+    def _take_gradient(self, matrix: Tensor, momentum: float) -> Tensor:
+        """Return the Nesterov direction, and clear the gradient."""
+        gradient, matrix.grad = matrix.grad, None
+        assert gradient is not None
+        state = self.state[matrix]
+        if not state:
+            state.update(momentum=torch.zeros_like(matrix), step=torch.zeros(()))  # AdamW's loader wants a step
+        if self.found_inf is not None:
+            gradient = gradient.where(self.found_inf == 0, state["momentum"])
+        return gradient.lerp(state["momentum"].lerp_(gradient, 1 - momentum), momentum)
+
 
 _MEMORY = 0.95  # of the covariances
 _LOOK_AHEAD = 0.15  # the newest gradient's share of the direction, as in Nesterov's momentum
@@ -39,7 +113,7 @@ class Shampoo(MatrixOptimizer):
             # The first matrix holds the state of all, so that a step is a few batched calls.
             state = self.state[matrices[0]]
             updates = _whitened(torch.cat(gradients).view(-1, *shape), state, momentum).flatten(0, 1)
-            for matrix, update in zip(matrices, updates.split([*map(len, matrices)]), strict=True):
+            for matrix, update in zip(matrices, updates.split([len(matrix) for matrix in matrices]), strict=True):
                 if matrix.grad is not None:
                     matrix.mul_(1 - group["lr"] * group["weight_decay"]).sub_(update, alpha=group["lr"])
                     matrix.grad = None

@@ -1,6 +1,6 @@
 """Load one of our Kronos folders in upstream Kronos, and compare the two on real candles.
 
-python benchmarks upstream_parity KRONOS MODEL FILE, where KRONOS is a checkout of shiyu-coder/Kronos.
+python checks/upstream_parity.py KRONOS MODEL FILE, where KRONOS is a checkout of shiyu-coder/Kronos.
 Upstream needs einops and tqdm.
 """
 
