@@ -16,7 +16,7 @@ from processes import report, train
 
 import lmtrain
 from lmtrain.kline import read_candles, sample_path
-from lmtrain.kline.forecasting.distributions import PINBALL_LEVELS, pinball
+from lmtrain.kline.forecasting.futures import PINBALL_LEVELS, pinball
 
 HORIZON = 10
 CHRONOS_CONTEXT = 512
@@ -98,7 +98,7 @@ def made_up(out: Path) -> None:
     for seed in range(10):
         path = random_walks(out / f"walk{seed}.csv", 6000, seed=seed)
         metrics = default_run(out, path, f"seed={seed}")[1]["forecasts"]
-        verdicts = [metrics[name] for name in ("verdict", "direction_verdict", "risk_verdict")]
+        verdicts = [metrics[name] for name in ("direction_verdict", "risk_verdict")]
         print(f"  walk {seed}: {verdicts}, MAE {metrics['mae_ratio']:.4f}, pinball {metrics['risk_ratio']:.4f}")
         claims += "better" in verdicts
     report("ten random walks: those with a verdict of better", claims)

@@ -13,7 +13,7 @@ from processes import report, train, verb
 
 import lmtrain
 from lmtrain.kline import read_candles
-from lmtrain.kline.forecasting.joint import RECENT
+from lmtrain.kline.forecasting.portfolio import RECENT
 
 KINDS = ("kline_forecaster", "kline_predictor")
 

@@ -19,7 +19,7 @@ CANDLES, TEXT = STORED / "candles.csv", STORED / "animals.txt"
 FORECASTS = [
     lambda model: model.forecast(CANDLES, horizon=3, paths=8),
     lambda model: model.features(CANDLES),
-    lambda model: model.lessons(lmtrain.kline.read_candles(CANDLES)).loss(np.arange(4)).item(),
+    lambda model: model.update_windows(lmtrain.kline.read_candles(CANDLES)).loss(np.arange(4)).item(),
 ]
 WRITING = [
     lambda model: model.generate(["the cat", "a"], max_tokens=20, seed=1, top_p=0.9, repetition_penalty=1.2),

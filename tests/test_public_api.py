@@ -12,7 +12,9 @@ import typer
 import lmtrain
 from lmtrain.cli.common import app
 from lmtrain.kline import read_candles
-from lmtrain.kline.forecasting import forecaster
+from lmtrain.kline.candles import Hints
+from lmtrain.kline.forecasting import futures
+from lmtrain.kline.trained import ReadingOptions
 from lmtrain.tasks import TASKS
 from lmtrain.text import trained_causal
 
@@ -50,7 +52,6 @@ def test_each_option_of_a_method_is_a_flag_of_its_command(model):
 @pytest.mark.parametrize(
     ("kind", "verbs", "options"),
     [
-        ("kline_predictor", ("forecast", "predict", "evaluate"), forecaster.Sampling),
         ("transformer_lm", ("generate", "stream"), trained_causal.Sampling),
     ],
 )
@@ -58,3 +59,10 @@ def test_the_verbs_have_the_defaults_of_their_options(kind, verbs, options):
     for verb in verbs:
         arguments = inspect.signature(getattr(pkgutil.resolve_name(TASKS[kind].trained), verb)).parameters
         assert options(**{field.name: arguments[field.name].default for field in fields(options)}) == options()
+
+
+@pytest.mark.parametrize(
+    ("keywords", "options"), [(futures.SamplingOptions, futures.Sampling), (ReadingOptions, Hints)]
+)
+def test_shared_keywords_are_the_fields_of_their_options(keywords, options):
+    assert keywords.__annotations__.keys() == {field.name for field in fields(options)}

@@ -16,6 +16,7 @@ from samples import weights
 import lmtrain
 from lmtrain import UserError
 from lmtrain.tasks import TASKS
+from lmtrain.training.run_folder import Run
 
 STORED = Path(__file__).parent / "stored"
 CASES = sorted(path.parent.relative_to(STORED).as_posix() for path in STORED.glob("[0-9]*/*/expected.json"))
@@ -157,3 +158,11 @@ def test_a_fine_tune_that_took_special_tokens_for_text_starts_a_new_run():
     run = train(expected, *expected["overrides"], f"init_from={source}", "run_dir=new")
     assert run.results["fine_tune"]["before"] == pytest.approx(expected["metrics"]["val/loss"], rel=0.02)
     assert weights(run).keys() == torch.load(f"{source}/checkpoints/best.ckpt")["state_dict"].keys()
+
+
+@pytest.mark.parametrize("release", ["39183b7", "587b27a"])
+def test_stored_forecast_scores_are_described_with_their_verdict_on_direction(release):
+    folder = STORED / release / "kline_predictor/finished"
+    metrics = Run(folder).results["forecasts"]
+    assert "verdict" not in metrics
+    assert "Direction: there is no clear difference" in lmtrain.load(folder).describe(metrics)

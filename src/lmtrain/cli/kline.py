@@ -1,4 +1,4 @@
-"""The verbs for candles."""
+"""The commands for candles."""
 
 import json
 import sys
@@ -43,7 +43,7 @@ FORECASTING: Flags = {
     **TRUNCATION,
     "unrotated": (bool, "Sample a forecast's fine tokens as upstream does."),
 }
-_OUTLOOK: Flags = {
+_FORECAST_TABLE: Flags = {
     "quantiles": (str, "Further quantiles of close, as 0.01,0.99."),
     "calendar": (str, "An exchange whose sessions give the future times, as XNYS."),
 }
@@ -76,7 +76,7 @@ def decode(model: Model, file: str, output: Output = None, **options: Any) -> No
 
 
 @app.command(epilog="Example: lmtrain forecast runs/btc candles.csv --horizon 10 --plot forecast.png")
-@with_flags(_OUTLOOK | WEIGHTS | FORECASTING | HINTS | DEVICE)
+@with_flags(_FORECAST_TABLE | WEIGHTS | FORECASTING | HINTS | DEVICE)
 def forecast(
     model: Model,
     file: str,
@@ -91,10 +91,10 @@ def forecast(
     protect([output, paths_output, plot], [file, times, options.get("weights")], [model, tokenizer])
     if paths_output and is_standard_output(paths_output) and is_standard_output(output):
         raise UserError("Both tables would go to standard output. Give -o or --paths-output a file.")
-    plot = plot and check_picture_name(plot)
-    result = find_verb(open_model(model, options, tokenizer), "forecast", method="predict")(
-        file, times=times, **options
-    )
+    if plot:
+        plot = check_picture_name(plot)
+    predict = find_verb(open_model(model, options, tokenizer), "forecast", method="predict")
+    result = predict(file, times=times, **options)
     save_table(result.portfolio if "weights" in options else result.table, output)
     if paths_output:
         save_table(result.paths, paths_output)
@@ -111,11 +111,12 @@ def update(
     **options: Any,
 ) -> None:
     """Learn from the newest candles and calibrate again. Print the scores before and after, as JSON."""
-    from lmtrain.kline.forecasting.updating import describe_update
+    from lmtrain.kline.forecasting.update import describe_update
 
     if str(output) == "-":
         raise UserError("An updated model is a folder, which standard output cannot take. Give -o a new folder's name.")
-    scores = find_verb(open_model(model, options, tokenizer), "update")(file, output, **options).outcome["update"]
+    updated = find_verb(open_model(model, options, tokenizer), "update")(file, output, **options)
+    scores = updated.outcome["update"]
     print(json.dumps(scores))
     print(f"{describe_update(scores)}\nWrote {output}", file=sys.stderr)
 
@@ -131,7 +132,9 @@ def backtest(
     **options: Any,
 ) -> None:
     """Hold the best forecasts over a file or the test split, and print the result beside equal weights, as JSON."""
-    loaded, plot = open_model(model, options, tokenizer), plot and check_picture_name(plot)
+    loaded = open_model(model, options, tokenizer)
+    if plot:
+        plot = check_picture_name(plot)
     protect([output, plot], scored_sources(loaded, file), [model, tokenizer])
     result = find_verb(loaded, "backtest")(file, **options)
     report(json.dumps(result.metrics), output)

@@ -45,18 +45,23 @@ def train_from_yaml(path: Path, overrides: list[str]) -> list["Run"]:
     def is_unfinished(folder: Path) -> bool:
         return (folder / RUN_FILE).exists() and not Run(folder).is_complete
 
-    runs = KronosYaml.read(path).runs(dict(override.partition("=")[::2] for override in overrides), is_unfinished)
+    typed = {}
+    for override in overrides:
+        name, _, value = override.partition("=")
+        typed[name] = value
+    runs = KronosYaml.read(path).runs(typed, is_unfinished)
     if not runs:
         log.info("There is nothing to train.")
     try:
         done = []
         for experiment, settings in runs.items():
-            own = map(as_override, settings, settings.values())
+            own = [as_override(name, value) for name, value in settings.items()]
             done.append(compose_and_train([f"experiment={experiment}", *own, *overrides]))
             if experiment == "kline_tokenizer_classic" and "init_from" in settings:
                 # Upstream's predictors hold no tokenizer, so their own stage cannot tell that it has changed.
                 load(done[-1]).report_changes_from(load(settings["init_from"]))
         return done
     except UserError as error:
+        # The user wrote upstream's keys, so the message names those.
         ours = rf"\b({'|'.join(map(re.escape, _THEIR_NAMES))})\b"
         raise UserError(re.sub(ours, lambda found: _THEIR_NAMES[found[0]], str(error))) from error.__cause__

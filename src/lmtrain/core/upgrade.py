@@ -27,6 +27,8 @@ def upgrade(record: Record, path: Path) -> Record:
             record = _run_from_1(record, path.parent)
         elif record["format_version"] < 2 and "kind" in record:
             record = _model_from_1(record, path)
+        elif record["format_version"] < 2 and "forecasts" in record:
+            record = record | {"forecasts": _forecasts_from_1(record["forecasts"])}
     return record | {"format_version": FORMAT_VERSION}
 
 
@@ -73,6 +75,12 @@ def _model_from_1(model: Record, path: Path) -> Record:
         config = _read_config(path.absolute().parents[1])  # above checkpoints/ or best_model/
         model["recipe"] = {name: config[name] for name in ("module", "model", "data", "seed") if name in config}
     return model
+
+
+def _forecasts_from_1(metrics: Record) -> Record:
+    """Drop `verdict`. In the results from before there were rivals it was the only one, and was on direction."""
+    metrics = dict(metrics)
+    return {"direction_verdict": metrics.pop("verdict", None), "risk_ratio": None} | metrics
 
 
 def _with_timezone(data: Record) -> Record:

@@ -7,6 +7,7 @@ from lmtrain.kline.candles.cleaning import period
 
 FIELDS = {"minute": 60, "hour": 24, "weekday": 7, "day": 32, "month": 13}  # with the rows of each one's table
 DAY = 86_400 * 10**6  # times are counted in microseconds
+SHORTEST_MONTH = 27 * DAY  # candles that are at least this far apart count as monthly
 
 
 def fields(times: np.ndarray) -> np.ndarray:
@@ -25,9 +26,14 @@ def to_dates(times: pd.Series, period: int | None) -> pd.Series:
     """Return the times at which symbols meet. Daily, weekly and monthly candles do so whenever their markets open."""
     if not period or period < DAY:
         return times
-    span = "M" if period >= 27 * DAY else "W-SAT" if period >= 7 * DAY else "D"
+    if period >= SHORTEST_MONTH:
+        span = "M"
+    elif period >= 7 * DAY:
+        span = "W-SAT"
+    else:
+        span = "D"
     midnights = times.dt.tz_localize(None).dt.to_period(span).dt.start_time
-    return midnights.dt.tz_localize(times.dt.tz, np.ones(len(times), bool), "shift_forward")
+    return midnights.dt.tz_localize(times.dt.tz, ambiguous=np.ones(len(times), bool), nonexistent="shift_forward")
 
 
 def usual_period(candles: pd.DataFrame) -> int | None:

@@ -11,7 +11,7 @@ from pydantic import Field
 
 from lmtrain.core.batches import evenly_spaced
 from lmtrain.core.data import Examples, TaskData
-from lmtrain.core.settings import Count, Natural, Positive, ShareBelowOne, Values, build, parameters
+from lmtrain.core.settings import Count, Natural, Positive, ShareBelowOne, Values, build
 from lmtrain.core.stored import TrainedModel
 from lmtrain.errors import first_few
 from lmtrain.files.paths import absolute, cache_folder
@@ -23,10 +23,14 @@ from lmtrain.kline.splits import Splits, read_splits, short_symbols
 from lmtrain.kline.trained import CandleModel
 from lmtrain.kline.windows import DatedWindows, WindowSpec, warn_of_tiny_prices
 
+_CHECKED_FOR_CLIPPING = 1000  # training windows
+
 
 def candle_defaults(values: Values, source: CandleModel | None) -> dict[str, Any]:
     """A run takes its window and its time zone from the model that it builds on."""
-    return {f"data.{name}": value for name, value in source.data_settings().items()} if source else {}
+    if source is None:
+        return {}
+    return {f"data.{name}": value for name, value in source.data_settings().items()}
 
 
 class CandleData(TaskData):
@@ -57,17 +61,17 @@ class CandleData(TaskData):
     def describe(self) -> list[str]:
         return self._description
 
-    def _read_splits(self, settings: Mapping[str, Any]) -> Splits:
-        """Read the files that a subclass's arguments name, and begin the record and the description."""
-        hints, path = Hints(**{name: settings[name] for name in parameters(Hints)}), settings["path"]
-        splits = read_splits(
-            **{name: settings[name] for name in parameters(read_splits) if name in settings}, reading=hints
-        )
+    def _begin_record(
+        self, splits: Splits, hints: Hints, path: str | None, val_path: str | None, test_path: str | None
+    ) -> None:
+        """Begin the record and the description, from the splits that a subclass has read from these files."""
         self.source = sample_path() if path is None else path
         self.held_out = {name: candles for name, candles in splits.candles.items() if name != "train"}
         self._record: dict[str, Any] = {
             **splits.cuts,
-            **{name: absolute(settings[name]) for name in ("path", "val_path", "test_path")},
+            "path": absolute(path),
+            "val_path": absolute(val_path),
+            "test_path": absolute(test_path),
             "hints": asdict(hints),  # to read these files again
             "timezone": hints.timezone,  # to read other candles
             "trained_on": [leakage.period_of(splits.candles["train"])],
@@ -78,18 +82,17 @@ class CandleData(TaskData):
         }
         self._warn_of_overlap(self._record["trained_on"])
         self._description = [f"Data: {SAMPLE_CREDIT if path is None else path}"]
-        return splits
 
     def _describe_split(
-        self, name: str, candles: pd.DataFrame, windows: int, length: int, is_alone: bool = True
+        self, name: str, candles: pd.DataFrame, windows: int, length: int, has_own_history: bool = True
     ) -> None:
-        """`is_alone` says that a window takes no candle from an earlier split."""
+        """`has_own_history` says that a window takes no candle from an earlier split."""
         times = candles["timestamps"]
         self._description.append(
             f"  {name:5} {len(candles):9,} candles, {windows:9,} windows of {length}, {times.min()} to {times.max()}"
         )
         short = [f"{symbol} ({count})" for symbol, count in short_symbols(candles, length).items()]
-        if short and is_alone:
+        if short and has_own_history:
             self._description.append(f"        too short for a window, so left out: {first_few(short, 8)}")
 
     def _warn_of_overlap(self, periods: list[list[str]]) -> None:
@@ -129,7 +132,17 @@ class KlineData(CandleData):
     ) -> None:
         self.spec = WindowSpec(lookback, horizon, clip)
         super().__init__(batch_size, self.spec.inference_batch_size, val_limit, workers, seed)
-        splits = self._read_splits(locals())
+        hints = Hints(
+            columns=columns,
+            date_order=date_order,
+            decimal=decimal,
+            encoding=encoding,
+            symbol=symbol,
+            timezone=timezone,
+            adjust=adjust,
+        )
+        splits = read_splits(path, val_path, test_path, val_ratio, test_ratio, val_start, test_start, hints)
+        self._begin_record(splits, hints, path, val_path, test_path)
         self.windows = {name: splits.windows(name, self.spec) for name in splits.candles}
         self._labels = {name: candles[["symbol", "timestamps"]].copy() for name, candles in splits.candles.items()}
         self._record = asdict(self.spec) | self._record
@@ -149,7 +162,7 @@ class KlineData(CandleData):
 
     def describe(self) -> list[str]:
         train = self.windows["train"]
-        clipped = (train[evenly_spaced(len(train), 1000)].abs() >= self.spec.clip).float().mean()
+        clipped = (train[evenly_spaced(len(train), _CHECKED_FOR_CLIPPING)].abs() >= self.spec.clip).float().mean()
         return [*self._description, f"  {clipped:.2%} of scaled training values are clipped at ±{self.spec.clip:g}"]
 
 

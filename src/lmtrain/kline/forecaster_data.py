@@ -8,14 +8,16 @@ from pydantic import Field
 from lmtrain.core.data import Examples
 from lmtrain.core.settings import Count, Natural, ShareBelowOne
 from lmtrain.errors import UserError
+from lmtrain.kline.candles import Hints
 from lmtrain.kline.data import CandleData
-from lmtrain.kline.forecaster_inputs import MoveWindows, Spans, check_prices
+from lmtrain.kline.forecaster_network import MoveWindows, Spans, check_prices
 from lmtrain.kline.forecaster_trained import TrainedForecaster
 from lmtrain.kline.forecasting.moves import warn_of_faults
-from lmtrain.kline.splits import longest_symbol
+from lmtrain.kline.splits import longest_symbol, read_splits
 
 _LEAST_CONTEXT = 8
 _SCORED_WINDOWS = 1000
+_SCORING_BATCH_SIZE = 32
 
 
 class ForecasterData(CandleData):
@@ -48,18 +50,30 @@ class ForecasterData(CandleData):
         timezone: str | None = None,
         adjust: bool = False,
     ) -> None:
-        super().__init__(batch_size, 32, val_limit, workers, seed)
-        self.candles = self._read_splits(locals())
+        super().__init__(batch_size, _SCORING_BATCH_SIZE, val_limit, workers, seed)
+        hints = Hints(
+            columns=columns,
+            date_order=date_order,
+            decimal=decimal,
+            encoding=encoding,
+            symbol=symbol,
+            timezone=timezone,
+            adjust=adjust,
+        )
+        splits = read_splits(path, val_path, test_path, val_ratio, test_ratio, val_start, test_start, hints)
+        self._begin_record(splits, hints, path, val_path, test_path)
+        self.candles = splits
+
         # A short file gets a shorter context, which leaves it some windows to learn from.
-        fitting = max(_LEAST_CONTEXT, (longest_symbol(self.candles.candles["train"]) - horizon) // 2)
+        fitting = max(_LEAST_CONTEXT, (longest_symbol(splits.candles["train"]) - horizon) // 2)
         spans = Spans(lookback, min(context, lookback, fitting), horizon, self._record["period"])
         self._record |= {"lookback": lookback, "context": spans.context, "horizon": horizon}
-        self.windows = {name: self._windows(name, spans) for name in self.candles.candles}
+        self.windows = {name: self._windows(name, spans) for name in splits.candles}
         for name, windows in self.windows.items():
-            self._describe_split(
-                name, self.candles.candles[name], len(windows), spans.context + horizon, name == "train"
-            )
-        warn_of_faults(self.candles.with_history([*self.windows][-1]).candles, TrainedForecaster.fault_handling)
+            length = spans.context + horizon
+            self._describe_split(name, splits.candles[name], len(windows), length, has_own_history=name == "train")
+        last_split = list(splits.candles)[-1]
+        warn_of_faults(splits.with_history(last_split).candles, TrainedForecaster.fault_handling)
 
     @property
     def splits(self) -> Mapping[str, Examples]:
@@ -68,10 +82,9 @@ class ForecasterData(CandleData):
     def _windows(self, name: str, spans: Spans) -> MoveWindows:
         period = self.candles.with_history(name)
         check_prices(period.candles)
-        is_long_enough = longest_symbol(period.candles[~period.is_history]) > spans.horizon
-        windows = (
-            MoveWindows.over(period, spans, None if name == "train" else _SCORED_WINDOWS) if is_long_enough else None
-        )
+        windows = None
+        if longest_symbol(period.candles[~period.is_history]) > spans.horizon:
+            windows = MoveWindows.over(period, spans, most=None if name == "train" else _SCORED_WINDOWS)
         if not windows:
             need = f"an origin needs {spans.context} of history and {spans.horizon} after it"
             raise self.candles.too_short_error(name, need, "lower data.horizon")

@@ -1,37 +1,116 @@
 """The forecaster's futures: a distribution of each step's close, and paths of candles that follow it.
 
-The distribution is computed and not sampled, because with 100 paths the noise costs more than a good model gains.
+The network gives a scale and a drift, and a `Calibration` gives the share of that drift to keep and the shape of the
+errors. The distribution is computed and not sampled, because with 100 paths the noise costs more than a good model
+gains.
+
 A path is drawn from the history's own candles, each scaled from the size that was expected of it to the size that is
 expected now (filtered historical simulation). So its gaps, wicks and volumes are those of its own market.
 
 Shapes: B origins, N paths that are drawn, P of them that are kept, Q levels, T history, S steps, H those of them that
-are calibrated, K candles to draw from.
+are calibrated, K candles to draw from. In the calibration, N are origins and K knots.
 """
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 
-from lmtrain.kline.forecaster_calibration import Calibration
-from lmtrain.kline.forecaster_inputs import WARM_UP, Inputs, Spans, read_inputs
-from lmtrain.kline.forecaster_network import KlineForecaster
-from lmtrain.kline.forecasting.distributions import even_levels, ranks
-from lmtrain.kline.forecasting.forecaster import Forecaster, Sampling
-from lmtrain.kline.forecasting.joint import LEAST_DRAWS
+from lmtrain.kline.forecaster_network import WARM_UP, Inputs, KlineForecaster, Spans, read_inputs
+from lmtrain.kline.forecasting.futures import LEAST_DRIFT, Forecaster, Sampling, even_levels, normal_quantiles, ranks
+from lmtrain.kline.forecasting.portfolio import LEAST_DRAWS
+from lmtrain.kline.windows import CLOSE, HIGH, LOW, VOLUME
+
+_LOWER = [0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25]
+KNOTS = np.array([*_LOWER, 0.5, *(1 - level for level in reversed(_LOWER))])  # the levels at which a shape is stored
+_NORMAL_KNOTS = normal_quantiles(KNOTS)
+
+_SIGNIFICANT = 3.0  # standard errors, from which a drift starts to count. The same candles chose the checkpoint.
+_BLOCKS = 32
+_SKEW_PRIOR = 3000  # the independent outcomes at which a measured skew counts for half, beside none
+_TAIL_PRIOR = 30  # those at which the measured tails count for half, beside normal ones
 
 _LEVELS = even_levels(999)
+_CANDLES_READ_AT_ONCE = 2**13
+_CANDLES_DRAWN_AT_ONCE = 2**16
 _SCORED_HISTORY = 90  # candles, which is the predictor's lookback, so that both meet the same random walk
-_REACTION, _PERSISTENCE = 0.08, 0.9  # of a path's own variance to its candles, as in GARCH, for volatility clusters
+# A path's variance follows its own candles as in GARCH, so that volatility clusters.
+_REACTION = 0.08
+_PERSISTENCE = 0.9
+
+
+class Errors(NamedTuple):
+    """What the network said at some origins, oldest first, and what came. Both are in units of its scale."""
+
+    drifts_NS: np.ndarray
+    returns_NS: np.ndarray
+
+
+@dataclass(frozen=True)
+class Calibration:
+    drifts: list[float]  # the share of the network's drift that is kept, at each step
+    shapes: list[list[float]]  # the quantiles of the remaining error at the knots, for each step
+    step_deviation: float  # of one candle's return, with no drift taken out; it serves past the last step
+
+    @classmethod
+    def normal(cls, steps: int) -> Self:
+        """Stand in for the calibration of a run that has not ended."""
+        return cls([LEAST_DRIFT] * steps, [_NORMAL_KNOTS.tolist()] * steps, 1.0)
+
+    @classmethod
+    def fit(cls, seen: Errors, held_out: Errors) -> Self:
+        """Fit the drift to held-out origins alone. The shapes take all, as one regime is a poor guide to the next."""
+        return replace(cls.normal(1), drifts=_drift_shrinkage(held_out).round(3).tolist()).refit(seen)
+
+    def refit(self, errors: Errors, weight: float = 1.0) -> Self:
+        """Move the shapes by `weight` towards those of the errors, and keep the drifts."""
+        steps_S = np.arange(errors.returns_NS.shape[1])  # a fine-tune may have kept those of another horizon
+        drifts_S, old_SK = (np.take(one, steps_S, axis=0, mode="clip") for one in (self.drifts, self.shapes))
+        residuals_NS = errors.returns_NS - drifts_S * errors.drifts_NS
+        shapes_KS = np.quantile(residuals_NS, KNOTS, axis=0)
+        outcomes_S = len(residuals_NS) / np.arange(1, residuals_NS.shape[1] + 1)
+        symmetric_KS = (shapes_KS - shapes_KS[::-1]) / 2
+        normal_KS = _NORMAL_KNOTS[:, None] * residuals_NS.std(0)
+        shapes_KS += (symmetric_KS - shapes_KS) * _SKEW_PRIOR / (outcomes_S + _SKEW_PRIOR)
+        shapes_KS += (normal_KS - shapes_KS) * _TAIL_PRIOR / (outcomes_S + _TAIL_PRIOR)
+        shapes_SK = weight * shapes_KS.T + (1 - weight) * old_SK
+        deviation = weight * errors.returns_NS[:, 0].std() + (1 - weight) * self.step_deviation
+        return type(self)(drifts_S.tolist(), shapes_SK.round(4).tolist(), round(float(deviation), 4))
+
+    def quantiles(self, levels: np.ndarray) -> np.ndarray:
+        """Return the error's quantiles (levels, S). Between knots they follow a normal distribution's curve."""
+        scores = normal_quantiles(levels)
+        return np.stack([np.interp(scores, _NORMAL_KNOTS, shape) for shape in self.shapes], -1)
+
+
+def _drift_shrinkage(errors: Errors) -> np.ndarray:
+    """Regress the returns on the drifts, and shrink each step's slope by its variance over blocks of time."""
+    drifts_NS, returns_NS = errors
+    steps = drifts_NS.shape[1]
+    blocks = min(_BLOCKS, len(drifts_NS) // (2 * steps))
+    if blocks < 4:
+        return np.full(steps, LEAST_DRIFT)
+    products, squares = (
+        np.stack([block.sum(0) for block in np.array_split(terms_NS, blocks)])
+        for terms_NS in (drifts_NS * returns_NS.clip(-8, 8), drifts_NS**2 + 1e-12)
+    )
+    slopes_S = products.sum(0) / squares.sum(0)
+    variances_S = (products - slopes_S * squares).var(0, ddof=1) * blocks / squares.sum(0) ** 2
+    shrinkage_S = (1 - _SIGNIFICANT**2 * variances_S / (slopes_S**2 + 1e-12)).clip(min=0)
+    return (slopes_S * shrinkage_S).clip(LEAST_DRIFT, 1)
 
 
 class MoveForecaster(Forecaster):
+    """The network and its calibration, under one set of sampling options."""
+
     ignores_jumps = True
 
     def __init__(self, network: KlineForecaster, calibration: Calibration, spans: Spans, sampling: Sampling) -> None:
         lookback = sampling.lookback or spans.lookback
         super().__init__(sampling, lookback, min(lookback, 2 * WARM_UP), min(lookback, _SCORED_HISTORY))
-        self.network, self.calibration = network, calibration
+        self.network = network
+        self.calibration = calibration
         self.spans = replace(spans, lookback=lookback, context=min(sampling.context or spans.context, lookback))
         # The percentiles stand in for tokens, so top-k keeps that many around the median.
         kept = min(sampling.top_p, (sampling.top_k or 100) / 100)
@@ -42,7 +121,8 @@ class MoveForecaster(Forecaster):
         self.step_deviation = calibration.step_deviation * self.errors_QH[:, -1].std() / max(whole, 1e-12)
 
     def origins_at_once(self, steps: int) -> int:
-        return max(1, min(2**13 // self.spans.context, 2**16 // (steps * max(self.sampling.paths, LEAST_DRAWS))))
+        draws = max(self.sampling.paths, LEAST_DRAWS)
+        return max(1, min(_CANDLES_READ_AT_ONCE // self.spans.context, _CANDLES_DRAWN_AT_ONCE // (steps * draws)))
 
     def history_lengths(self, known: np.ndarray) -> np.ndarray:
         context = self.spans.context
@@ -51,23 +131,28 @@ class MoveForecaster(Forecaster):
 
     @torch.inference_mode()
     def futures(self, history_BTC: np.ndarray, times_BT: np.ndarray) -> "ScaledFutures":
-        length, device = history_BTC.shape[1], self.network.seasons.device
-        steps, first = times_BT.shape[1] - length, max(0, length - self.spans.context)
+        length = history_BTC.shape[1]
+        device = self.network.seasons.device
+        steps = times_BT.shape[1] - length
+        first = max(0, length - self.spans.context)
         inputs = Inputs(*(part[:, first:] for part in read_inputs(history_BTC, times_BT, self.spans)))
-        outlook = self.network(inputs.to(device), steps, last=1)
-        log_sizes_BS, drifts_BS = (part[:, 0].cpu().double().numpy() for part in outlook[:2])
+        prediction = self.network(inputs.to(device), steps, last=1)
+        log_sizes_BS, drifts_BS = (part[:, 0].cpu().double().numpy() for part in prediction[:2])
         trained = self.spans.horizon
         if steps > trained:  # the network's curves are unproven there, so they give way to the usual size
             seasons_BS = self.network.seasonal_factors(inputs.seasons_BU6.to(device)).cpu().numpy()
             usual_B1 = inputs.usual_BT[:, -1:].numpy() / np.exp(seasons_BS[:, :-steps]).mean(1, keepdims=True)
             trust_S = (trained / np.arange(1, steps + 1)).clip(max=1) ** 0.25
             log_sizes_BS += (1 - trust_S) * (np.log(usual_B1 + 1e-30) + seasons_BS[:, -steps:] - log_sizes_BS)
-        sizes_BS = np.exp(log_sizes_BS) * (inputs.usual_BT[:, -1:] > 0).numpy()
+        has_moved_B1 = (inputs.usual_BT[:, -1:] > 0).numpy()
+        sizes_BS = np.where(has_moved_B1, np.exp(log_sizes_BS), 0)
         return ScaledFutures(self, history_BTC[:, first:], times_BT[:, length - 1], inputs, sizes_BS, drifts_BS)
 
 
 @dataclass(frozen=True)
 class ScaledFutures:
+    """The `Futures` that follow from the size and the drift that the network expects at each step."""
+
     forecaster: MoveForecaster
     context_BTC: np.ndarray
     origin_times_B: np.ndarray
@@ -76,40 +161,46 @@ class ScaledFutures:
     drifts_BS: np.ndarray
 
     def closes(self) -> np.ndarray:
-        return self.context_BTC[:, -1:, 3:4] * np.exp(self._returns_BQS())
+        return self.context_BTC[:, -1:, CLOSE, None] * np.exp(self._returns_BQS())
 
     def _returns_BQS(self) -> np.ndarray:
         """Return the quantiles of the log return. Past the calibrated steps it walks on, with no more drift."""
-        forecaster, steps = self.forecaster, self.sizes_BS.shape[1]
-        held_S = np.arange(steps).clip(max=forecaster.errors_QH.shape[1] - 1)
-        errors_QS, variances_BS = forecaster.errors_QH[:, held_S], np.square(self.sizes_BS).cumsum(1)
-        medians_S, scales_BS = np.median(errors_QS, axis=0), variances_BS[:, held_S] ** 0.5
+        forecaster = self.forecaster
+        steps = self.sizes_BS.shape[1]
+        calibrated_step_S = np.arange(steps).clip(max=forecaster.errors_QH.shape[1] - 1)
+        errors_QS = forecaster.errors_QH[:, calibrated_step_S]
+        variances_BS = np.square(self.sizes_BS).cumsum(1)
+        medians_S = np.median(errors_QS, axis=0)
+        scales_BS = variances_BS[:, calibrated_step_S] ** 0.5
         centres_BS = scales_BS * (
-            (self.drifts_BS[:, held_S] * np.array(forecaster.calibration.drifts)[held_S]) + medians_S
+            (self.drifts_BS[:, calibrated_step_S] * np.array(forecaster.calibration.drifts)[calibrated_step_S])
+            + medians_S
         )
-        further_BS = (variances_BS - variances_BS[:, held_S]) * forecaster.step_deviation**2
+        further_BS = (variances_BS - variances_BS[:, calibrated_step_S]) * forecaster.step_deviation**2
         spreads_BS = np.sqrt(scales_BS**2 + further_BS / errors_QS.var(0).clip(min=1e-12))
         return centres_BS[:, None] + spreads_BS[:, None] * (errors_QS - medians_S)
 
     def paths(self, shocks_BNS: np.ndarray | None = None) -> np.ndarray:
-        sampling, steps = self.forecaster.sampling, self.sizes_BS.shape[1]
+        sampling = self.forecaster.sampling
+        steps = self.sizes_BS.shape[1]
         draws = max(sampling.paths, LEAST_DRAWS)
         noise_BNS2 = replace(sampling, paths=draws).noise(self.origin_times_B, steps, 2)
         levels_BNS = noise_BNS2[..., 0] if shocks_BNS is None else (ranks(shocks_BNS) + noise_BNS2[..., 0]) / draws
         gap, body, upper, lower, volume, amount = np.moveaxis(self._draw_candles(levels_BNS), -1, 0)
 
         # Each close moves to the quantile that its rank stands for, so the paths agree with the bands.
-        drawn_BNS, calibrated = (gap + body).cumsum(-1), min(steps, self.forecaster.errors_QH.shape[1])
+        drawn_BNS = (gap + body).cumsum(-1)
+        calibrated = min(steps, self.forecaster.errors_QH.shape[1])
         places_BNH = (ranks(drawn_BNS[..., :calibrated]) + noise_BNS2[:, :, :1, 1]) * len(_LEVELS) / draws
         wanted_BNH = np.take_along_axis(self._returns_BQS()[..., :calibrated], places_BNH.astype(int), axis=1)
         later_BNS = drawn_BNS[..., calibrated:] - drawn_BNS[..., calibrated - 1, None]
         close = np.concatenate([wanted_BNH, wanted_BNH[..., -1:] + later_BNS], -1)
 
         open_ = np.concatenate([np.zeros_like(close[..., :1]), close[..., :-1]], -1) + gap
-        has_ranges_B11 = (self.context_BTC[..., 1] != self.context_BTC[..., 2]).any(1)[:, None, None]
+        has_ranges_B11 = (self.context_BTC[..., HIGH] != self.context_BTC[..., LOW]).any(1)[:, None, None]
         open_ = np.where(has_ranges_B11, open_, close)
         prices = np.stack([open_, np.maximum(open_, close) + upper, np.minimum(open_, close) - lower, close], -1)
-        prices = self.context_BTC[:, -1, 3, None, None, None] * np.exp(prices)
+        prices = self.context_BTC[:, -1, CLOSE, None, None, None] * np.exp(prices)
         amount = amount * np.exp(close)
         return np.concatenate([prices, volume[..., None], amount[..., None]], -1)[:, : sampling.paths]
 
@@ -119,11 +210,13 @@ class ScaledFutures:
         A candle after a break, such as a night, is drawn from those that followed one.
         """
         pool_BK6, surprises_BK, after_break_BK = self._candles_to_draw_from()
-        steps, origins_B1 = levels_BNS.shape[2], np.arange(len(pool_BK6))[:, None]
+        steps = levels_BNS.shape[2]
+        origins_B1 = np.arange(len(pool_BK6))[:, None]
         breaks_B1 = after_break_BK.sum(1, keepdims=True)
         others_B1 = pool_BK6.shape[1] - breaks_B1
         is_break_BS = ((self.inputs.seasons_BU6[:, -steps:, -1] > 0).numpy() & (breaks_B1 > 0)) | (others_B1 == 0)
-        firsts_BS, counts_BS = is_break_BS * others_B1, np.where(is_break_BS, breaks_B1, others_B1)
+        firsts_BS = np.where(is_break_BS, others_B1, 0)
+        counts_BS = np.where(is_break_BS, breaks_B1, others_B1)
         chosen_BNS = firsts_BS[:, None] + (levels_BNS * counts_BS[:, None]).astype(int)
 
         variances_BNS = np.ones_like(levels_BNS)
@@ -138,7 +231,8 @@ class ScaledFutures:
 
         They are sorted by break and then by return. The mirror images keep the past's trend out of the paths.
         """
-        network, length = self.forecaster.network, self.context_BTC.shape[1]
+        network = self.forecaster.network
+        length = self.context_BTC.shape[1]
         first = max(1, min(WARM_UP, length // 4))
         past = Inputs(*(part[:, :length] for part in self.inputs))
         expected_BT = network(past.to(network.seasons.device), 1, last=length - first).log_sizes_BLS[..., 0].exp().cpu()
@@ -146,7 +240,7 @@ class ScaledFutures:
         moves_BT4 = past.moves_BT4[:, first:].numpy() / expected_BT[..., None]
         deviations_B11 = np.square(moves_BT4[..., :2].sum(-1)).mean(1)[:, None, None] ** 0.5
         moves_BT4[..., :2] *= self.forecaster.step_deviation / deviations_B11.clip(min=0.1)
-        trade_BT2 = self.context_BTC[:, first:, 4:].clip(min=0) / expected_BT[..., None]
+        trade_BT2 = self.context_BTC[:, first:, VOLUME:].clip(min=0) / expected_BT[..., None]
         mirrored_BT4 = moves_BT4[..., [0, 1, 3, 2]] * [-1, -1, 1, 1]
         pool_BK6 = np.concatenate([np.concatenate([moves, trade_BT2], -1) for moves in (moves_BT4, mirrored_BT4)], 1)
 

@@ -13,15 +13,13 @@ from lmtrain.core.batches import scoring_batches
 from lmtrain.core.settings import build
 from lmtrain.kline import calendar
 from lmtrain.kline.candles import CHANNELS
-from lmtrain.kline.forecaster_calibration import Calibration, Errors
 from lmtrain.kline.forecaster_config import ForecasterConfig
-from lmtrain.kline.forecaster_futures import MoveForecaster
-from lmtrain.kline.forecaster_inputs import Inputs, MoveWindows, Spans, check_prices, read_inputs
-from lmtrain.kline.forecaster_network import KlineForecaster
-from lmtrain.kline.forecasting.forecaster import Sampling
-from lmtrain.kline.forecasting.learning import Lessons
-from lmtrain.kline.forecasting.origins import possible_origins
+from lmtrain.kline.forecaster_futures import Calibration, Errors, MoveForecaster
+from lmtrain.kline.forecaster_network import Inputs, KlineForecaster, MoveWindows, Spans, check_prices, read_inputs
+from lmtrain.kline.forecasting.futures import Sampling
 from lmtrain.kline.forecasting.trained import ForecastModel
+from lmtrain.kline.forecasting.update import UpdateWindows
+from lmtrain.kline.forecasting.walk import possible_origins
 from lmtrain.kline.splits import Period, Splits
 
 DRIFT_WEIGHT = 0.3  # in the loss. Mostly there is no drift to find, and its gradient is then noise.
@@ -30,7 +28,7 @@ _FEATURE_BATCH = 8  # windows
 
 
 class TrainedForecaster(ForecastModel):
-    """A forecaster of candles. Its verbs are `forecast`, `predict`, `evaluate`, `update`, `backtest` and `features`."""
+    """A forecaster of candles, with `forecast`, `predict`, `evaluate`, `update`, `backtest` and `features`."""
 
     kind = ForecasterConfig.kind
     network: KlineForecaster
@@ -62,18 +60,20 @@ class TrainedForecaster(ForecastModel):
     def fit_calibration(self, splits: Splits, most_origins: int, after_batch: Callable[[], None]) -> dict[str, Any]:
         held_out = self._errors(splits.with_history("val"), after_batch)
         trained = self._errors(Period.alone("train", splits.candles["train"]), after_batch)
-        return asdict(Calibration.fit(Errors(*map(np.concatenate, zip(trained, held_out, strict=True))), held_out))
+        both = Errors(*(np.concatenate(parts) for parts in zip(trained, held_out, strict=True)))
+        return asdict(Calibration.fit(both, held_out))
 
     def refit_calibration(self, period: Period, weight: float) -> dict[str, Any]:
         return asdict(self.forecaster().calibration.refit(self._errors(period), weight))
 
-    def lessons(self, candles: pd.DataFrame) -> Lessons:
-        windows, spans = MoveWindows.over(Period.alone("file", candles), self.spans), self.spans
+    def update_windows(self, candles: pd.DataFrame) -> UpdateWindows:
+        windows = MoveWindows.over(Period.alone("file", candles), self.spans)
+        spans = self.spans
 
         def loss(indices: np.ndarray) -> Tensor:
             return self.network.losses(tuple(part.to(self.device) for part in windows[indices]), DRIFT_WEIGHT)["loss"]
 
-        return Lessons(windows.ends, loss, spans.context + spans.horizon, rate=1e-3)
+        return UpdateWindows(windows.ends, loss, spans.context + spans.horizon, learning_rate=1e-3)
 
     def check_candles(self, candles: pd.DataFrame) -> None:
         check_prices(candles)
@@ -84,7 +84,8 @@ class TrainedForecaster(ForecastModel):
 
         So later candles change nothing in a row, not even its rounding.
         """
-        context, half = self.spans.context, self.spans.context // 2
+        context = self.spans.context
+        half = self.spans.context // 2
         series = read_inputs(
             candles[CHANNELS].to_numpy(np.float64), calendar.on_the_clock(candles["timestamps"]), self.spans
         )
@@ -101,14 +102,15 @@ class TrainedForecaster(ForecastModel):
 
     @torch.inference_mode()
     def _errors(self, period: Period, after_batch: Callable[[], None] = lambda: None) -> Errors:
-        windows, parts = MoveWindows.over(period, self.spans, _CALIBRATED_WINDOWS), []
+        windows = MoveWindows.over(period, self.spans, _CALIBRATED_WINDOWS)
+        parts = []
         for indices in scoring_batches(len(windows), 64):
             *inputs, is_scored_BT = (part.to(self.device) for part in windows[indices])
-            outlook, _, returns_BTS = self.network.compare(Inputs(*inputs), self.spans.context)
+            prediction, _, returns_BTS = self.network.compare(Inputs(*inputs), self.spans.context)
             rows_N = windows.rows(indices)[:, : self.spans.context][is_scored_BT.cpu().numpy()]
-            parts.append(
-                (rows_N, *(part[is_scored_BT].cpu().double().numpy() for part in (outlook.drifts_BLS, returns_BTS)))
-            )
+            drifts_NS = prediction.drifts_BLS[is_scored_BT].cpu().double().numpy()
+            returns_NS = returns_BTS[is_scored_BT].cpu().double().numpy()
+            parts.append((rows_N, drifts_NS, returns_NS))
             after_batch()
         rows_N, drifts_NS, returns_NS = map(np.concatenate, zip(*parts, strict=True))
         once = np.unique(rows_N, return_index=True)[1]  # the windows of a short period overlap

@@ -27,34 +27,42 @@ def trained_periods(record: Mapping[str, Any]) -> Periods:
 
 def is_within(times: pd.Series, periods: Periods) -> np.ndarray:
     times = times.dt.tz_localize(None)
-    return np.any([np.zeros(len(times), bool), *(times.between(first, last) for first, last in periods)], axis=0)
+    is_inside = np.zeros(len(times), bool)
+    for first, last in periods:
+        is_inside |= times.between(first, last).to_numpy()
+    return is_inside
 
 
 def warn_of_overlap(which: str, times: pd.Series, periods: Periods) -> None:
     """Warn of scored candles from a training period, whatever their symbol: markets move together."""
-    if count := is_within(times, periods).sum():
+    count = is_within(times, periods).sum()
+    if count:
         log.warning(f"{count:,} of {which} candles date from a period that the model trains on, which can flatter it.")
 
 
 def fingerprint_series(splits: Iterable[pd.DataFrame]) -> str:
-    """Hash every symbol and some candles. The lowest hashes are a sample that any copy of a file shares."""
+    """Hash every symbol and some candles. The lowest hashes are a sample that any copy of a file shares.
+
+    A data record holds the result as `marks`.
+    """
     hashes = []
     for candles in splits:
         of_candles = _hashes(candles[PRICES].astype(np.float32))
         lowest = np.partition(of_candles, min(_HASHED_CANDLES, len(of_candles)) - 1)[:_HASHED_CANDLES]
         hashes += [*lowest, *_hashes(candles["symbol"].drop_duplicates())]
-    return " ".join(f"{one:x}" for one in sorted({*hashes}))
+    return " ".join(f"{one:x}" for one in sorted(set(hashes)))
 
 
 def merge_seen(record: dict[str, Any], earlier: dict[str, Any]) -> dict[str, Any]:
     """Combine the periods and fingerprints in two data records, for a model that builds on another."""
-    hashes = {text for one in (record, earlier) for text in one.get("marks", "").split()}  # the stored name
+    hashes = {text for one in (record, earlier) for text in one.get("marks", "").split()}
     periods = dict.fromkeys(tuple(period) for one in (record, earlier) for period in one.get("trained_on", []))
-    merged = {"trained_on": [*map(list, periods)], "marks": " ".join(sorted(hashes))}
-    updates = record.get("updates", []) + [
-        one for one in earlier.get("updates", []) if one not in record.get("updates", [])
-    ]
-    return merged | ({"updates": updates} if updates else {})
+    merged = {"trained_on": [list(period) for period in periods], "marks": " ".join(sorted(hashes))}
+    own_updates = record.get("updates", [])
+    updates = own_updates + [update for update in earlier.get("updates", []) if update not in own_updates]
+    if updates:
+        merged["updates"] = updates
+    return merged
 
 
 def with_update(record: dict[str, Any], candles: pd.DataFrame) -> dict[str, Any]:
@@ -65,7 +73,8 @@ def with_update(record: dict[str, Any], candles: pd.DataFrame) -> dict[str, Any]
 
 def was_trained_on(candles: pd.DataFrame, record: Mapping[str, Any]) -> np.ndarray:
     """Whether each candle lies in a period of training or of an update, and belongs to one of that period's series."""
-    of_prices, of_symbols = _hashes(candles[PRICES].astype(np.float32)), _hashes(candles["symbol"])
+    of_prices = _hashes(candles[PRICES].astype(np.float32))
+    of_symbols = _hashes(candles["symbol"])
     is_seen = np.zeros(len(candles), bool)
     for one in (record, *record.get("updates", [])):
         known = np.array([int(text, 16) for text in one.get("marks", "").split()], np.uint64)

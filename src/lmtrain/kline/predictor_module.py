@@ -1,8 +1,9 @@
-"""The LightningModule that trains the predictor, over a frozen tokenizer."""
+"""The LightningModule that trains the predictor over a frozen tokenizer, and the metric that scores it."""
 
 from collections.abc import Callable
 from typing import Self
 
+import torch
 from torch import Tensor
 
 from lmtrain.core.optim import OptimizerFactory
@@ -12,11 +13,33 @@ from lmtrain.kline.data import DatedKlineData
 from lmtrain.kline.forecasting.module import ForecastModule
 from lmtrain.kline.predictor_config import PredictorConfig
 from lmtrain.kline.predictor_network import KlinePredictor
-from lmtrain.kline.predictor_scoring import PredictorScores
 from lmtrain.kline.predictor_trained import TrainedPredictor, token_rows
+from lmtrain.kline.tokenizer_scoring import TokenCounts, entropy
 from lmtrain.kline.tokenizer_trained import TrainedTokenizer, report_changed_tokens
 
+_LOSSES = ("loss", "coarse_loss", "fine_loss")
+
 Batch = tuple[Tensor, Tensor]  # scaled windows and their calendars
+
+
+class PredictorScores(TokenCounts):
+    """The loss in nats a token, over the candles after the lookback, which a forecast has to predict."""
+
+    loss_sums: Tensor
+
+    def __init__(self, bits: tuple[int, int]) -> None:
+        super().__init__(*bits)
+        self.add_state("loss_sums", torch.zeros(len(_LOSSES)), "sum")
+
+    def update(self, network: KlinePredictor, tokens_BT7: Tensor, last: int) -> None:
+        losses = network.losses(tokens_BT7, last)
+        targets_N2 = tokens_BT7[:, -last:, :2].flatten(0, 1)
+        self.loss_sums += torch.stack([losses[name] for name in _LOSSES]) * len(targets_N2)
+        self.count(*targets_N2.T)
+
+    def compute(self) -> dict[str, Tensor]:
+        scores = dict(zip(_LOSSES, self.loss_sums / self.coarse_counts.sum(), strict=True))
+        return scores | {"baseline_loss": (entropy(self.coarse_counts) + entropy(self.fine_counts)) / 2}
 
 
 class PredictorModule(ForecastModule):
@@ -51,7 +74,8 @@ class PredictorModule(ForecastModule):
         source.check_bits(self.network.bits)
         super().start_from(source)
         if source.has_other_tokenizer(self.tokenizer):
-            self._earlier_tokenizer, self.earlier_calibration = source.tokenizer, None
+            self._earlier_tokenizer = source.tokenizer
+            self.earlier_calibration = None
 
     def on_fit_start(self) -> None:
         """Report how many tokens differ from those that the model in `init_from` has learnt."""

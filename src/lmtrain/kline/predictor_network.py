@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from lmtrain.core.weights import NoLargerThan, stored_sizes
 from lmtrain.files.paths import StrPath, user_path
-from lmtrain.kline import tokenizer_bsq as bsq
 from lmtrain.kline.calendar import FIELDS
 from lmtrain.kline.predictor_config import FINE_HEADS, PredictorConfig
+from lmtrain.kline.tokenizer_network import corners, unpack_bits
 from lmtrain.kline.upstream import folders
 from lmtrain.nn.attention import attend, rotate, rotation_at
 from lmtrain.nn.block import Block, HiddenLayer, Stack
@@ -26,8 +26,10 @@ class KlinePredictor(nn.Module):
 
     def __init__(self, config: PredictorConfig, s1_bits: int = 10, s2_bits: int = 10) -> None:
         super().__init__()
-        self.config, self.bits = config, (s1_bits, s2_bits)
-        width, ff_width = config.width, config.sizes["ff_width"]
+        self.config = config
+        self.bits = (s1_bits, s2_bits)
+        width = config.width
+        ff_width = config.sizes["ff_width"]
         self.coarse_embed, self.fine_embed = (nn.Embedding(2**bits, width) for bits in self.bits)
         self.fuse = nn.Linear(2 * width, width)
         self.calendar = nn.ModuleDict({name: nn.Embedding(rows, width) for name, rows in FIELDS.items()})
@@ -42,13 +44,13 @@ class KlinePredictor(nn.Module):
 
     @torch.no_grad()
     def _initialise(self) -> None:
-        for layers, bits in zip(
-            ((self.coarse_embed, self.coarse_head), (self.fine_embed, self.fine_head)), self.bits, strict=True
-        ):
-            # Tokens that share most bits are like candles, so their rows start alike.
-            corners = bsq.corners(bsq.unpack(torch.arange(2**bits), bits))
+        # Tokens that share most bits stand for similar candles, so their rows start alike.
+        coarse = (self.coarse_embed, self.coarse_head)
+        fine = (self.fine_embed, self.fine_head)
+        for layers, bits in zip((coarse, fine), self.bits, strict=True):
+            codes = corners(unpack_bits(torch.arange(2**bits), bits))
             for layer in layers:
-                layer.weight.copy_(corners @ torch.randn(bits, self.config.width) * self.config.width**-0.5)
+                layer.weight.copy_(codes @ torch.randn(bits, self.config.width) * self.config.width**-0.5)
         for table in self.calendar.parameters():
             table.zero_()  # so that a day or month that training never saw adds nothing
         self.calendar.requires_grad_(self.config.learn_calendar)
@@ -60,11 +62,11 @@ class KlinePredictor(nn.Module):
 
     def losses(self, tokens_BT7: Tensor, last: int | None = None) -> dict[str, Tensor]:
         """Return the losses in nats a token, over the `last` candles or over all but the first."""
-        s1_BL, s2_BL = tokens_BT7[:, -last if last else 1 :, :2].unbind(-1)
-        coarse, fine = (
-            F.cross_entropy(logits.flatten(0, 1), targets.flatten())
-            for logits, targets in zip(self(tokens_BT7[:, :-1], s1_BL), (s1_BL, s2_BL), strict=True)
-        )
+        first = -last if last else 1
+        s1_BL, s2_BL = tokens_BT7[:, first:, :2].unbind(-1)
+        coarse_BLV, fine_BLV = self(tokens_BT7[:, :-1], s1_BL)
+        coarse = F.cross_entropy(coarse_BLV.flatten(0, 1), s1_BL.flatten())
+        fine = F.cross_entropy(fine_BLV.flatten(0, 1), s2_BL.flatten())
         return {"loss": (coarse + fine) / 2, "coarse_loss": coarse, "fine_loss": fine}
 
     def hidden(self, tokens_BT7: Tensor, fork: Fork | None = None, start: int = 0) -> Tensor:
@@ -109,7 +111,8 @@ class FineAttention(HiddenLayer):
         self.out = nn.Linear(width, width)
 
     def forward(self, query_BLD: Tensor, h_BTD: Tensor, fork: Fork | None, start: int | None) -> Tensor:
-        asking, length = query_BLD.size(1), h_BTD.size(1)
+        asking = query_BLD.size(1)
+        length = h_BTD.size(1)
         q = _split_heads(self.query(query_BLD), None if start is None else start + length - asking)
         k, v = self.keys_and_values(h_BTD, start)
         if fork:

@@ -17,16 +17,13 @@ from lmtrain.core.stored import RECORD_FILE, read_record
 from lmtrain.core.weights import load_weights, weights_fingerprint
 from lmtrain.errors import UserError
 from lmtrain.kline import leakage
-from lmtrain.kline.forecasting.distributions import LEAST_DRIFT
-from lmtrain.kline.forecasting.forecaster import Sampling
-from lmtrain.kline.forecasting.learning import Lessons
-from lmtrain.kline.forecasting.origins import possible_origins, spread
+from lmtrain.kline.forecasting.futures import LEAST_DRIFT, Sampling
 from lmtrain.kline.forecasting.trained import ForecastModel
-from lmtrain.kline.predictor_calibration import Calibration
+from lmtrain.kline.forecasting.update import UpdateWindows
+from lmtrain.kline.forecasting.walk import possible_origins, spread
 from lmtrain.kline.predictor_config import PredictorConfig
-from lmtrain.kline.predictor_forecaster import KronosForecaster
+from lmtrain.kline.predictor_futures import Calibration, KronosForecaster, KronosSampler
 from lmtrain.kline.predictor_network import KlinePredictor
-from lmtrain.kline.predictor_sampler import KronosSampler
 from lmtrain.kline.splits import Period, Splits
 from lmtrain.kline.tokenizer_network import KlineTokenizer
 from lmtrain.kline.tokenizer_trained import TrainedTokenizer, token_features
@@ -35,11 +32,13 @@ from lmtrain.kline.windows import DatedWindows, Windows, trailing_windows
 log = logging.getLogger(__name__)
 
 TOKENIZER_FOLDER = "tokenizer"
-_UPSTREAM_LOOKBACK, _UPSTREAM_CONTEXT, _MIN_HISTORY = 400, 512, 16  # for a folder that does not say
+_UPSTREAM_LOOKBACK = 400
+_UPSTREAM_CONTEXT = 512
+_MIN_HISTORY = 16
 
 
 class TrainedPredictor(ForecastModel):
-    """A Kronos predictor with its tokenizer. It has the verbs of the forecaster."""
+    """A Kronos predictor with its tokenizer. It has the methods of the forecaster."""
 
     kind = PredictorConfig.kind
     network: KlinePredictor
@@ -62,8 +61,11 @@ class TrainedPredictor(ForecastModel):
 
     @classmethod
     def from_checkpoint(cls, checkpoint: dict[str, Any], path: Path) -> Self:
-        weights, prefix = dict(checkpoint["state_dict"]), "tokenizer."
-        of_tokenizer = {name.removeprefix(prefix): weights.pop(name) for name in [*weights] if name.startswith(prefix)}
+        weights = dict(checkpoint["state_dict"])
+        prefix = "tokenizer."
+        of_tokenizer = {
+            name.removeprefix(prefix): weights.pop(name) for name in list(weights) if name.startswith(prefix)
+        }
         model = cls.build_for(checkpoint, path)
         load_weights(model.network.eval(), weights, path)
         load_weights(model.tokenizer.network.eval(), of_tokenizer, path)
@@ -71,7 +73,8 @@ class TrainedPredictor(ForecastModel):
 
     @classmethod
     def from_folder(cls, folder: Path, record: dict[str, Any]) -> Self:
-        tokenizer, inner = None, folder / TOKENIZER_FOLDER
+        tokenizer = None
+        inner = folder / TOKENIZER_FOLDER
         if (inner / CARD_FILE).exists() or (inner / RECORD_FILE).exists():  # as in our exports
             tokenizer = TrainedTokenizer.from_folder(inner, read_record(inner))
         return cls(KlinePredictor.from_pretrained(folder), record.get("data", {}), tokenizer)
@@ -89,7 +92,7 @@ class TrainedPredictor(ForecastModel):
         if self._tokenizer is None:
             raise UserError(
                 "This predictor's folder holds no tokenizer. Name the one that it was trained with: "
-                "--tokenizer FOLDER to a verb, or tokenizer=FOLDER in training and in lmtrain.load."
+                "--tokenizer FOLDER to a command, or tokenizer=FOLDER in training and in lmtrain.load."
             )
         return self._tokenizer
 
@@ -116,42 +119,52 @@ class TrainedPredictor(ForecastModel):
         return bool(self._tokenizer) and weights_fingerprint(self.tokenizer.network) != weights_fingerprint(than)
 
     def forecaster(self, sampling: Sampling = Sampling()) -> KronosForecaster:  # noqa: B008 (it is frozen)
-        spec, is_ours, stored = self.spec, "lookback" in self.data, self.data.get("calibration")
-        lookback = sampling.lookback or (spec.lookback if is_ours else _UPSTREAM_LOOKBACK)
-        context = sampling.context or (spec.length if is_ours else _UPSTREAM_CONTEXT)
-        rescale_every = min(spec.horizon + 1 if is_ours else max(context - lookback, _MIN_HISTORY), context - 2)
+        spec = self.spec
+        if "lookback" in self.data:
+            lookback = sampling.lookback or spec.lookback
+            context = sampling.context or spec.length
+            least_history = lookback
+            rescale_every = spec.horizon + 1  # as far as training saw
+        else:  # upstream's folders do not say how they were trained
+            lookback = sampling.lookback or _UPSTREAM_LOOKBACK
+            context = sampling.context or _UPSTREAM_CONTEXT
+            least_history = sampling.lookback or _MIN_HISTORY
+            rescale_every = max(context - lookback, _MIN_HISTORY)
+        rescale_every = min(rescale_every, context - 2)
         sampler = KronosSampler(self.network, self.tokenizer.network, sampling, spec, context, rescale_every)
-        least = lookback if sampling.lookback or is_ours else _MIN_HISTORY
-        return KronosForecaster(sampler, Calibration(**stored) if stored else None, lookback, least)
+        stored = self.data.get("calibration")
+        return KronosForecaster(sampler, Calibration(**stored) if stored else None, lookback, least_history)
 
     def calibration_origins(self, period: Period) -> np.ndarray:
         """Return those that have their history in the validation split too, or anywhere in an update's file."""
-        period = period.without_borrowing(self.spec.lookback) if period.name == "val" else period
+        if period.name == "val":
+            period = period.without_borrowing(self.spec.lookback)
         return possible_origins(period.candles, self.forecaster().lookback, self.spec.horizon + 1, period.is_history)
 
     def fit_calibration(self, splits: Splits, most_origins: int, after_batch: Callable[[], None]) -> dict[str, Any]:
-        return asdict(Calibration.fit(*self._evidence(splits.with_history("val"), most_origins, after_batch)))
+        return asdict(Calibration.fit(*self._calibration_data(splits.with_history("val"), most_origins, after_batch)))
 
     def refit_calibration(self, period: Period, weight: float) -> dict[str, Any]:
-        evidence, old = self._evidence(period, self.most_origins // 2, lambda: None), self.forecaster().calibration
-        if old is None:  # the model has just learnt these candles, so they cannot vouch for a drift
-            return asdict(replace(Calibration.fit(*evidence), drift=LEAST_DRIFT).refit(*evidence))
-        new_S = np.array(old.refit(*evidence).widths)
+        data = self._calibration_data(period, self.most_origins // 2, lambda: None)
+        old = self.forecaster().calibration
+        if old is None:  # estimating the drift needs candles that the model has not trained on
+            return asdict(replace(Calibration.fit(*data), drift=LEAST_DRIFT).refit(*data))
+        new_S = np.array(old.refit(*data).widths)
         widths_S = weight * new_S + (1 - weight) * np.take(old.widths, np.arange(len(new_S)), mode="clip")
         return asdict(replace(old, widths=widths_S.round(4).tolist()))
 
-    def lessons(self, candles: pd.DataFrame) -> Lessons:
-        spec, tokenizer = self.spec, self.tokenizer.network
+    def update_windows(self, candles: pd.DataFrame) -> UpdateWindows:
+        spec = self.spec
+        tokenizer = self.tokenizer.network
         windows = DatedWindows.of(Windows.over(candles, spec), candles["timestamps"])
 
         def loss(indices: np.ndarray) -> Tensor:
-            return self.network.losses(
-                token_rows(tokenizer, *(part.to(self.device) for part in windows[indices])), spec.horizon + 1
-            )["loss"]
+            x_BTC, calendar_BT5 = windows[indices]
+            tokens_BT7 = token_rows(tokenizer, x_BTC.to(self.device), calendar_BT5.to(self.device))
+            return self.network.losses(tokens_BT7, spec.horizon + 1)["loss"]
 
-        return Lessons(
-            windows.windows.starts + spec.length - 1, loss, spec.length, rate=0.02 / self.network.config.width
-        )
+        ends = windows.windows.starts + spec.length - 1
+        return UpdateWindows(ends, loss, spec.length, learning_rate=0.02 / self.network.config.width)
 
     @torch.inference_mode()
     def features_of(self, candles: pd.DataFrame) -> dict[str, np.ndarray]:
@@ -161,11 +174,12 @@ class TrainedPredictor(ForecastModel):
             parts.append((tokens_BT7[:, -1, :2].clone(), self.network.hidden(tokens_BT7)[:, -1].clone()))
         return token_features(*(torch.cat(part)[: len(candles)].cpu() for part in zip(*parts, strict=True)))
 
-    def _evidence(self, period: Period, most_origins: int, after_batch: Callable[[], None]) -> list[np.ndarray]:
+    def _calibration_data(self, period: Period, most_origins: int, after_batch: Callable[[], None]) -> list[np.ndarray]:
         forecaster = self.forecaster()
-        forecaster.calibration, forecaster.after_batch = None, after_batch
+        forecaster.calibration = None
+        forecaster.after_batch = after_batch
         origins = spread(self.calibration_origins(period), most_origins)
-        return forecaster.evidence(period.candles, origins, self.spec.horizon + 1)
+        return forecaster.calibration_data(period.candles, origins, self.spec.horizon + 1)
 
 
 def token_rows(tokenizer: KlineTokenizer, x_BTC: Tensor, calendar_BT5: Tensor) -> Tensor:

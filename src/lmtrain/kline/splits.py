@@ -48,9 +48,11 @@ class Splits:
 
     def with_history(self, name: str) -> Period:
         """Return a split, with what the splits before it hold of each of its symbols' past."""
-        names, parts = [*self.candles], [self.candles[name].assign(is_history=False)]
+        names = list(self.candles)
+        parts = [self.candles[name].assign(is_history=False)]
         for earlier in reversed(names[: names.index(name)]):
-            candles, starts = self.candles[earlier], pd.concat(parts).groupby("symbol")["timestamps"].min()
+            candles = self.candles[earlier]
+            starts = pd.concat(parts).groupby("symbol")["timestamps"].min()
             is_before = candles["timestamps"].to_numpy() < starts.reindex(candles["symbol"]).to_numpy()
             parts.insert(0, candles[is_before].assign(is_history=True))
         table = pd.concat(parts, ignore_index=True)
@@ -98,8 +100,12 @@ def read_splits(
 ) -> Splits:
     """Read the splits. One without a file is cut from the end of `path`, at its date or else by its ratio."""
     rest = _read(path, reading)
-    total, held_out, cuts = len(rest), {}, dict[str, str | None](val_start=None, test_start=None)
-    if (0 if val_path or val_start else val_ratio) + (0 if test_path or test_start else test_ratio) >= 1:
+    total = len(rest)
+    held_out = {}
+    cuts: dict[str, str | None] = {"val_start": None, "test_start": None}
+    val_share = 0 if val_path or val_start else val_ratio
+    test_share = 0 if test_path or test_start else test_ratio
+    if val_share + test_share >= 1:
         raise UserError("data.val_ratio and data.test_ratio leave nothing to train on. Together they must be under 1.")
     for name, file, ratio, start in (
         ("test", test_path, test_ratio, test_start),
@@ -112,7 +118,8 @@ def read_splits(
         elif start or ratio:
             cut = _parse_cut(f"data.{name}_start", start, reading) if start else _cut_for(rest, round(ratio * total))
             later = (rest["timestamps"] >= cut).groupby(rest["symbol"]).cummax()  # a clock may be put back an hour
-            held_out[name], rest = rest[later], rest[~later]
+            held_out[name] = rest[later]
+            rest = rest[~later]
             cuts[f"{name}_start"] = str(cut)
     if "val" not in held_out:
         raise UserError("The validation split is empty, and it picks the best model. Set data.val_ratio above 0.")

@@ -16,11 +16,11 @@ class KronosConfig(ModelConfig):
     @property
     def dropouts(self) -> dict[str, Any]:
         """The arguments of each `Block`. A dropout that is None follows `dropout`."""
-        own = vars(self)
-        following = {
-            name: own["dropout"] if own[name] is None else own[name] for name in ("attention_dropout", "ff_dropout")
-        }
-        return following | {"residual_dropout": own["dropout"]}
+        settings = vars(self)
+        dropouts = {"residual_dropout": settings["dropout"]}
+        for name in ("attention_dropout", "ff_dropout"):
+            dropouts[name] = settings["dropout"] if settings[name] is None else settings[name]
+        return dropouts
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,7 @@
-"""How well a tokenizer rebuilds windows and uses its codebooks."""
+"""How well a tokenizer rebuilds windows and uses its codebooks.
+
+It stands apart from the trained model, which imports it late, because torchmetrics is slow to import.
+"""
 
 import torch
 import torch.nn.functional as F
@@ -43,7 +46,10 @@ class TokenizerScores(TokenCounts):
 
     def update(self, network: KlineTokenizer, x_BTC: Tensor) -> None:
         coarse_BTC, full_BTC, z_BTL = network(x_BTC)
-        full, coarse, baseline = full_BTC - x_BTC, coarse_BTC - x_BTC, F.pad(x_BTC, (0, 0, 1, -1)) - x_BTC
+        previous_BTC = F.pad(x_BTC, (0, 0, 1, -1))  # each candle moved one step later
+        full = full_BTC - x_BTC
+        coarse = coarse_BTC - x_BTC
+        baseline = previous_BTC - x_BTC
         errors = torch.stack([full.square(), full.abs(), coarse.square(), coarse.abs(), baseline.square()])
         self.error_sums += errors.mean(-1).sum((1, 2))
         self.count(*network.tokens(z_BTL))

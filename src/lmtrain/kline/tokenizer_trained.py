@@ -1,9 +1,9 @@
-"""A trained tokenizer and its verbs: what `lmtrain.load` returns for one."""
+"""A trained tokenizer and its methods: what `lmtrain.load` returns for one."""
 
 import logging
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, Unpack
 
 import numpy as np
 import pandas as pd
@@ -20,7 +20,7 @@ from lmtrain.kline.leakage import warn_of_overlap
 from lmtrain.kline.splits import MAX_SCORED_WINDOWS, longest_symbol, short_symbols
 from lmtrain.kline.tokenizer_config import TokenizerConfig
 from lmtrain.kline.tokenizer_network import KlineTokenizer
-from lmtrain.kline.trained import CandleModel
+from lmtrain.kline.trained import CandleModel, ReadingOptions, TableOptions
 from lmtrain.kline.windows import Windows, trailing_windows, warn_of_tiny_prices
 
 log = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ BASELINE = "repeating the previous candle"
 
 
 class TrainedTokenizer(CandleModel):
-    """A Kronos tokenizer. Its verbs are `encode`, `decode`, `features` and `evaluate`."""
+    """A Kronos tokenizer. Its methods are `encode`, `decode`, `features` and `evaluate`."""
 
     kind = TokenizerConfig.kind
     network: KlineTokenizer
@@ -59,14 +59,7 @@ class TrainedTokenizer(CandleModel):
     def encode(
         self,
         candles: Source,
-        *,
-        columns: str | None = None,
-        date_order: str | None = None,
-        decimal: str | None = None,
-        encoding: str | None = None,
-        symbol: str | None = None,
-        timezone: str | None = None,
-        adjust: bool | None = None,
+        **options: Unpack[ReadingOptions],
     ) -> pd.DataFrame:
         """Turn each candle into its coarse and fine token.
 
@@ -80,19 +73,13 @@ class TrainedTokenizer(CandleModel):
         Example:
             >>> tokens = model.encode("candles.csv")
         """
-        return token_table.encode(self.network, self.spec, candles, self._hints(locals()))
+        return token_table.encode(self.network, self.spec, candles, self._hints(options))
 
     @refuses_unknown_options
     def decode(
         self,
         tokens: Source,
-        *,
-        columns: str | None = None,
-        date_order: str | None = None,
-        decimal: str | None = None,
-        encoding: str | None = None,
-        symbol: str | None = None,
-        timezone: str | None = None,
+        **options: Unpack[TableOptions],
     ) -> pd.DataFrame:
         """Turn the output of `encode` back into candles.
 
@@ -106,21 +93,14 @@ class TrainedTokenizer(CandleModel):
         Example:
             >>> rebuilt = model.decode(model.encode("candles.csv"))
         """
-        return token_table.decode(self.network, self.spec, tokens, self._hints(locals()))
+        return token_table.decode(self.network, self.spec, tokens, self._hints(options))
 
     @refuses_unknown_options
     @torch.no_grad()
     def evaluate(
         self,
         source: Source | None = None,
-        *,
-        columns: str | None = None,
-        date_order: str | None = None,
-        decimal: str | None = None,
-        encoding: str | None = None,
-        symbol: str | None = None,
-        timezone: str | None = None,
-        adjust: bool | None = None,
+        **options: Unpack[ReadingOptions],
     ) -> dict[str, Any]:
         """Measure how well the model rebuilds candles, beside repeating the previous one.
 
@@ -136,8 +116,12 @@ class TrainedTokenizer(CandleModel):
         """
         from lmtrain.kline.tokenizer_scoring import TokenizerScores  # torchmetrics is slow to import
 
-        hints = self._hints(locals())
-        split, windows = self._held_out_windows() if source is None else ("file", self._windows_of(source, hints))
+        hints = self._hints(options)
+        if source is None:
+            split, windows = self._held_out_windows()
+        else:
+            split = "file"
+            windows = self._windows_of(source, hints)
         metric = TokenizerScores(self.network.config).to(self.device)
         for indices in scoring_batches(len(windows), self.spec.inference_batch_size):
             metric.update(self.network, windows[indices].to(self.device))
@@ -160,7 +144,8 @@ class TrainedTokenizer(CandleModel):
 
     def report_changes_from(self, earlier: "TrainedTokenizer") -> None:
         """Warn of the share of this model's validation tokens that the earlier one gives differently."""
-        report_changed_tokens(earlier.network, self.network, self._held_out()[1].windows("val", self.spec))
+        _, splits = self._held_out()
+        report_changed_tokens(earlier.network, self.network, splits.windows("val", self.spec))
 
     def _held_out_windows(self) -> tuple[str, Windows]:
         split, splits = self._held_out()
@@ -175,7 +160,8 @@ class TrainedTokenizer(CandleModel):
                 f"There are too few candles to score: {longest_symbol(candles):,} of one symbol, and this model's "
                 f"window is {self.spec.length}. Give a longer history."
             )
-        if short := short_symbols(candles, self.spec.length):
+        short = short_symbols(candles, self.spec.length)
+        if short:
             log.warning(f"Too short for a window of {self.spec.length}, so left out: {', '.join(short)}")
         warn_of_overlap("these", candles["timestamps"], self.data.get("trained_on", []))
         warn_of_tiny_prices(candles)

@@ -3,7 +3,7 @@
 import logging
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypedDict, Unpack
 
 import numpy as np
 import pandas as pd
@@ -21,6 +21,26 @@ from lmtrain.kline.windows import WindowSpec, warn_of_tiny_prices
 log = logging.getLogger(__name__)
 
 
+_PERIOD_TOLERANCE = 1.25  # candles whose period is within this factor of the model's get no warning
+
+
+class TableOptions(TypedDict, total=False):
+    """The keywords that say how to read a table. `read_candles` explains them."""
+
+    columns: str | None
+    date_order: str | None
+    decimal: str | None
+    encoding: str | None
+    symbol: str | None
+    timezone: str | None
+
+
+class ReadingOptions(TableOptions, total=False):
+    """The keywords of every method that reads candles."""
+
+    adjust: bool | None
+
+
 class CandleModel(TrainedModel):
     """A trained model of candles."""
 
@@ -28,14 +48,7 @@ class CandleModel(TrainedModel):
     def features(
         self,
         candles: Source,
-        *,
-        columns: str | None = None,
-        date_order: str | None = None,
-        decimal: str | None = None,
-        encoding: str | None = None,
-        symbol: str | None = None,
-        timezone: str | None = None,
-        adjust: bool | None = None,
+        **options: Unpack[ReadingOptions],
     ) -> pd.DataFrame:
         """Describe each candle by numbers that come from it and earlier candles alone, for a model of your own.
 
@@ -49,7 +62,7 @@ class CandleModel(TrainedModel):
         Example:
             >>> model.features("candles.csv").to_parquet("features.parquet")
         """
-        table = self._read(candles, self._hints(locals()))
+        table = self._read(candles, self._hints(options))
         parts = [pd.DataFrame(self.features_of(one), one.index) for _, one in table.groupby("symbol", sort=False)]
         return table[["symbol", "timestamps"]].join(pd.concat(parts))
 
@@ -77,17 +90,20 @@ class CandleModel(TrainedModel):
     def _timezone(self) -> dict[str, Any]:
         return {"timezone": self.data["timezone"]} if self.data.get("timezone") else {}
 
-    def _hints(self, arguments: Mapping[str, Any]) -> Hints:
-        """Pick the hints from a verb's arguments. Only the time zone and the adjusting default to those of training."""
-        given = {name: arguments[name] for name in parameters(Hints) if arguments.get(name) is not None}
-        adjust: dict[str, Any] = {"adjust": IF_PRESENT} if self.data.get("hints", {}).get("adjust") else {}
-        return Hints(**self._timezone() | adjust | given)
+    def _hints(self, options: Mapping[str, Any]) -> Hints:
+        """Pick the hints from a method's options. Only `timezone` and `adjust` default to those of training."""
+        defaults = self._timezone()
+        if self.data.get("hints", {}).get("adjust"):
+            defaults["adjust"] = IF_PRESENT
+        given = {name: options[name] for name in parameters(Hints) if name in options}
+        return Hints(**(defaults | given))
 
     def _read(self, source: Source, hints: Hints) -> pd.DataFrame:
         candles = read(source, hints).log_and_get_candles().reset_index(drop=True)
         self.check_candles(candles)
-        ours, theirs = self.data.get("period"), usual_period(candles)
-        if ours and theirs and not 0.8 < theirs / ours < 1.25:
+        ours = self.data.get("period")
+        theirs = usual_period(candles)
+        if ours and theirs and not 1 / _PERIOD_TOLERANCE < theirs / ours < _PERIOD_TOLERANCE:
             log.warning(
                 f"These candles are {period_in_words(theirs)} apart, and the model's were {period_in_words(ours)} "
                 "apart. What it has learnt may not carry over."
@@ -96,6 +112,8 @@ class CandleModel(TrainedModel):
 
     def _held_out(self) -> tuple[str, Splits]:
         """Return the name of the split to evaluate on, and the training data as it was split."""
-        recorded, hints = self._recorded_for(read_splits), Hints(**self.data.get("hints", {}))
+        recorded = self._recorded_for(read_splits)
+        hints = Hints(**self.data.get("hints", {}))
         splits = self.reread_data(lambda: read_splits(**recorded, reading=hints), Splits.fingerprint)
-        return "test" if "test" in splits.candles else "val", splits
+        name = "test" if "test" in splits.candles else "val"
+        return name, splits

@@ -4,6 +4,7 @@ Shapes: N candles, B windows, T time, C the six channels.
 """
 
 import logging
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
@@ -18,6 +19,7 @@ from lmtrain.kline.candles import CHANNELS
 
 log = logging.getLogger(__name__)
 
+OPEN, HIGH, LOW, CLOSE, VOLUME, AMOUNT = range(len(CHANNELS))  # places along the axis C; the prices come first
 EPSILON = 1e-5  # Kronos adds it to each standard deviation
 
 
@@ -58,7 +60,8 @@ def trailing_windows(candles: pd.DataFrame, spec: WindowSpec) -> Iterator[tuple[
     The first candle fills in for those before it, and the last one fills the last batch, so that all have one shape
     and round alike however many candles follow.
     """
-    values, size = candles[CHANNELS].to_numpy(np.float64), spec.inference_batch_size
+    values = candles[CHANNELS].to_numpy(np.float64)
+    size = spec.inference_batch_size
     calendar_N5 = calendar.fields(calendar.on_the_clock(candles["timestamps"]))
     for first in range(0, len(values), size):
         rows_BT = (np.arange(first, first + size)[:, None] + np.arange(1 - spec.lookback, 1)).clip(0, len(values) - 1)
@@ -73,7 +76,8 @@ def unscale(scaled: np.ndarray, mean: np.ndarray, std: np.ndarray) -> np.ndarray
 def warn_of_tiny_prices(candles: pd.DataFrame) -> None:
     moves = candles.groupby("symbol", sort=False)["close"].diff().abs()
     typical = moves[moves > 0].groupby(candles["symbol"]).median()
-    if tiny := list(typical.index[typical < EPSILON / 2]):
+    tiny = list(typical.index[typical < EPSILON / 2])
+    if tiny:
         log.warning(
             f"Prices of {', '.join(tiny[:8])} move by less than the {EPSILON:g} that Kronos's scaling adds. "
             "It flattens them, so scores look good and candles come back wrong. Multiply those prices by a power of 10."
@@ -83,8 +87,9 @@ def warn_of_tiny_prices(candles: pd.DataFrame) -> None:
 def make_valid(candles: np.ndarray) -> np.ndarray:
     """Stretch high and low to hold the other prices, and lift a negative volume or amount to 0."""
     valid = candles.copy()
-    valid[..., 1], valid[..., 2] = candles[..., :4].max(axis=-1), candles[..., :4].min(axis=-1)
-    valid[..., 4:] = candles[..., 4:].clip(min=0)
+    valid[..., HIGH] = candles[..., :VOLUME].max(axis=-1)
+    valid[..., LOW] = candles[..., :VOLUME].min(axis=-1)
+    valid[..., VOLUME:] = candles[..., VOLUME:].clip(min=0)
     return valid
 
 
@@ -117,7 +122,7 @@ class Windows:
 
     def thinned(self, limit: int) -> "Windows":
         """Keep about `limit` windows at a regular stride, or as many more as it takes to cover every candle."""
-        stride = min(-(-len(self) // limit), self.spec.length)
+        stride = min(math.ceil(len(self) / limit), self.spec.length)
         if stride <= 1:
             return self
         symbols = np.split(self.starts, np.flatnonzero(np.diff(self.starts) > 1) + 1)

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from samples import random_candles
 
-from lmtrain.kline.forecasting.forecaster import Forecaster
+from lmtrain.kline.forecasting.futures import Forecaster
 from lmtrain.kline.forecasting.trained import ForecastModel
-from lmtrain.kline.predictor_forecaster import SampledPaths
+from lmtrain.kline.predictor_futures import SampledPaths
 
 
 class Walk(Forecaster):
@@ -26,7 +26,7 @@ class Walk(Forecaster):
 
 class WalkModel(ForecastModel):
     kind = "walk"
-    from_record = fit_calibration = refit_calibration = lessons = calibration_origins = features_of = None
+    from_record = fit_calibration = refit_calibration = update_windows = calibration_origins = features_of = None
 
     def forecaster(self, sampling):
         return Walk(sampling, self.data["deviation"])

@@ -21,7 +21,9 @@ def test_a_planted_cycle_is_found(trained):
     settings = f"tokenizer={trained}", "data.val_limit=128", "trainer.max_steps=400"
     run = train_predictor(save(cycle(2500), "cycle.csv"), "run", *LEARN, *settings)
     metrics = lmtrain.load(run).evaluate(output="origins.csv", paths=40)
-    assert (metrics["verdict"], run.results["forecasts"]["verdict"]) == ("better", "better")
+    assert metrics["direction_verdict"] == run.results["forecasts"]["direction_verdict"] == "better"
+    assert metrics["crps_ratio"] < 1
+    assert "verdict" not in metrics
     assert metrics["mae_ratio"] < 0.5
     assert metrics["direction"] > 0.85
     assert pd.read_csv("origins.csv").eval("close_q95 - close_q05").mean() < 5
@@ -30,7 +32,7 @@ def test_a_planted_cycle_is_found(trained):
 @pytest.mark.parametrize("seed", range(1, 4))
 def test_a_random_walk_is_not_beaten_and_the_bands_hold(predictor_run, seed):
     metrics = lmtrain.load(predictor_run).evaluate(later(1000, seed=seed), stride=4, paths=40)
-    assert metrics["verdict"] != "better"
+    assert metrics["direction_verdict"] != "better"
     assert 0.8 < metrics["coverage"] < 0.97
     assert metrics["crps_ratio"] < 1.1
 

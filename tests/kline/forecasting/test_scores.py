@@ -2,22 +2,22 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from lmtrain.kline.forecasting import distributions, scores, verdict, walk
+from lmtrain.kline.forecasting import futures, scores, walk
 
 
 def test_crps_and_pinball_are_their_definitions():
     rng = np.random.default_rng(0)
     paths, outcomes = rng.normal(size=(4, 9, 3)), rng.normal(size=(4, 3))
     expected = abs(paths - outcomes[:, None]).mean(1) - abs(paths[:, None] - paths[:, :, None]).mean((1, 2)) / 2
-    np.testing.assert_allclose(distributions.crps(paths, outcomes), expected)
-    loss = distributions.pinball(np.array([-2.0, -1, 0, 1, 2])[:, None, None], np.array([[0.5]]))
+    np.testing.assert_allclose(futures.crps(paths, outcomes), expected)
+    loss = futures.pinball(np.array([-2.0, -1, 0, 1, 2])[:, None, None], np.array([[0.5]]))
     assert loss.item() == pytest.approx((0.05 * 2.5 + 0.25 * 1.5 + 0.5 * 0.5 + 0.25 * 0.5 + 0.05 * 1.5) / 5)
 
 
 def test_the_random_walks_crps_is_that_of_many_normal_paths():
     outcomes, paths = np.array([[0.0, -3.0, 1.0]]), np.random.default_rng(0).normal(size=(1, 200_000, 3)) * [2, 2, 0]
     exact = walk._normal_crps(outcomes, np.array([[2.0, 2.0, 0.0]]))
-    np.testing.assert_allclose(exact, distributions.crps(paths, outcomes), rtol=0.01)
+    np.testing.assert_allclose(exact, futures.crps(paths, outcomes), rtol=0.01)
 
 
 def walked(said, came, symbol="A", price=100.0):
@@ -31,7 +31,7 @@ def walked(said, came, symbol="A", price=100.0):
 
 
 def score(*tables):
-    return verdict.with_verdicts(scores.score_forecasts(pd.concat(tables, ignore_index=True), 1)) | {"split": "file"}
+    return scores.with_verdicts(scores.score_forecasts(pd.concat(tables, ignore_index=True), 1)) | {"split": "file"}
 
 
 def test_metrics_are_their_definitions():
@@ -51,7 +51,7 @@ def test_metrics_are_their_definitions():
     }
     for found in (metrics, metrics["by_symbol"]["A"], metrics["by_step"]["1"]):
         assert {name: found[name] for name in expected} == pytest.approx(expected)
-    assert metrics["verdict"] == "better"
+    assert metrics["direction_verdict"] == "better"
     assert metrics["ic_interval"][0] < expected["ic"] < metrics["ic_interval"][1] < expected["ic"] + 0.1
 
 
@@ -67,15 +67,17 @@ def test_the_cross_section_is_scored_date_by_date():
 
 def test_luck_is_not_taken_for_skill():
     rng = np.random.default_rng(0)
-    verdicts = {score(walked(0.05 * rng.normal(size=300), rng.normal(size=300)))["verdict"] for _ in range(20)}
+    verdicts = {
+        score(walked(0.05 * rng.normal(size=300), rng.normal(size=300)))["direction_verdict"] for _ in range(20)
+    }
     assert verdicts == {"no clear difference"}
-    assert score(walked(*rng.normal(size=(2, 300))))["verdict"] == "worse"
+    assert score(walked(*rng.normal(size=(2, 300))))["direction_verdict"] == "worse"
 
 
 def test_a_few_origins_give_no_praise():
     metrics = score(walked(np.arange(1.0, 9), np.arange(1.0, 9) + 0.1))
-    assert (metrics["verdict"], metrics["mae_ratio_interval"]) == ("no clear difference", None)
-    assert "too few origins" in verdict.describe_verdict(metrics)
+    assert (metrics["direction_verdict"], metrics["mae_ratio_interval"]) == ("no clear difference", None)
+    assert "too few origins" in scores.describe_verdict(metrics)
 
 
 def test_three_times_the_error_is_worse_though_one_disaster_makes_it():
@@ -84,7 +86,7 @@ def test_three_times_the_error_is_worse_though_one_disaster_makes_it():
     metrics = score(walked(said, came))
     assert metrics["mae_ratio"] == pytest.approx(3.2, abs=0.01)
     assert metrics["mae_ratio_interval"][0] <= 1
-    assert metrics["verdict"] == metrics["direction_verdict"] == "worse"
+    assert metrics["direction_verdict"] == "worse"
 
 
 def test_a_dear_symbol_does_not_drown_a_cheap_one():

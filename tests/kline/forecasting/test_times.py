@@ -1,10 +1,12 @@
 import numpy as np
 import pandas as pd
 import pytest
+from markets import later
 
+import lmtrain
 from lmtrain import UserError
 from lmtrain.kline.calendar import fields
-from lmtrain.kline.forecasting.times import next_times, read_times
+from lmtrain.kline.forecasting.times import next_sessions, next_times, read_times
 
 
 def sessions(spans, freq, days=30, tz=None):
@@ -93,3 +95,20 @@ def test_bad_times_are_refused(given, message):
 def test_daily_candles_in_utc_stay_one_a_day_around_summer_time(last):
     history = pd.bdate_range(end=last, periods=200, tz="America/New_York").tz_convert("UTC")
     assert [*next_times(history, 12).date] == [*pd.bdate_range(last, periods=13)[1:].date]
+
+
+def test_daily_candles_skip_the_exchanges_holidays(forecaster_run):
+    history = later(40).assign(timestamps=pd.bdate_range(end="2024-12-23", periods=40))
+    times = lmtrain.load(forecaster_run).forecast(history, 6, calendar="xnys")["timestamps"]
+    assert times.dt.strftime("%m-%d").tolist() == ["12-24", "12-26", "12-27", "12-30", "12-31", "01-02"]
+
+
+@pytest.mark.parametrize("zone", [None, "America/New_York", "UTC"])
+def test_hourly_candles_skip_a_holiday_and_stop_at_an_early_close(zone):
+    def localised(times):
+        return times.tz_localize("America/New_York").tz_convert(zone) if zone else times
+
+    hours = pd.date_range("2024-11-04 09:30", "2024-11-27 15:30", freq="h")
+    history = hours[(hours.day_of_week < 5) & (hours.hour >= 9) & (hours.hour <= 15)]
+    expected = pd.DatetimeIndex([*(f"2024-11-29 {hour}:30" for hour in (9, 10, 11, 12)), "2024-12-02 09:30"])
+    assert next_sessions("XNYS", localised(history), 5).tolist() == localised(expected).tolist()

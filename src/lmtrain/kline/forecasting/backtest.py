@@ -14,13 +14,13 @@ from lmtrain.core.settings import Count, NonNegative
 from lmtrain.errors import UserError
 from lmtrain.kline.calendar import to_dates, usual_period
 from lmtrain.kline.forecasting import scores
-from lmtrain.kline.forecasting.forecaster import Forecaster
-from lmtrain.kline.forecasting.verdict import describe_interval
+from lmtrain.kline.forecasting.futures import Forecaster
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _YEAR = pd.Timedelta(days=365.25)
+_BASIS_POINTS = 10_000  # in a whole
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Strategy:
 
     @property
     def symbols_needed(self) -> int:
-        return self.top * (2 if self.short else 1)
+        return 2 * self.top if self.short else self.top
 
 
 @dataclass(frozen=True)
@@ -47,15 +47,11 @@ class Backtest:
     def summary(self) -> str:
         """The result in words, beside that of equal weights."""
 
-        def describe(one: dict[str, Any]) -> str:
-            sharpe = f"{one['sharpe']:.2f} ({describe_interval(one['sharpe_interval'])})" if one["sharpe"] else "none"
-            returns = "too much to state" if one["annual_return"] is None else f"{one['annual_return']:.1%}"
-            return f"{returns} a year, with a Sharpe ratio of {sharpe}"
-
         metrics = self.metrics
         return (
-            f"From {metrics['start']} to {metrics['end']} the model's choice returned {describe(metrics)}.\n"
-            f"Equal weights returned {describe(metrics['equal_weight'])}.\nThat is the past, and promises no profit."
+            f"From {metrics['start']} to {metrics['end']} the model's choice returned {_describe_account(metrics)}.\n"
+            f"Equal weights returned {_describe_account(metrics['equal_weight'])}.\n"
+            "That is the past, and promises no profit."
         )
 
     def figure(self) -> "Figure":
@@ -84,17 +80,23 @@ def run_backtest(candles: pd.DataFrame, signals: pd.DataFrame, strategy: Strateg
     signals = signals.assign(timestamps=prices.index[prices.index[:-1].searchsorted(known)])
     signals = signals.drop_duplicates(["timestamps", "symbol"], keep="last")  # a holiday can join two dates' trades
     by_date = signals.groupby("timestamps")["forecast"]
-    place, count = by_date.rank(method="first", ascending=False), by_date.transform("size")
+    place = by_date.rank(method="first", ascending=False)
+    count = by_date.transform("size")
     if count.max() < strategy.symbols_needed:
         raise UserError(
             f"The strategy holds {strategy.symbols_needed} symbols, and no date has more than {count.max()} to choose "
             "from. Lower --top, or give more symbols."
         )
-    side = (place <= strategy.top).astype(int) - (strategy.short & (place > count - strategy.top))
-    positions = signals.assign(weight=side / strategy.top * (count >= strategy.symbols_needed))
+    side = (place <= strategy.top).astype(int)  # 1 is long, and -1 is short
+    if strategy.short:
+        side[place > count - strategy.top] = -1
+    side[count < strategy.symbols_needed] = 0
+    positions = signals.assign(weight=side / strategy.top)
     prices = prices.iloc[prices.index.searchsorted(signals["timestamps"].min()) :]
 
-    cost, curves, metrics = strategy.cost_bps / 1e4, {}, {}
+    cost = strategy.cost_bps / _BASIS_POINTS
+    curves = {}
+    metrics = {}
     for name, held in (("equity", positions), ("equal_weight", signals.assign(weight=1 / count))):
         weights = held.pivot(index="timestamps", columns="symbol", values="weight").reindex(columns=prices.columns)
         curves[name], traded = _account(prices, weights.fillna(0), cost)
@@ -110,7 +112,8 @@ def run_backtest(candles: pd.DataFrame, signals: pd.DataFrame, strategy: Strateg
 
 def _when_known(candles: pd.DataFrame, signals: pd.DataFrame) -> pd.Series:
     """Return the time from which each forecast can be traded on: when the last candle of its date has closed."""
-    period, origins = usual_period(candles), signals["origin"]
+    period = usual_period(candles)
+    origins = signals["origin"]
     coming = candles.assign(origin=candles["timestamps"], closed=candles.groupby("symbol")["timestamps"].shift(-1))
     coming = coming[["symbol", "origin", "closed"]].drop_duplicates(["symbol", "origin"], keep="last")
     closed = signals.merge(coming, "left", ["symbol", "origin"])["closed"].set_axis(signals.index)
@@ -124,7 +127,8 @@ def _prices(candles: pd.DataFrame) -> pd.DataFrame:
     opens = candles.groupby(["timestamps", "symbol"])["open"].first().unstack()
     closes = candles.groupby("symbol")["close"].last()
     opens.loc[opens.index[-1] + opens.index.to_series().diff().median()] = closes
-    if (wrong := opens.columns[(opens <= 0).any()]).size:
+    wrong = opens.columns[(opens <= 0).any()]
+    if len(wrong):
         raise UserError(f"{wrong[0]} has a price of 0 or less, at which nothing can be traded. Remove those rows.")
     return opens.bfill()
 
@@ -135,7 +139,10 @@ def _account(prices: pd.DataFrame, weights: pd.DataFrame, cost: float) -> tuple[
     Between trades the shares stay as they are. An account that has lost everything stays empty.
     """
     targets = dict(zip(prices.index.get_indexer(weights.index), weights.to_numpy(), strict=True))
-    cash, shares_M, traded, equity_T = 1.0, np.zeros(prices.shape[1]), 0.0, np.zeros(len(prices))
+    cash = 1.0
+    shares_M = np.zeros(prices.shape[1])
+    traded = 0.0
+    equity_T = np.zeros(len(prices))
     for time, prices_M in enumerate(prices.to_numpy()):
         equity = cash + shares_M @ prices_M
         if equity <= 0:
@@ -150,7 +157,8 @@ def _account(prices: pd.DataFrame, weights: pd.DataFrame, cost: float) -> tuple[
 
 
 def _score(equity: pd.Series, traded: float, holding: int) -> dict[str, Any]:
-    returns, years = equity.pct_change().dropna(), (equity.index[-1] - equity.index[0]) / _YEAR
+    returns = equity.pct_change().dropna()
+    years = (equity.index[-1] - equity.index[0]) / _YEAR
     per_year = (len(equity) - 1) / years
 
     def sharpe(sums: pd.DataFrame) -> pd.DataFrame:
@@ -164,10 +172,18 @@ def _score(equity: pd.Series, traded: float, holding: int) -> dict[str, Any]:
     with np.errstate(over="ignore"):  # a good hour, compounded for a year
         annual = equity.iloc[-1] ** (1 / years) - 1
     return {
-        "annual_return": scores.number(annual),
+        "annual_return": scores.finite_or_none(annual),
         "sharpe": values["sharpe"],
         "sharpe_interval": intervals["sharpe"],
         "max_drawdown": float((1 - equity / equity.cummax()).max()),
         "turnover": float(traded / years),
         "total_return": float(equity.iloc[-1] - 1),
     }
+
+
+def _describe_account(metrics: dict[str, Any]) -> str:
+    returns = "too much to state" if metrics["annual_return"] is None else f"{metrics['annual_return']:.1%}"
+    sharpe = "none"
+    if metrics["sharpe"]:
+        sharpe = f"{metrics['sharpe']:.2f} ({scores.describe_interval(metrics['sharpe_interval'])})"
+    return f"{returns} a year, with a Sharpe ratio of {sharpe}"

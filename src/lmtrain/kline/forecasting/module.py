@@ -11,10 +11,10 @@ from lmtrain.core.module import Pictures, TaskModule
 from lmtrain.core.stored import TrainedModel
 from lmtrain.errors import UserError
 from lmtrain.kline.data import CandleData
-from lmtrain.kline.forecasting.origins import possible_origins, spread
 from lmtrain.kline.forecasting.tables import Forecast
 from lmtrain.kline.forecasting.trained import ForecastModel
-from lmtrain.kline.forecasting.updating import MIN_CALIBRATED
+from lmtrain.kline.forecasting.update import MIN_CALIBRATED
+from lmtrain.kline.forecasting.walk import possible_origins, spread
 from lmtrain.kline.splits import Period, Splits
 
 log = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ class ForecastModule(TaskModule):
     data: CandleData
     earlier_calibration: dict[str, Any] | None = None  # that of `init_from`
     _calibration: dict[str, Any] | None = None
-    _verdict: dict[str, Any] | None = None
+    _test_results: dict[str, Any] | None = None
     _walk: pd.DataFrame | None = None
     _validation: Period
 
@@ -38,11 +38,12 @@ class ForecastModule(TaskModule):
         self.earlier_calibration = source.data.get("calibration")
 
     def data_record(self) -> dict[str, Any]:
-        return self.data.record() | ({"calibration": self._calibration} if self._calibration else {})
+        return self.data.record() | self._calibration_entry()
 
     def calibrate_and_test(self, splits: Splits, most_origins: int, after_batch: Callable[[], None]) -> None:
         """Fit the calibration on the validation split, and give the verdict on the test split."""
-        model, self._validation = self.trained_model(), splits.with_history("val")
+        model = self.trained_model()
+        self._validation = splits.with_history("val")
         origins = len(model.calibration_origins(self._validation))
         if origins < MIN_CALIBRATED and self.earlier_calibration:
             log.warning(
@@ -61,26 +62,35 @@ class ForecastModule(TaskModule):
         forecaster.after_batch = after_batch
         try:
             self._walk, metrics = model.walk_forward(forecaster, splits.with_history("test"), most_origins=most_origins)
-            self._verdict = {"forecasts": metrics, "remark": model.describe(metrics)}
+            self._test_results = {"forecasts": metrics, "remark": model.describe(metrics)}
         except UserError as error:
-            self._verdict = {"remark": f"There is no verdict on the test split. {error}"}
+            self._test_results = {"remark": f"There is no verdict on the test split. {error}"}
 
     def notes(self) -> dict[str, Any]:
-        return ({"calibration": self._calibration} if self._calibration else {}) | (self._verdict or {})
+        return self._calibration_entry() | (self._test_results or {})
+
+    def _calibration_entry(self) -> dict[str, Any]:
+        return {"calibration": self._calibration} if self._calibration else {}
 
     def pictures(self) -> Pictures:
         """Draw forecasts from four origins of the validation split beside what came, and the test split's risk."""
         from lmtrain.kline.forecasting import pictures  # matplotlib is slow to import
 
-        model, candles, panels = self.trained_model(), self._validation.candles, []
-        forecaster, steps = model.forecaster(), max(1, model.spec.horizon)
-        for row in spread(possible_origins(candles, forecaster.least_history, steps, self._validation.is_history), 4):
+        model = self.trained_model()
+        candles = self._validation.candles
+        panels = []
+        forecaster = model.forecaster()
+        steps = max(1, model.spec.horizon)
+        origins = possible_origins(candles, forecaster.least_history, steps, self._validation.is_history)
+        for row in spread(origins, 4):
             (batch,) = forecaster.forecast(candles, row[None], steps)
             table = Forecast(candles, [batch], forecaster.sampling, pictures.FAN_LEVELS).table
             history = candles.iloc[row + 1 - batch.history_BTC.shape[1] : row + 1]
             panels.append((history, table.assign(outcome=batch.outcomes_BS(candles)[0])))
         figures = {"forecasts": pictures.fan_charts(panels)} if panels else {}
-        return figures if self._walk is None else figures | {"risk": pictures.risk(self._walk)}
+        if self._walk is not None:
+            figures["risk"] = pictures.risk(self._walk)
+        return figures
 
     def next_verb(self, run_dir: str, data: CandleData) -> list[str]:
         horizon = str(max(1, data.record()["horizon"]))

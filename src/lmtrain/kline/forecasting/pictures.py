@@ -19,7 +19,8 @@ _BANDS = (("q01", "q99", "98% band", 0.1), ("q05", "q95", "90% band", 0.18), ("q
 
 def fan_charts(panels: list[tuple[pd.DataFrame, pd.DataFrame]]) -> Figure:
     """Draw a panel for each history and its forecast, which may have an `outcome` column."""
-    columns, rows = min(2, len(panels)), (len(panels) + 1) // 2
+    columns = min(2, len(panels))
+    rows = (len(panels) + 1) // 2
     figure = Figure(figsize=(6.5 * columns, 3.4 * rows), layout="constrained")
     for number, (history, forecast) in enumerate(panels, 1):
         _draw_forecast(figure.add_subplot(rows, columns, number), history.tail(max(60, 3 * len(forecast))), forecast)
@@ -29,7 +30,8 @@ def fan_charts(panels: list[tuple[pd.DataFrame, pd.DataFrame]]) -> Figure:
 
 def _draw_forecast(axes: Axes, history: pd.DataFrame, forecast: pd.DataFrame) -> None:
     """Draw one panel. Candles are evenly spaced, so that nights and weekends leave no holes."""
-    past, ahead = np.arange(len(history)), len(history) - 1 + np.arange(len(forecast) + 1)
+    past = np.arange(len(history))
+    ahead = len(history) - 1 + np.arange(len(forecast) + 1)
 
     def from_last_close(column: str) -> np.ndarray:
         return np.append(history["close"].iloc[-1], forecast[column])
@@ -76,10 +78,12 @@ def _draw_volatility(axes: Axes, last: pd.DataFrame, contenders: dict[str, tuple
     realised = 100 * last["realised_volatility"]
     axes.scatter(100 * last["volatility"], realised, s=4, color=FORECAST, alpha=0.2, linewidth=0)
     for prefix, (_, colour) in contenders.items():
-        pair = pd.DataFrame({"said": 100 * last[f"{prefix}volatility"], "came": realised}).dropna()
-        tenths = (pair**2).groupby(np.ceil(10 * pair["said"].rank(pct=True))).mean() ** 0.5
-        axes.plot(tenths["said"], tenths["came"], ".-", color=colour, linewidth=1 if prefix else 2)
-    top = np.nan_to_num(realised.quantile(0.99)) * 1.1 or 1
+        pair = pd.DataFrame({"forecast": 100 * last[f"{prefix}volatility"], "realised": realised}).dropna()
+        tenths = (pair**2).groupby(np.ceil(10 * pair["forecast"].rank(pct=True))).mean() ** 0.5
+        axes.plot(tenths["forecast"], tenths["realised"], ".-", color=colour, linewidth=1 if prefix else 2)
+    top = np.nan_to_num(realised.quantile(0.99)) * 1.1
+    if top == 0:  # the prices never move
+        top = 1
     axes.axline((0, 0), slope=1, color="black", linewidth=0.8)
     axes.set(xlim=(0, top), ylim=(0, top), xlabel="forecast, %", ylabel="realised, %")
     axes.set_title(f"Volatility over {last['step'].iloc[0]} candles")

@@ -1,8 +1,13 @@
-"""The risk of a portfolio that is bought at the origin and held, and how often that risk was exceeded.
+"""Symbols that move together, the risk of a portfolio of them, and how often that risk was exceeded.
 
-Shapes: B origins, Q equally likely closes, S steps.
+A model forecasts each symbol alone. A Student's t copula on their recent rank correlations ties those forecasts into
+joint scenarios. A portfolio is bought at the origin and held.
+
+Shapes: D recent dates, M symbols, K factors, N draws, Q equally likely closes, S steps.
 """
 
+import logging
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,13 +15,58 @@ import numpy as np
 import pandas as pd
 
 from lmtrain.errors import UserError
-from lmtrain.kline.calendar import on_the_clock
-from lmtrain.kline.forecasting import joint, scores
-from lmtrain.kline.forecasting.distributions import in_order_of, quantiles, shortfall
-from lmtrain.kline.forecasting.forecaster import Batch, Forecaster
+from lmtrain.kline.calendar import on_the_clock, to_dates, usual_period
+from lmtrain.kline.forecasting import scores
+from lmtrain.kline.forecasting.futures import Batch, Forecaster, in_order_of, quantiles, shortfall
 
-TAILS = {"01": 0.01, "05": 0.05}
-_LEAST_DRAWS = 999
+log = logging.getLogger(__name__)
+
+
+RECENT = 150  # the returns of each symbol that give the correlations
+LEAST_DRAWS = 100  # however few paths are asked for, because ranks among fewer say little
+_DEGREES_OF_FREEDOM = 8  # of Student's t. Markets fall together more often than a normal copula allows.
+
+_TAILS = {"01": 0.01, "05": 0.05}  # the levels of value at risk, by the ends of their columns' names
+_RISK_DRAWS = 999  # the fewest scenarios that a portfolio's risk is measured on
+
+
+def returns_by_date(candles: pd.DataFrame) -> pd.DataFrame:
+    """Return the returns with a column for each symbol."""
+    dates = pd.DatetimeIndex(on_the_clock(to_dates(candles["timestamps"], usual_period(candles))))
+    returns = candles["close"] / candles.groupby("symbol", sort=False)["close"].shift() - 1
+    return returns.groupby([dates, candles["symbol"].to_numpy()]).last().unstack()
+
+
+def warn_if_apart(returns: pd.DataFrame) -> None:
+    """Warn of symbols whose candles come at other times than the rest, which hides their correlation."""
+    shares = returns.tail(RECENT).notna().mean()
+    apart = list(shares.index[shares < 0.5])
+    if apart:
+        log.warning(
+            f"{', '.join(apart[:8])} had a candle at under half of the recent times, so the paths understate how "
+            "much they move with the other symbols."
+        )
+
+
+def joint_shocks(returns: pd.DataFrame, draws: int, steps: int, seed: int) -> np.ndarray:
+    """Return shocks (M, N, S) for the columns of `returns`, which rank together as its last rows do."""
+    recent = returns.tail(RECENT)
+    scores_DM = (recent.rank() - (recent.count() + 1) / 2).fillna(0).to_numpy()
+    scores_DM = scores_DM / np.linalg.norm(scores_DM, axis=0).clip(min=1e-9)
+    _, strengths_K, directions_KM = np.linalg.svd(scores_DM, full_matrices=False)
+    loadings_KM = strengths_K[:, None] * directions_KM
+    loadings_KM *= np.where(loadings_KM[:, :1] < 0, -1, 1)  # a singular vector's sign is up to rounding
+
+    rng = np.random.default_rng(seed)
+    totals_SNK = rng.normal(size=(steps, draws, len(strengths_K))).cumsum(0)
+    # A hundred draws correlate by a chance 0.1, so the strongest factors are made exactly uncorrelated at each step.
+    leading_SNK = totals_SNK[..., : draws // 4]
+    left, _, right = np.linalg.svd(leading_SNK - leading_SNK.mean(1, keepdims=True), full_matrices=False)
+    leading_SNK[:] = left @ right * np.sqrt(draws * np.arange(1, steps + 1))[:, None, None]
+    shocks_MNS = (np.diff(totals_SNK, axis=0, prepend=0) @ loadings_KM).T
+    is_flat_M = ~scores_DM.any(0)
+    shocks_MNS[is_flat_M] = rng.normal(size=shocks_MNS[is_flat_M].shape)
+    return shocks_MNS * np.sqrt(_DEGREES_OF_FREEDOM / rng.chisquare(_DEGREES_OF_FREEDOM, (draws, 1)))
 
 
 def risk(
@@ -30,12 +80,13 @@ def risk(
         if symbols.iloc[origin] in weights.index
     }
     returns_MQS = np.stack([returns[symbol] for symbol in weights.index])
-    returns_MQS = returns_MQS.repeat(-(-_LEAST_DRAWS // returns_MQS.shape[1]), axis=1)  # to pair a few in many ways
+    copies = math.ceil(_RISK_DRAWS / returns_MQS.shape[1])  # to pair a few closes in many ways
+    returns_MQS = returns_MQS.repeat(copies, axis=1)
     _, draws, steps = returns_MQS.shape
-    shocks_MQS = joint.joint_shocks(recent[weights.index], draws, steps, seed)
+    shocks_MQS = joint_shocks(recent[weights.index], draws, steps, seed)
     total_1QS = np.einsum("m,mqs->qs", weights.to_numpy(), in_order_of(shocks_MQS.cumsum(-1), returns_MQS))[None]
     columns = {"return": np.median(total_1QS, axis=1), "volatility": total_1QS.std(1), "p_up": (total_1QS > 0).mean(1)}
-    for tail, level in TAILS.items():
+    for tail, level in _TAILS.items():
         columns[f"value_at_risk_{tail}"] = -quantiles(total_1QS, [level])[0]
         columns[f"expected_shortfall_{tail}"] = -shortfall(total_1QS, level)
     return pd.DataFrame({"step": np.arange(1, steps + 1)} | {name: one[0] for name, one in columns.items()})
@@ -45,10 +96,12 @@ def score_portfolio(
     forecaster: Forecaster, candles: pd.DataFrame, origins: np.ndarray, steps: int, stride: int, weights: pd.Series
 ) -> dict[str, Any]:
     """Measure how often the portfolio lost more than its value at risk, from the dates that all its symbols share."""
-    symbols, returns = candles["symbol"], joint.returns_by_date(candles)
+    symbols = candles["symbol"]
+    returns = returns_by_date(candles)
     origins = origins[symbols.iloc[origins].isin(weights.index)]
     dates = returns.index[returns.index.searchsorted(on_the_clock(candles["timestamps"].iloc[origins]), "right") - 1]
-    closes, parts = candles["close"].to_numpy(), []
+    closes = candles["close"].to_numpy()
+    parts = []
     for date, group in pd.Series(origins).groupby(dates):
         rows = group.to_numpy()
         if symbols.iloc[rows].nunique() == len(rows) == len(weights):
@@ -59,7 +112,7 @@ def score_portfolio(
     if not parts:
         raise UserError("No origin's date has a candle of every symbol in the weights. Leave out those that differ.")
     table = pd.concat(parts, ignore_index=True).assign(symbol="portfolio")
-    breaches = pd.DataFrame({f"breach_{tail}": table["loss"] > table[f"value_at_risk_{tail}"] for tail in TAILS})
+    breaches = pd.DataFrame({f"breach_{tail}": table["loss"] > table[f"value_at_risk_{tail}"] for tail in _TAILS})
     rates, intervals = scores.bootstrap(
         breaches.assign(rows=1).astype(float),
         scores.blocks_of(table, stride),

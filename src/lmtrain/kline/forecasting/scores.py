@@ -1,4 +1,8 @@
-"""The scores of a walk forward, with 95% intervals from a block bootstrap."""
+"""The scores of a walk forward, the verdicts on direction and on risk that follow from them, and both in words.
+
+Every score is computed from sums over the table's rows. So a block bootstrap only has to resample each block's sums to
+give all the 95% intervals, and a verdict is `better` only if its interval says so.
+"""
 
 import math
 from collections.abc import Callable
@@ -7,14 +11,30 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from lmtrain.core.stored import scored_on
 from lmtrain.kline.calendar import to_dates
-from lmtrain.kline.forecasting.rivals import TITLES
+from lmtrain.kline.forecasting.rivals import RIVALS, TITLES
 
 MIN_BLOCKS = 8  # a bootstrap over fewer says too little
 MIN_SYMBOLS = 3  # on a date, for a correlation across them
 _RESAMPLES = 2000
 _RISK = ("pinball", "crps", "qlike", "breach_01", "breach_05")
+_RATIOS = ("pinball_ratio", "crps_ratio")  # of the model's score to a rival's
 _WITH_INTERVALS = ("mae_ratio", "direction", "crps_ratio", "coverage", "ic", "rank_ic", "breach_01", "breach_05")
+
+BETTER, WORSE, UNCLEAR = "better", "worse", "no clear difference"
+MIN_GAIN = 0.01  # a smaller difference in MAE is none, however sure
+MIN_RISK_GAIN = 0.005  # likewise in pinball loss, over each rival
+PLAINLY_WORSE = 1.5  # a ratio that needs no interval, which one disaster makes wide and few origins leave out
+_SHORT_PAST = 1000  # candles
+_RISK_COLUMNS = {  # the width and the format of each
+    "pinball": (11, ".4g"),
+    "pinball_ratio": (13, ".3f"),
+    "crps": (11, ".4g"),
+    "qlike": (8, ".3f"),
+    "breach_01": (10, ".1%"),
+    "breach_05": (10, ".1%"),
+}
 
 
 def score_forecasts(table: pd.DataFrame, stride: int, period: int | None = None) -> dict[str, Any]:
@@ -23,13 +43,14 @@ def score_forecasts(table: pd.DataFrame, stride: int, period: int | None = None)
     values, intervals = bootstrap(_terms(table), blocks_of(table, stride), _metrics)
     metrics = {name: value for name, value in values.items() if not name.startswith(tuple(TITLES))}
     metrics |= {f"{name}_interval": intervals[name] for name in _WITH_INTERVALS}
-    rivals = {
-        rival: {name: values[f"{rival}_{name}"] for name in (*_RISK, "pinball_ratio", "crps_ratio")}
-        | {f"{name}_interval": intervals[f"{rival}_{name}"] for name in ("pinball_ratio", "crps_ratio")}
-        | {"origins": int(table[f"{rival}_pinball"].count()) // steps}
-        | ({"least_past": int(table[f"{rival}_past"].min())} if f"{rival}_past" in table else {})
-        for rival in rivals_in(table)
-    }
+    rivals = {}
+    for rival in rivals_in(table):
+        scores = {name: values[f"{rival}_{name}"] for name in (*_RISK, *_RATIOS)}
+        scores |= {f"{name}_interval": intervals[f"{rival}_{name}"] for name in _RATIOS}
+        scores["origins"] = int(table[f"{rival}_pinball"].count()) // steps
+        if f"{rival}_past" in table:  # the random walk is not fitted
+            scores["least_past"] = int(table[f"{rival}_past"].min())
+        rivals[rival] = scores
     return {
         **metrics,
         "origins": len(table) // steps,
@@ -44,6 +65,11 @@ def score_forecasts(table: pd.DataFrame, stride: int, period: int | None = None)
 
 def rivals_in(table: pd.DataFrame) -> list[str]:
     return [rival for rival in TITLES if f"{rival}_pinball" in table]
+
+
+def _prefixes(table: pd.DataFrame) -> list[str]:
+    """Return what each contender's columns start with. The model's own have no prefix."""
+    return ["", *(f"{rival}_" for rival in rivals_in(table))]
 
 
 def blocks_of(table: pd.DataFrame, stride: int) -> np.ndarray:
@@ -65,15 +91,15 @@ def bootstrap(
         str(name): pair.tolist() if len(sums) >= MIN_BLOCKS and not pair.hasnans else None
         for name, pair in ends.items()
     }
-    return _numbers(compute(sums.sum().to_frame().T).iloc[0]), intervals
+    return _as_json(compute(sums.sum().to_frame().T).iloc[0]), intervals
 
 
-def number(value: float) -> float | None:
+def finite_or_none(value: float) -> float | None:
     return float(value) if math.isfinite(value) else None  # JSON has no NaN
 
 
-def _numbers(row: pd.Series) -> dict[str, Any]:
-    return {str(name): number(value) for name, value in row.items()}
+def _as_json(row: pd.Series) -> dict[str, Any]:
+    return {str(name): finite_or_none(value) for name, value in row.items()}
 
 
 def _grouped(table: pd.DataFrame, key: str) -> dict[str, dict[str, Any]]:
@@ -81,7 +107,7 @@ def _grouped(table: pd.DataFrame, key: str) -> dict[str, dict[str, Any]]:
     metrics = _metrics(sums)
     shown = [name for name in metrics.columns if not name.startswith(tuple(TITLES)) or name.endswith("pinball_ratio")]
     return {
-        str(group): _numbers(row) | {"origins": int(origins)}
+        str(group): _as_json(row) | {"origins": int(origins)}
         for (group, row), origins in zip(metrics[shown].iterrows(), sums["origins"], strict=True)
     }
 
@@ -100,7 +126,8 @@ def _terms(table: pd.DataFrame, by: str | None = None) -> pd.DataFrame:
     level = table["last_close"].abs().groupby(table["symbol"]).transform("mean").replace(0, 1)
     weight = 1 if by == "symbol" else level.mean() / level  # as if all symbols had the same price
     outcome = table["outcome"]
-    forecast_move, real_move = table["close"] - table["last_close"], outcome - table["last_close"]
+    forecast_move = table["close"] - table["last_close"]
+    real_move = outcome - table["last_close"]
     last = (table["step"] == table["step"].max()) | (by == "step")
     terms = {
         "mae": (forecast_move - real_move).abs() * weight,
@@ -113,12 +140,13 @@ def _terms(table: pd.DataFrame, by: str | None = None) -> pd.DataFrame:
         "origins": last,
     }
     returns = _returns(table)[last]
-    for name, pair in (("ic", returns), ("rank_ic", returns.groupby(table[by][last]).rank() if by else returns.rank())):
+    ranked = returns.groupby(table[by][last]).rank() if by else returns.rank()
+    for name, pair in (("ic", returns), ("rank_ic", ranked)):
         x, y = (pair[column] - pair[column].mean() for column in pair)
         moments = {"x": x, "y": y, "xx": x * x, "yy": y * y, "xy": x * y}
         terms |= {f"{name}_{key}": term for key, term in moments.items()}
 
-    for prefix in ("", *(f"{rival}_" for rival in rivals_in(table))):
+    for prefix in _prefixes(table):
         is_scored = table[f"{prefix}pinball"].notna()  # a rival skips origins with too short a past
         surprise = (table["realised_volatility"] / table[f"{prefix}volatility"]) ** 2
         surprise = surprise.where(last & (surprise > 0) & np.isfinite(surprise))
@@ -128,13 +156,15 @@ def _terms(table: pd.DataFrame, by: str | None = None) -> pd.DataFrame:
             "qlike_rows": surprise.notna(),
             **{f"breach_{tail}": outcome < table[f"{prefix}close_q{tail}"] for tail in ("01", "05")},
             **{name: table[prefix + name] * weight for name in ("pinball", "crps")},
-            **{f"our_{name}": table[name] * weight * is_scored for name in ("pinball", "crps")},
+            **{f"our_{name}": (table[name] * weight).where(is_scored, 0) for name in ("pinball", "crps")},
         }
         terms |= {prefix + name: term for name, term in own.items()}
     return pd.DataFrame(terms).astype(float)
 
 
 def _metrics(sums: pd.DataFrame) -> pd.DataFrame:
+    """Turn each row of sums of `_terms` into a row of metrics."""
+
     def correlation(name: str) -> pd.Series:
         x, y, xx, yy, xy = (sums[f"{name}_{key}"] / sums["origins"] for key in ("x", "y", "xx", "yy", "xy"))
         return (xy - x * y) / ((xx - x * x) * (yy - y * y)) ** 0.5
@@ -147,11 +177,13 @@ def _metrics(sums: pd.DataFrame) -> pd.DataFrame:
         "ic": correlation("ic"),
         "rank_ic": correlation("rank_ic"),
     }
-    for prefix in ("", *(f"{rival}_" for rival in rivals_in(sums))):
+    for prefix in _prefixes(sums):
         for name in _RISK:
-            metrics[prefix + name] = sums[prefix + name] / sums[prefix + ("qlike_rows" if name == "qlike" else "rows")]
-        for name in ("pinball", "crps") if prefix else ():
-            metrics[f"{prefix}{name}_ratio"] = sums[f"{prefix}our_{name}"] / sums[prefix + name]
+            rows = sums[f"{prefix}qlike_rows"] if name == "qlike" else sums[f"{prefix}rows"]
+            metrics[prefix + name] = sums[prefix + name] / rows
+        if prefix:
+            for name in ("pinball", "crps"):
+                metrics[f"{prefix}{name}_ratio"] = sums[f"{prefix}our_{name}"] / sums[prefix + name]
     return pd.DataFrame(metrics)
 
 
@@ -159,14 +191,118 @@ def _cross_section(table: pd.DataFrame, period: int | None) -> dict[str, Any]:
     """Correlate forecast and real returns across each date's symbols. A ratio is the dates' mean over their spread."""
     dates = to_dates(table["origin"], period)
     returns = _returns(table)[dates.groupby(dates).transform("size") >= MIN_SYMBOLS]
-    dates, correlations = dates[returns.index], {}
+    dates = dates[returns.index]
+    correlations = {}
     for name, pair in (("ic", returns), ("rank_ic", returns.groupby(dates).rank())):
         x, y = (pair[column] - pair[column].groupby(dates).transform("mean") for column in pair)
         sums = pd.DataFrame({"xy": x * y, "xx": x * x, "yy": y * y}).groupby(dates).sum()
         correlations[name] = sums["xy"] / (sums["xx"] * sums["yy"]) ** 0.5
     by_date = pd.DataFrame(correlations)
     return {
-        **_numbers(by_date.mean().add_prefix("cross_sectional_")),
-        **_numbers((by_date.mean() / by_date.std()).add_prefix("cross_sectional_").add_suffix("_ir")),
-        "by_date": {str(date): _numbers(row) for date, row in by_date.iterrows()},
+        **_as_json(by_date.mean().add_prefix("cross_sectional_")),
+        **_as_json((by_date.mean() / by_date.std()).add_prefix("cross_sectional_").add_suffix("_ir")),
+        "by_date": {str(date): _as_json(row) for date, row in by_date.iterrows()},
     }
+
+
+def with_verdicts(metrics: dict[str, Any]) -> dict[str, Any]:
+    """Add the verdicts. A model is better at risk only if it beats every rival, and worse if any beats it."""
+    direction = _compare(metrics["mae_ratio"], metrics["mae_ratio_interval"], MIN_GAIN, MIN_GAIN)
+    rivals = metrics["rivals"]
+    against = {
+        name: _compare(rival["pinball_ratio"], rival["pinball_ratio_interval"], MIN_RISK_GAIN, 0)
+        for name, rival in rivals.items()
+    }
+    winners = [name for name in rivals if against[name] == WORSE]
+    best = max(winners or rivals, key=lambda name: rivals[name]["pinball_ratio"] or 0)
+    if winners:
+        risk = WORSE
+    elif set(against.values()) == {BETTER}:
+        risk = BETTER
+    else:
+        risk = UNCLEAR
+    return {
+        "direction_verdict": direction,
+        "risk_verdict": risk,
+        "best_rival": best,
+        "risk_ratio": rivals[best]["pinball_ratio"],
+        "risk_ratio_interval": rivals[best]["pinball_ratio_interval"],
+        **metrics,
+    }
+
+
+def _compare(ratio: float | None, interval: list[float] | None, least_gain: float, least_loss: float) -> str:
+    low, high = interval or (0, math.inf)
+    if ratio is None:
+        return UNCLEAR
+    if ratio >= PLAINLY_WORSE or (low > 1 and ratio >= 1 + least_loss):
+        return WORSE
+    return BETTER if high < 1 and ratio <= 1 - least_gain else UNCLEAR
+
+
+def describe_verdict(metrics: dict[str, Any]) -> str:
+    """Put the metrics into a few lines."""
+    opening = f"On {scored_on(metrics, 'these candles')} ({metrics['origins']:,} origins, horizon {metrics['horizon']})"
+    if metrics["mae_ratio"] is None:
+        return f"{opening} the close never moves, so there is no clear difference from the naive forecast."
+    direction = _finding(metrics["direction_verdict"], "the naive forecast")
+    lines = [
+        f"{opening}:",
+        f"Direction: {direction}. Its MAE is {metrics['mae_ratio']:.3f} times the last close's "
+        f"({describe_interval(metrics['mae_ratio_interval'])}).",
+    ]
+    if metrics["risk_ratio"]:
+        lines += _describe_risk(metrics)
+    lines.append(
+        f"Its CRPS is {metrics['crps_ratio']:.3f} times a random walk's, "
+        f"and its 90% band held {metrics['coverage']:.0%} of the outcomes."
+    )
+    portfolio = metrics.get("portfolio")
+    if portfolio:
+        lines.append(
+            f"The portfolio lost more than its 1% value at risk {portfolio['breach_01']:.1%} of the time, and more "
+            f"than its 5% one {portfolio['breach_05']:.1%} ({describe_interval(portfolio['breach_05_interval'])})."
+        )
+    return "\n".join(lines)
+
+
+def describe_interval(interval: list[float] | None) -> str:
+    return "95% interval {:.3f} to {:.3f}".format(*interval) if interval else "too few origins for an interval"
+
+
+def _finding(verdict: str, rival: str) -> str:
+    if verdict == UNCLEAR:
+        return f"there is no clear difference between the model and {rival}"
+    return f"the model is {verdict} than {rival}"
+
+
+def _describe_risk(metrics: dict[str, Any]) -> list[str]:
+    rivals = metrics["rivals"]
+    best = TITLES[metrics["best_rival"]]
+    verdict = metrics["risk_verdict"]
+    finding = f"{best} is better than the model" if verdict == WORSE else _finding(verdict, f"its best rival, {best}")
+    lines = [
+        f"Risk: {finding}. The model's pinball loss is {metrics['risk_ratio']:.3f} times that one's "
+        f"({describe_interval(metrics['risk_ratio_interval'])}).",
+        f"  {'':14}{'pinball':>11}{'model/rival':>13}{'CRPS':>11}{'QLIKE':>8}{'under 1%':>10}{'under 5%':>10}",
+    ]
+    lines.append(_risk_row("the model", metrics))
+    lines += [_risk_row(TITLES[name], scores) for name, scores in rivals.items()]
+    fitted = [rivals[name] for name in RIVALS if name in rivals]
+    if not fitted:
+        return [*lines, "No origin has enough candles before it to fit GARCH and HAR. Give more of the history."]
+    origins = fitted[0]["origins"]
+    past = fitted[0]["least_past"]
+    if origins < metrics["origins"]:
+        lines.append(f"GARCH and HAR are compared at the {origins:,} origins with enough candles before them.")
+    if metrics["split"] == "file" and past < _SHORT_PAST:
+        lines.append(f"GARCH and HAR had as few as {past} candles to learn from. The whole history is fairer to them.")
+    return lines
+
+
+def _risk_row(title: str, scores: dict[str, Any]) -> str:
+    row = f"  {title:14}"
+    for name, (width, form) in _RISK_COLUMNS.items():
+        cell = "" if scores.get(name) is None else format(scores[name], form)
+        row += cell.rjust(width)
+    return row

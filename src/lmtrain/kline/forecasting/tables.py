@@ -1,5 +1,6 @@
 """A forecast as users get it: a table, its paths, a portfolio's risk and a picture."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,15 +9,17 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
-from lmtrain.errors import UserError
+from lmtrain.errors import UserError, first_few
 from lmtrain.kline.calendar import usual_period
 from lmtrain.kline.candles import CHANNELS
-from lmtrain.kline.forecasting import distributions, joint, portfolio
-from lmtrain.kline.forecasting.forecaster import Batch, Sampling
-from lmtrain.kline.windows import make_valid
+from lmtrain.kline.forecasting import portfolio
+from lmtrain.kline.forecasting.futures import Batch, Sampling, quantiles, shortfall, volatility
+from lmtrain.kline.windows import CLOSE, make_valid
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+log = logging.getLogger(__name__)
 
 Quantiles = str | float | Sequence[float]
 
@@ -26,14 +29,21 @@ MOST_PLOTTED = 6  # symbols
 
 def read_levels(given: Quantiles | None) -> dict[str, float]:
     """Return the quantiles that a user asks for, by their columns: 0.01 is `close_q01`, and 0.975 `close_q97.5`."""
-    items = given.split(",") if isinstance(given, str) else [] if given is None else np.ravel(given).tolist()
+    if given is None:
+        return {}
+    items = given.split(",") if isinstance(given, str) else np.ravel(given).tolist()
     levels = pd.to_numeric(pd.Series(items, dtype=object), errors="coerce")
     if not levels.between(0.001, 0.999).all():
         raise UserError(f"quantiles={given} is not allowed. Give levels from 0.001 to 0.999, as in 0.01,0.99.")
-    return {f"close_q{'0' * (level < 0.1)}{100 * level:g}": level for level in levels}
+    return {_column_of(level): level for level in levels}
 
 
-def find_stale(candles: pd.DataFrame, origins: np.ndarray) -> np.ndarray:
+def _column_of(level: float) -> str:
+    percent = f"{100 * level:g}"
+    return f"close_q0{percent}" if level < 0.1 else f"close_q{percent}"
+
+
+def _find_stale(candles: pd.DataFrame, origins: np.ndarray) -> np.ndarray:
     """Whether each origin is about a period or more older than the newest candle."""
     behind = candles["timestamps"].max() - candles["timestamps"].iloc[origins]
     return (behind > pd.Timedelta(0.9 * (usual_period(candles) or 0), "us")).to_numpy()
@@ -53,21 +63,23 @@ class Forecast:
     def table(self) -> pd.DataFrame:
         """For each symbol and step, the median candle, the quantiles of close and its risk."""
         table = self._in_order([self._summary(batch) for batch in self.batches])
-        stale = self.candles["symbol"].iloc[self._origins[find_stale(self.candles, self._origins)]]
+        stale = self.candles["symbol"].iloc[self._origins[_find_stale(self.candles, self._origins)]]
         return table.assign(stale=table["symbol"].isin(stale))
 
     @property
     def paths(self) -> pd.DataFrame:
-        """A candle for each symbol, path and step. The paths of one number are one future for all symbols."""
-        parts, shocks_MNS = [], None
+        """A candle for each symbol, path and step. Rows with the same `path` form one joint scenario."""
+        parts = []
+        shocks_MNS = None
         if len(self._origins) > 1:
             recent = self._returns[self.candles["symbol"].iloc[self._origins]]
-            joint.warn_if_apart(recent)
-            draws, steps = max(self.sampling.paths, joint.LEAST_DRAWS), len(self.batches[0].times[0])
-            shocks_MNS = joint.joint_shocks(recent, draws, steps, self.sampling.seed)
+            portfolio.warn_if_apart(recent)
+            draws = max(self.sampling.paths, portfolio.LEAST_DRAWS)
+            steps = self.batches[0].steps
+            shocks_MNS = portfolio.joint_shocks(recent, draws, steps, self.sampling.seed)
         for batch in self.batches:
-            own = None if shocks_MNS is None else shocks_MNS[np.searchsorted(self._origins, batch.origins)]
-            paths_BPSC = batch.futures.paths(own)
+            shocks_BNS = None if shocks_MNS is None else shocks_MNS[np.searchsorted(self._origins, batch.origins)]
+            paths_BPSC = batch.futures.paths(shocks_BNS)
             origins, paths, steps_N = np.indices(paths_BPSC.shape[:3]).reshape(3, -1)
             part = self._labels(batch).iloc[origins * paths_BPSC.shape[2] + steps_N].assign(path=paths)
             parts.append(part.assign(**dict(zip(CHANNELS, paths_BPSC.reshape(len(part), -1).T, strict=True))))
@@ -78,11 +90,19 @@ class Forecast:
         """For each step, the return and the risk of the portfolio that `weights` gives."""
         if self.weights is None:
             raise UserError("This forecast has no portfolio. Give predict some weights, as in weights={'AAPL': 1.0}.")
-        symbols, stamps = self.candles["symbol"], self.candles["timestamps"]
-        joint.warn_if_apart(self._returns[self.weights.index])
+        symbols = self.candles["symbol"]
+        stamps = self.candles["timestamps"]
+        portfolio.warn_if_apart(self._returns[self.weights.index])
         table = portfolio.risk(self.batches, symbols, self.weights, self._returns, self.sampling.seed)
-        held = [pair for batch in self.batches for pair in zip(batch.origins, batch.times, strict=True)]
-        row, times = max(held, key=lambda pair: (symbols.iloc[pair[0]] in self.weights, stamps.iloc[pair[0]]))  # type: ignore[operator]
+        # The portfolio takes its times from the symbol in it that has the newest candle.
+        times_after = {
+            origin: times
+            for batch in self.batches
+            for origin, times in zip(batch.origins, batch.times, strict=True)
+            if symbols.iloc[origin] in self.weights
+        }
+        row = max(times_after, key=lambda origin: stamps.iloc[origin])
+        times = times_after[row]
         return pd.DataFrame({"symbol": "portfolio", "timestamps": times, "origin": stamps.iloc[row]}).join(table)
 
     def figure(self) -> "Figure":
@@ -100,32 +120,54 @@ class Forecast:
 
     @cached_property
     def _returns(self) -> pd.DataFrame:
-        return joint.returns_by_date(self.candles.groupby("symbol", sort=False).tail(joint.RECENT + 1))
+        return portfolio.returns_by_date(self.candles.groupby("symbol", sort=False).tail(portfolio.RECENT + 1))
 
     def _summary(self, batch: Batch) -> pd.DataFrame:
-        closes_BQS, last_B1 = batch.futures.closes(), batch.last_close_B1
+        closes_BQS = batch.futures.closes()
+        last_B1 = batch.last_close_B1
         medians_BSC = np.median(batch.futures.paths(), axis=1)
-        medians_BSC[..., 3] = np.median(closes_BQS, axis=1)
-        levels, steps = LEVELS | self.levels, closes_BQS.shape[2]
-        bands = dict(zip(levels, distributions.quantiles(closes_BQS, [*levels.values()]), strict=True))
+        medians_BSC[..., CLOSE] = np.median(closes_BQS, axis=1)
+        levels = LEVELS | self.levels
+        steps = closes_BQS.shape[2]
+        bands = dict(zip(levels, quantiles(closes_BQS, list(levels.values())), strict=True))
         columns = {
             **dict(zip(CHANNELS, np.moveaxis(make_valid(medians_BSC), -1, 0), strict=True)),
             **{name: bands.pop(name) for name in LEVELS},
             "origin": self.candles["timestamps"].array[batch.origins.repeat(steps)],
             "step": np.tile(np.arange(1, steps + 1), len(last_B1)),
             "last_close": last_B1.repeat(steps),
-            "volatility": distributions.volatility(closes_BQS, last_B1),
+            "volatility": volatility(closes_BQS, last_B1),
             "p_up": (closes_BQS > last_B1[:, None]).mean(1),
-            "close_es05": distributions.shortfall(closes_BQS, 0.05),
+            "close_es05": shortfall(closes_BQS, 0.05),
             **bands,
         }
         return self._labels(batch).assign(**{name: column.ravel() for name, column in columns.items()})
 
     def _labels(self, batch: Batch) -> pd.DataFrame:
-        rows = batch.origins.repeat(len(batch.times[0]))
+        rows = batch.origins.repeat(batch.steps)
         times = batch.times[0].append(batch.times[1:])
         return pd.DataFrame({"symbol": self.candles["symbol"].array[rows], "timestamps": times}, index=rows)
 
     @staticmethod
     def _in_order(parts: list[pd.DataFrame]) -> pd.DataFrame:
         return pd.concat(parts).sort_index(kind="stable").reset_index(drop=True)
+
+
+def last_candles(candles: pd.DataFrame, needed: int) -> np.ndarray:
+    """Return the row of each symbol's last candle. Symbols that are too short are left out, and stale ones named."""
+    sizes = candles.groupby("symbol", sort=False).size()
+    if sizes.max() < needed:
+        raise UserError(
+            f"The history is too short: {sizes.max():,} candles, and this model needs {needed}. Give more of it."
+        )
+    if (sizes < needed).any():
+        log.warning(f"Too short for a history of {needed}, so left out: {', '.join(sizes.index[sizes < needed])}")
+    origins = sizes.cumsum()[sizes >= needed].to_numpy() - 1
+    stale = candles.iloc[origins[_find_stale(candles, origins)]]
+    if len(stale):
+        names = [f"{row.symbol} ({row.timestamps})" for row in stale.itertuples()]
+        log.warning(
+            f"The last candle of {first_few(names, 8)} is older than the others', at "
+            f"{candles['timestamps'].max()}. Such a forecast starts from that old close, and is marked as stale."
+        )
+    return origins

@@ -1,13 +1,16 @@
-"""The verbs of any model that forecasts candles."""
+"""The methods of any trained model that forecasts candles: `forecast`, `predict`, `evaluate`, `update`, `backtest`.
 
+Each checks its options, reads the candles and calls the other modules of this package, which know no model.
+"""
+
+import copy
 import logging
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, Unpack
 
 import numpy as np
 import pandas as pd
@@ -18,37 +21,43 @@ from lmtrain.core.stored import check_export_folder
 from lmtrain.errors import UserError, refuses_unknown_options
 from lmtrain.files.output import check_picture_name, write_picture, write_table
 from lmtrain.files.paths import StrPath, user_path
+from lmtrain.kline import leakage
 from lmtrain.kline.calendar import usual_period
 from lmtrain.kline.candles import Hints, Source
-from lmtrain.kline.forecasting import origins as choosing
-from lmtrain.kline.forecasting import portfolio, scores, updating, verdict, walk
+from lmtrain.kline.forecasting import portfolio, scores, update, walk
 from lmtrain.kline.forecasting.backtest import Backtest, Strategy, forecast_returns, run_backtest
-from lmtrain.kline.forecasting.forecaster import Forecaster, NextTimes, Sampling
-from lmtrain.kline.forecasting.learning import Lessons
+from lmtrain.kline.forecasting.futures import Forecaster, NextTimes, PathOptions, Sampling, SamplingOptions
 from lmtrain.kline.forecasting.moves import warn_of_faults
 from lmtrain.kline.forecasting.rivals import RIVALS
-from lmtrain.kline.forecasting.sessions import next_sessions
-from lmtrain.kline.forecasting.tables import Forecast, Quantiles, find_stale, read_levels
-from lmtrain.kline.forecasting.times import Times, next_times, read_times
+from lmtrain.kline.forecasting.tables import Forecast, Quantiles, last_candles, read_levels
+from lmtrain.kline.forecasting.times import Times, given_times, next_sessions, next_times, read_times
+from lmtrain.kline.forecasting.update import UpdateWindows
 from lmtrain.kline.forecasting.weights import Weights, read_weights
 from lmtrain.kline.splits import Period, Splits
-from lmtrain.kline.trained import CandleModel
+from lmtrain.kline.trained import CandleModel, ReadingOptions
 
 log = logging.getLogger(__name__)
 
 MAX_HORIZON = 1000
-# In a data record. Without it, a run keeps the origins that gave its scores: by row, and with no borrowed history.
-
+_REHEARSAL_SCORES = ("pinball", "crps_ratio", "mae_ratio", "coverage", "breach_05", "risk_ratio", "best_rival")
 
 _with_upstream_names = partial(refuses_unknown_options, aliases={"T": "temperature", "sample_count": "paths"})
 
 
+class ForecastOptions(SamplingOptions, ReadingOptions):
+    """The keywords that `forecast`, `predict` and `evaluate` share."""
+
+
+class BacktestOptions(PathOptions, ReadingOptions):
+    """Those of them that `backtest` takes."""
+
+
 def _ranges(horizon: Annotated[Count, Field(le=MAX_HORIZON)], stride: Count | None, seed: Natural) -> None:
-    """The ranges of the verbs' own options, for `checked`."""
+    """The ranges of the methods' own options, for `checked`."""
 
 
 class ForecastModel(CandleModel):
-    """A model of future candles. A subclass writes the abstract methods, and gets the verbs."""
+    """A model of future candles. A subclass writes the abstract methods, and gets the methods."""
 
     most_origins = 512  # of a walk forward, unless a stride is given
     fault_handling = "It can throw this model's forecast far off."  # what a bad tick or a split does to it
@@ -66,7 +75,7 @@ class ForecastModel(CandleModel):
         """Return the calibration, moved by `weight` towards the spread of candles that the model has just learnt."""
 
     @abstractmethod
-    def lessons(self, candles: pd.DataFrame) -> Lessons:
+    def update_windows(self, candles: pd.DataFrame) -> UpdateWindows:
         """Return the training windows of a table, for an update."""
 
     @abstractmethod
@@ -83,21 +92,7 @@ class ForecastModel(CandleModel):
         quantiles: Quantiles | None = None,
         weights: Weights | None = None,
         calendar: str | None = None,
-        paths: int = 100,
-        seed: int = 0,
-        temperature: float = 1.0,
-        top_k: int | None = None,
-        top_p: float = 1.0,
-        lookback: int | None = None,
-        context: int | None = None,
-        unrotated: bool = False,
-        columns: str | None = None,
-        date_order: str | None = None,
-        decimal: str | None = None,
-        encoding: str | None = None,
-        symbol: str | None = None,
-        timezone: str | None = None,
-        adjust: bool | None = None,
+        **options: Unpack[ForecastOptions],
     ) -> pd.DataFrame:
         """Forecast the candles that follow each symbol's history.
 
@@ -108,11 +103,11 @@ class ForecastModel(CandleModel):
             quantiles: Further quantiles of close, such as `[0.01, 0.99]` for `close_q01` and `close_q99`.
             weights: A portfolio, as a file or a mapping from symbol to share. Its risk is then returned instead.
             calendar: An exchange's code, such as `XNYS`, whose sessions give the future times.
-            paths: The number of paths to sample, up to 2,000. Upstream's `sample_count` is another name for it.
-            seed: The seed of the paths. A forecast depends on it and on its own history alone.
-            temperature: Below 1 narrows the forecast, and 0 takes the likeliest. Upstream's `T` is another name.
+            paths: The paths to sample: 100 by default, and up to 2,000. Upstream's `sample_count` is another name.
+            seed: The seed of the paths, 0 by default. A forecast depends on it and on its own history alone.
+            temperature: 1 by default. Less narrows the forecast, and 0 takes the likeliest. Upstream calls it `T`.
             top_k: Sample from this many of the likeliest tokens, or the forecaster's percentiles. 0 is no limit.
-            top_p: Sample from the likeliest tokens that hold this much probability.
+            top_p: Sample from the likeliest tokens that hold this much probability; 1 by default.
             lookback: The candles of history to use. By default, as in training.
             context: The most candles that the network reads at once. By default, as in training.
             unrotated: Sample fine tokens as upstream Kronos does, without the rotation that they were trained with.
@@ -124,7 +119,9 @@ class ForecastModel(CandleModel):
         Example:
             >>> model.forecast("candles.csv", horizon=10)
         """
-        result = self._predict(candles, horizon, times, locals())
+        result = self.predict(
+            candles, horizon, times, quantiles=quantiles, weights=weights, calendar=calendar, **options
+        )
         return result.table if weights is None else result.portfolio
 
     @_with_upstream_names
@@ -137,21 +134,7 @@ class ForecastModel(CandleModel):
         quantiles: Quantiles | None = None,
         weights: Weights | None = None,
         calendar: str | None = None,
-        paths: int = 100,
-        seed: int = 0,
-        temperature: float = 1.0,
-        top_k: int | None = None,
-        top_p: float = 1.0,
-        lookback: int | None = None,
-        context: int | None = None,
-        unrotated: bool = False,
-        columns: str | None = None,
-        date_order: str | None = None,
-        decimal: str | None = None,
-        encoding: str | None = None,
-        symbol: str | None = None,
-        timezone: str | None = None,
-        adjust: bool | None = None,
+        **options: Unpack[ForecastOptions],
     ) -> Forecast:
         """Forecast as `forecast` does, and keep the paths.
 
@@ -166,7 +149,28 @@ class ForecastModel(CandleModel):
         Example:
             >>> model.predict("candles.csv", horizon=10, paths=500).figure().savefig("forecast.png")
         """
-        return self._predict(candles, horizon, times, locals())
+        steps = self._steps(horizon)
+        forecaster = self._forecaster_for(options)
+        levels = read_levels(quantiles)
+        if times is not None and calendar:
+            raise UserError("The times and the calendar both say when the future candles are. Give one of them.")
+        table = self._read(candles, self._hints(options))
+
+        times_after: NextTimes = next_times
+        if calendar:
+            times_after = partial(next_sessions, calendar)
+        elif times is not None:
+            given = read_times(times, table["timestamps"].max())
+            if horizon and horizon > len(given):
+                raise UserError(f"The horizon is {horizon}, and {len(given)} times are given. Give one for each step.")
+            steps = self._steps(horizon or len(given))
+            times_after = partial(given_times, given)
+
+        origins = last_candles(table, forecaster.least_history)
+        warn_of_faults(table.groupby("symbol", sort=False).tail(forecaster.lookback), self.fault_handling)
+        shares = None if weights is None else read_weights(weights, table["symbol"].iloc[origins])
+        batches = list(forecaster.forecast(table, origins, steps, times_after))
+        return Forecast(table, batches, forecaster.sampling, levels, shares)
 
     @_with_upstream_names
     def evaluate(
@@ -178,21 +182,7 @@ class ForecastModel(CandleModel):
         *,
         weights: Weights | None = None,
         plot: StrPath | None = None,
-        paths: int = 100,
-        seed: int = 0,
-        temperature: float = 1.0,
-        top_k: int | None = None,
-        top_p: float = 1.0,
-        lookback: int | None = None,
-        context: int | None = None,
-        unrotated: bool = False,
-        columns: str | None = None,
-        date_order: str | None = None,
-        decimal: str | None = None,
-        encoding: str | None = None,
-        symbol: str | None = None,
-        timezone: str | None = None,
-        adjust: bool | None = None,
+        **options: Unpack[ForecastOptions],
     ) -> dict[str, Any]:
         """Walk forward over candles that training has not seen, beside a random walk, GARCH and seasonal HAR.
 
@@ -212,9 +202,10 @@ class ForecastModel(CandleModel):
         Example:
             >>> print(model.describe(model.evaluate(horizon=10)))
         """
-        options = dict(locals())
-        steps, forecaster = self._steps(horizon), self._forecaster_for(options)
-        stride, picture = checked(_ranges, {"stride": stride})["stride"], _picture_path(plot)
+        steps = self._steps(horizon)
+        forecaster = self._forecaster_for(options)
+        stride = checked(_ranges, {"stride": stride})["stride"]
+        picture = check_picture_name(user_path(plot)) if plot else None
         period = self._period(source, options)
         shares = None if weights is None else read_weights(weights, period.candles["symbol"].unique())
         table, metrics = self.walk_forward(forecaster, period, steps, stride, weights=shares)
@@ -234,13 +225,7 @@ class ForecastModel(CandleModel):
         output: StrPath | None = None,
         *,
         seed: int = 0,
-        columns: str | None = None,
-        date_order: str | None = None,
-        decimal: str | None = None,
-        encoding: str | None = None,
-        symbol: str | None = None,
-        timezone: str | None = None,
-        adjust: bool | None = None,
+        **options: Unpack[ReadingOptions],
     ) -> Self:
         """Learn from the candles that this model has not trained on, and calibrate again. This model stays as it is.
 
@@ -256,12 +241,19 @@ class ForecastModel(CandleModel):
         Example:
             >>> model = model.update("newer.csv", "models/june")
         """
-        hints, seed = self._hints(locals()), checked(_ranges, {"seed": seed})["seed"]
+        hints = self._hints(options)
+        seed = checked(_ranges, {"seed": seed})["seed"]
         if output:
             check_export_folder(user_path(output), remedy="Name a new folder.")
         table = self._read(candles, hints)
         warn_of_faults(table, self.fault_handling)
-        model = updating.update_and_report(self, table, seed)
+        model, report = self._updated(table, seed)
+        if not report["calibrated"]:
+            log.warning(
+                f"The new candles give {report['new_origins']} origins, too few to calibrate on, so the model keeps "
+                f"its calibration. A new one needs {update.MIN_CALIBRATED}."
+            )
+        model.outcome = {"update": report | self._rehearse_update(table, seed)}
         if output:
             model.export(output)
         return model
@@ -276,15 +268,7 @@ class ForecastModel(CandleModel):
         short: bool = False,
         horizon: int | None = None,
         refit_every: int | None = None,
-        paths: int = 100,
-        seed: int = 0,
-        columns: str | None = None,
-        date_order: str | None = None,
-        decimal: str | None = None,
-        encoding: str | None = None,
-        symbol: str | None = None,
-        timezone: str | None = None,
-        adjust: bool | None = None,
+        **options: Unpack[BacktestOptions],
     ) -> Backtest:
         """Hold the symbols with the best forecasts, over candles that training has not seen. It promises no profit.
 
@@ -304,29 +288,33 @@ class ForecastModel(CandleModel):
         Example:
             >>> model.backtest("candles.csv", top=2, cost_bps=5).metrics["sharpe"]
         """
-        options = dict(locals())
-        steps, forecaster, strategy = self._steps(horizon), self._forecaster_for(options), build(Strategy, options)
+        steps = self._steps(horizon)
+        forecaster = self._forecaster_for(options)
+        strategy = build(Strategy, {"top": top, "cost_bps": cost_bps, "short": short, "refit_every": refit_every})
         period = self._period(source, options)
-        candles, times = period.candles, period.candles["timestamps"]
-        origins = choosing.unseen_origins(period, self.data, forecaster.scored_history, 1)
-        origins = choosing.after_all_seen(period, self.data, origins)
-        origins, _ = choosing.by_date(candles, origins, steps, len(origins))
+        candles = period.candles
+        times = period.candles["timestamps"]
+        origins = walk.unseen_origins(period, self.data, forecaster.scored_history, 1)
+        origins = walk.after_all_seen(period, self.data, origins)
+        origins, _ = walk.thin_by_date(candles, origins, steps, len(origins))
         warn_of_faults(candles[times >= times.iloc[origins].min()], "The backtest counts it as a gain or a loss.")
 
-        date_numbers = choosing.number_dates(candles, origins)
-        stretches = date_numbers * steps // strategy.refit_every if strategy.refit_every else 0 * date_numbers
-        model, signals = self, []
-        for stretch in np.unique(stretches):
-            rows = origins[stretches == stretch]
-            if stretch:
+        updates_due = np.zeros(len(origins), int)  # by the time of each origin
+        if strategy.refit_every:
+            updates_due = walk.number_dates(candles, origins) * steps // strategy.refit_every
+        model = self
+        signals = []
+        for count in np.unique(updates_due):
+            rows = origins[updates_due == count]
+            if count > 0:
                 known = candles[times <= times.iloc[rows].min()].reset_index(drop=True)
                 with suppress(UserError):  # too few candles have come to learn from
-                    model, _ = updating.updated(model, known, forecaster.sampling.seed)
+                    model, _ = model._updated(known, forecaster.sampling.seed)
             signals.append(forecast_returns(model.forecaster(forecaster.sampling), candles, rows, steps))
         return run_backtest(candles, pd.concat(signals), strategy, steps)
 
     def describe(self, metrics: dict[str, Any]) -> str:
-        return verdict.describe_verdict(metrics)
+        return scores.describe_verdict(metrics)
 
     def walk_forward(
         self,
@@ -339,49 +327,68 @@ class ForecastModel(CandleModel):
         weights: pd.Series | None = None,
     ) -> tuple[pd.DataFrame, dict[str, Any]]:
         """Return the forecasts from the period's unseen origins beside what came, and their scores and verdicts."""
-        steps, candles, history = self._steps(steps), period.candles, forecaster.scored_history
-        origins = choosing.unseen_origins(period, self.data, history, steps)
-        origins, stride = choosing.by_date(candles, origins, stride, most_origins or self.most_origins)
+        steps = self._steps(steps)
+        candles = period.candles
+        history = forecaster.scored_history
+        origins = walk.unseen_origins(period, self.data, history, steps)
+        origins, stride = walk.thin_by_date(candles, origins, stride, most_origins or self.most_origins)
         table = walk.walk_forward(forecaster, candles, origins, steps, rivals)
         metrics = scores.score_forecasts(table, stride, usual_period(candles))
-        metrics = verdict.with_verdicts(metrics) | {"split": period.name}
+        metrics = scores.with_verdicts(metrics) | {"split": period.name}
         if weights is not None:
             metrics["portfolio"] = portfolio.score_portfolio(forecaster, candles, origins, steps, stride, weights)
         return table, metrics
 
-    def _predict(
-        self, candles: Source, horizon: int | None, times: Times | None, options: Mapping[str, Any]
-    ) -> Forecast:
-        steps, forecaster = self._steps(horizon), self._forecaster_for(options)
-        levels = read_levels(options["quantiles"])
-        if times is not None and options["calendar"]:
-            raise UserError("The times and the calendar both say when the future candles are. Give one of them.")
-        table = self._read(candles, self._hints(options))
-        times_after: NextTimes = partial(next_sessions, options["calendar"]) if options["calendar"] else next_times
-        if times is not None:
-            given = read_times(times, table["timestamps"].max())
-            if horizon and horizon > len(given):
-                raise UserError(f"The horizon is {horizon}, and {len(given)} times are given. Give one for each step.")
-            steps, times_after = self._steps(horizon or len(given)), lambda _, count: given[:count]
+    def _updated(self, candles: pd.DataFrame, seed: int) -> tuple[Self, dict[str, Any]]:
+        """Return a copy that has learnt from the candles, and a report of what was done."""
+        is_new = update.find_new(candles, self.data)
+        model = copy.deepcopy(self)
+        windows = model.update_windows(candles)
+        update.check_windows(windows, candles, is_new)
+        steps = update.learn(model.network, windows, is_new, seed)
 
-        origins = _last_candles(table, forecaster.least_history)
-        warn_of_faults(table.groupby("symbol", sort=False).tail(forecaster.lookback), self.fault_handling)
-        weights = options["weights"]
-        shares = None if weights is None else read_weights(weights, table["symbol"].iloc[origins])
-        batches = list(forecaster.forecast(table, origins, steps, times_after))
-        return Forecast(table, batches, forecaster.sampling, levels, shares)
+        new = Period("file", candles, is_history=~is_new)
+        origins = len(model.calibration_origins(new))
+        calibrated = origins >= update.MIN_CALIBRATED
+        if calibrated:
+            weight = origins / (origins + update.OLD_CALIBRATION_ORIGINS)
+            model.data["calibration"] = model.refit_calibration(new, weight)
+        model.data = leakage.with_update(model.data, candles)
+        report = {"new_candles": int(is_new.sum()), "steps": steps, "new_origins": origins, "calibrated": calibrated}
+        return model, report
+
+    def _rehearse_update(self, candles: pd.DataFrame, seed: int) -> dict[str, Any]:
+        """Score this model, and one updated without the newest candles, on those candles."""
+        report: dict[str, Any] = {"before": None, "after": None}
+        rehearsal = update.plan_rehearsal(candles, self.data, self.forecaster().scored_history, self._steps(None))
+        if rehearsal is None:
+            return report
+        try:
+            rehearsed, _ = self._updated(rehearsal.to_learn, seed)
+        except UserError:  # too few candles come before the cut
+            return report
+        for name, model in (("before", self), ("after", rehearsed)):
+            # HAR is the stronger rival, and GARCH would take longer than the update.
+            _, metrics = model.walk_forward(
+                model.forecaster(), rehearsal.to_score, most_origins=model.most_origins // 4, rivals=["har"]
+            )
+            report[name] = {key: metrics[key] for key in _REHEARSAL_SCORES}
+        return report | {"scored_from": str(rehearsal.cut), "origins": metrics["origins"]}
 
     def _period(self, source: Source | None, options: Mapping[str, Any]) -> Period:
         hints = self._hints(options)
         if source is not None:
             return Period.alone("file", self._read(source, hints))
-        if ignored := [name for name in parameters(Hints) if options.get(name) is not None]:
+        ignored = [name for name in parameters(Hints) if name in options]
+        if ignored:
             log.warning(f"Without a file the data is read as in training, whatever {' and '.join(ignored)} may say.")
         split, splits = self._held_out()
         return splits.with_history(split)
 
     def _steps(self, horizon: int | None) -> int:
-        return checked(_ranges, {"horizon": max(1, self.spec.horizon) if horizon is None else horizon})["horizon"]
+        if horizon is None:
+            horizon = max(1, self.spec.horizon)
+        return checked(_ranges, {"horizon": horizon})["horizon"]
 
     def _forecaster_for(self, options: Mapping[str, Any]) -> Forecaster:
         sampling = build(Sampling, options)
@@ -390,27 +397,3 @@ class ForecastModel(CandleModel):
         elif replace(sampling, paths=Sampling.paths, seed=Sampling.seed) != Sampling():
             log.warning("The bands were calibrated with the default sampling options, and may not hold with these.")
         return self.forecaster(sampling)
-
-
-def _picture_path(plot: StrPath | None) -> Path | None:
-    return check_picture_name(user_path(plot)) if plot else None
-
-
-def _last_candles(candles: pd.DataFrame, needed: int) -> np.ndarray:
-    """Return the row of each symbol's last candle. Symbols that are too short are left out, and stale ones named."""
-    sizes = candles.groupby("symbol", sort=False).size()
-    if sizes.max() < needed:
-        raise UserError(
-            f"The history is too short: {sizes.max():,} candles, and this model needs {needed}. Give more of it."
-        )
-    if (sizes < needed).any():
-        log.warning(f"Too short for a history of {needed}, so left out: {', '.join(sizes.index[sizes < needed])}")
-    origins = sizes.cumsum()[sizes >= needed].to_numpy() - 1
-    if len(stale := candles.iloc[origins[find_stale(candles, origins)]]):
-        names = ", ".join(f"{row.symbol} ({row.timestamps})" for row in stale.head(8).itertuples())
-        more = f" and {len(stale) - 8:,} more" if len(stale) > 8 else ""
-        log.warning(
-            f"The last candle of {names}{more} is older than the others', at {candles['timestamps'].max()}. "
-            "Such a forecast starts from that old close, and is marked as stale."
-        )
-    return origins

@@ -116,7 +116,8 @@ def predictor_format(config: PredictorConfig, bits: tuple[int, int]) -> FolderFo
 
 
 def find_folder(model: StrPath) -> Path:
-    folder = locate(best if (best := user_path(model) / BEST_MODEL).is_dir() else model)
+    best = user_path(model) / BEST_MODEL
+    folder = locate(best if best.is_dir() else model)
     if folder.is_file():
         raise UserError(f"{folder} is a checkpoint, not a Kronos folder. Name its run's {BEST_MODEL}, or an export.")
     return folder
@@ -138,7 +139,8 @@ def read_predictor_config(folder: Path) -> tuple[PredictorConfig, tuple[int, int
     """Read a predictor's config, and the bits of its coarse and fine tokens."""
     stored = _read_settings(folder, "predictor")
     try:
-        if missing := [name for name in (*_BITS, *_PREDICTOR_SETTINGS) if name not in stored]:
+        missing = [name for name in (*_BITS, *_PREDICTOR_SETTINGS) if name not in stored]
+        if missing:
             raise UserError(f"it lacks {', '.join(missing)}. Copy or download the model again.")
         s1_bits, s2_bits = checked(TokenizerConfig, {name: stored[name] for name in _BITS}).values()
         return PredictorConfig(**_our_settings(PredictorConfig, stored, _PREDICTOR_SETTINGS)), (s1_bits, s2_bits)
@@ -148,10 +150,14 @@ def read_predictor_config(folder: Path) -> tuple[PredictorConfig, tuple[int, int
 
 def _read_settings(folder: Path, wanted: str) -> dict[str, Any]:
     stored = read_json(folder / "config.json")
-    found = "Kronos predictor" if "learn_te" in stored else "Kronos tokenizer"
-    found = f"{stored['model_type']} model" if "model_type" in stored else found
     if stored.keys() & {"kind", "width", "class"}:  # the keys of our other exports
         found = "model of another kind"
+    elif "model_type" in stored:
+        found = f"{stored['model_type']} model"
+    elif "learn_te" in stored:
+        found = "Kronos predictor"
+    else:
+        found = "Kronos tokenizer"
     if found != f"Kronos {wanted}":
         raise UserError(f"{folder} holds a {found}. Name a Kronos {wanted}'s folder, or one that lmtrain wrote.")
     return stored

@@ -111,19 +111,20 @@ class KronosYaml:
     def read(cls, path: Path) -> Self:
         content = read_yaml(path, "Name one of upstream's fine-tuning YAML files.")
         given = {str(name): value for name, value in flatten(content if isinstance(content, dict) else {}).items()}
-        sections, known = {}, set[str]()
+        sections = {}
+        known: set[str] = set()
         for section, kind in parameters(cls).items():
             names = {name: f"{section}.{name}" for name in parameters(kind)}
             values = {name: given[key] for name, key in names.items() if given.get(key) not in (None, "")}
-            sections[section], known = kind(**checked(kind, values, f"{section}.")), known | {section, *names.values()}
+            sections[section] = kind(**checked(kind, values, f"{section}."))
+            known |= {section, *names.values()}
         if not sections["data"].data_path:
             raise UserError(f"{path} has no data.data_path. Set it to a file of candles.")
         for name in given:
-            if name not in known:
-                reason = _IGNORED.get(name)
-                log.warning(
-                    f"Ignored {name}: " + (f"{reason}." if reason else f"no such key.{suggestion(name, known)}")
-                )
+            if name in _IGNORED:
+                log.warning(f"Ignored {name}: {_IGNORED[name]}.")
+            elif name not in known:
+                log.warning(f"Ignored {name}: no such key.{suggestion(name, known)}")
         return cls(**sections)
 
     def folder(self, stage: str) -> Path:
@@ -141,7 +142,8 @@ class KronosYaml:
             runs["kline_predictor_classic"] = self.predictor_settings(after_tokenizer=bool(runs))
         if not runs:
             return {}
-        hints = build(Hints, {name.removeprefix("data."): text for name, text in typed.items() if name[:5] == "data."})
+        typed_data = {name.removeprefix("data."): text for name, text in typed.items() if name.startswith("data.")}
+        hints = build(Hints, typed_data)
         candles = read(typed.get("data.path", str(self.data.data_path)), hints).candles
         shared = self.shared_settings(longest_symbol(candles))
         return {experiment: shared | settings for experiment, settings in runs.items()}
@@ -163,13 +165,16 @@ class KronosYaml:
 
     def shared_settings(self, candles: int) -> dict[str, Any]:
         """Return the settings of both stages. `candles` is the length of the longest symbol."""
-        data, training = self.data, self.training
-        val, test = min(data.val_ratio, 1 - data.train_ratio), max(0, round(1 - data.train_ratio - data.val_ratio, 9))
+        data = self.data
+        training = self.training
+        val = min(data.val_ratio, 1 - data.train_ratio)
+        test = max(0, round(1 - data.train_ratio - data.val_ratio, 9))
         if data.test_ratio is not None and abs(data.test_ratio - test) > 1e-6:
             log.warning("Ignored data.test_ratio: as in upstream, the test split is what the other two leave.")
         if val and 0 < test * candles < data.lookback_window + data.predict_window + 2:
             log.warning("The test split is too short for a window, so it joins the validation split.")
-            val, test = val + test, 0
+            val = val + test
+            test = 0
         on_gpu = self.device.use_cuda and torch.cuda.is_available()
         return {
             "data.path": data.data_path,
@@ -203,12 +208,11 @@ class KronosYaml:
 
     def predictor_settings(self, after_tokenizer: bool) -> dict[str, Any]:
         """Return the predictor's own settings. `after_tokenizer` says whether that stage runs first."""
-        training, own = self.training, self.folder("tokenizer") / BEST_MODEL
+        training = self.training
+        own = self.folder("tokenizer") / BEST_MODEL
         config, bits = folders.read_predictor_config(self._pretrained("predictor"))
-        is_to_come = after_tokenizer and user_path(self.finetuned_tokenizer).resolve() in (
-            own.resolve(),
-            own.parent.resolve(),
-        )
+        is_own = user_path(self.finetuned_tokenizer).resolve() in (own.resolve(), own.parent.resolve())
+        is_to_come = after_tokenizer and is_own  # it is not written yet, and will have the pretrained one's sizes
         folder = self._pretrained("tokenizer") if is_to_come else _find("finetuned_tokenizer", self.finetuned_tokenizer)
         tokenizer = folders.read_tokenizer_config(folder)
         if (tokenizer.s1_bits, tokenizer.s2_bits) != bits:
@@ -230,7 +234,9 @@ class KronosYaml:
         """Return the settings that take a pretrained folder's config, and its weights if they are asked for."""
         asked = getattr(self.experiment, f"pre_trained_{network}")
         settings = {f"model.{name}": value for name, value in (asdict(config) | config.sizes).items()}
-        if self.experiment.pre_trained if asked is None else asked:
+        if asked is None:
+            asked = self.experiment.pre_trained
+        if asked:
             settings["init_from"] = getattr(self.model_paths, f"pretrained_{network}")
         return settings
 

@@ -7,8 +7,7 @@ from safetensors.torch import load_file, save_file
 from samples import random_tokenizer
 
 from lmtrain import UserError
-from lmtrain.kline import KlineTokenizer, TokenizerConfig
-from lmtrain.kline import tokenizer_bsq as bsq
+from lmtrain.kline import KlineTokenizer, TokenizerConfig, tokenizer_network
 
 
 @pytest.fixture
@@ -87,23 +86,33 @@ def test_unequal_bit_counts_decode_rightly_after_a_save(tmp_path, s1_bits, s2_bi
 
 def test_sharpness_keeps_the_corner_and_sends_the_gradient_to_unsure_bits():
     z = torch.tensor([0.01, -0.01, 0.7, -0.7], requires_grad=True)
-    corner = bsq.quantise(z, sharpness=1.5)
+    corner = tokenizer_network.quantise(z, sharpness=1.5)
     corner.sum().backward()
     assert corner.tolist() == [0.5, -0.5, 0.5, -0.5]
     assert z.grad[:2].min() > 10 * z.grad[2:].max() > 0
 
 
 def test_correlation_is_zero_for_independent_bits():
-    assert bsq.correlation(bsq.corners(bsq.unpack(torch.arange(16)[None], 4))) == 0
-    assert bsq.correlation(bsq.corners(bsq.unpack(torch.tensor([[0, 15]]), 4))) == 12 / 16
+    assert (
+        tokenizer_network.bit_correlation(
+            tokenizer_network.corners(tokenizer_network.unpack_bits(torch.arange(16)[None], 4))
+        )
+        == 0
+    )
+    assert (
+        tokenizer_network.bit_correlation(
+            tokenizer_network.corners(tokenizer_network.unpack_bits(torch.tensor([[0, 15]]), 4))
+        )
+        == 12 / 16
+    )
 
 
 def test_ids_are_least_significant_bit_first():
-    assert bsq.pack(torch.tensor([True, True, False, False])) == 3
-    assert bsq.unpack(torch.tensor(3), 4).tolist() == [1, 1, 0, 0]
+    assert tokenizer_network.pack_bits(torch.tensor([True, True, False, False])) == 3
+    assert tokenizer_network.unpack_bits(torch.tensor(3), 4).tolist() == [1, 1, 0, 0]
     for wrong in (16, -1):
         with pytest.raises(ValueError, match="between 0 and 15"):
-            bsq.unpack(torch.tensor(wrong), 4)
+            tokenizer_network.unpack_bits(torch.tensor(wrong), 4)
 
 
 @pytest.mark.parametrize(
@@ -142,8 +151,8 @@ def test_a_damaged_file_is_named(tmp_path, name, content, message):
 
 
 def test_unevenness_is_0_for_every_code_alike_and_grows_as_codes_go_unused():
-    codes = bsq.corners(bsq.unpack(torch.arange(64), 6))[:, None]
-    whole, half, one = (float(bsq.unevenness(used)) for used in (codes, codes[:32], codes[:1]))
+    codes = tokenizer_network.corners(tokenizer_network.unpack_bits(torch.arange(64), 6))[:, None]
+    whole, half, one = (float(tokenizer_network.unevenness(used)) for used in (codes, codes[:32], codes[:1]))
     assert whole == pytest.approx(0, abs=1e-5)
     assert one == pytest.approx(6 * half, rel=1e-3)
     assert 0.3 < half < 0.7

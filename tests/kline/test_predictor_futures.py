@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from lmtrain.kline.forecasting.distributions import quantiles
-from lmtrain.kline.predictor_calibration import BAND, Calibration
+from lmtrain.kline.forecasting.futures import quantiles
+from lmtrain.kline.predictor_futures import BAND, Calibration
 
 WALK = np.sqrt(np.arange(1, 6)) * np.ones((1000, 1))
 

@@ -10,8 +10,8 @@ from samples import random_candles, save, weights
 import lmtrain
 from lmtrain import UserError
 from lmtrain.kline.candles import CHANNELS, PRICES
-from lmtrain.kline.forecaster_calibration import Calibration, Errors
-from lmtrain.kline.forecaster_inputs import Inputs, Spans, read_inputs
+from lmtrain.kline.forecaster_futures import Calibration, Errors
+from lmtrain.kline.forecaster_network import Inputs, Spans, read_inputs
 from lmtrain.kline.forecasting.module import ForecastModule
 
 LEARN = ("data.batch_size=16", "trainer.max_steps=100", "eval_every=50", "checkpoint_every=50")

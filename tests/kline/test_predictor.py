@@ -14,7 +14,7 @@ from lmtrain.config.overrides import CONF
 from lmtrain.core.settings import build_section
 from lmtrain.kline import KlinePredictor, calendar, read_candles
 from lmtrain.kline.candles import CHANNELS
-from lmtrain.kline.forecasting.forecaster import Sampling
+from lmtrain.kline.forecasting.futures import Sampling
 
 each_reference = pytest.mark.parametrize("name", ["predictor", "predictor_fixed_time"])
 

@@ -1,12 +1,16 @@
-"""From chosen candles of a table, the origins, to the futures that a model sees for each.
+"""What a model must say of the future, and the statistics that summarise and score it.
+
+A `Forecaster` takes chosen candles of a table, the origins, and gives `Futures` for each: equally likely closes, and
+paths of candles. The rest of the package needs no more of a model than that.
 
 Shapes: B origins, P paths, Q equally likely closes, T history, S steps, C the six channels.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Annotated, NamedTuple, Protocol
+from statistics import NormalDist
+from typing import Annotated, NamedTuple, Protocol, TypedDict
 
 import numpy as np
 import pandas as pd
@@ -16,10 +20,14 @@ from lmtrain.core.settings import Count, Natural, NonNegative, Positive
 from lmtrain.kline import calendar
 from lmtrain.kline.candles import CHANNELS
 from lmtrain.kline.forecasting.times import next_times
+from lmtrain.kline.windows import CLOSE
 
 MAX_PATHS = 2000
 
 NextTimes = Callable[[pd.DatetimeIndex, int], pd.DatetimeIndex]  # from a history's times, those of so many steps
+
+PINBALL_LEVELS = (0.05, 0.25, 0.5, 0.75, 0.95)
+LEAST_DRIFT = 0.05  # the share that a calibration keeps; not 0, which would leave no direction to score
 
 
 @dataclass(frozen=True)
@@ -32,7 +40,7 @@ class Sampling:
     top_k: Annotated[Count | None, BeforeValidator(lambda k: k or None)] = None  # upstream writes 0 for no limit
     top_p: Annotated[Positive, Field(le=1)] = 1.0
     lookback: Annotated[Count, Field(ge=2, le=8192)] | None = None  # None: the model's
-    context: Annotated[Count, Field(ge=4)] | None = None  # likewise
+    context: Annotated[Count, Field(ge=4)] | None = None  # None: the model's
     unrotated: bool = False  # sample fine tokens as upstream does, not as they were trained
 
     def noise(self, origin_times: np.ndarray, steps: int, draws: int) -> np.ndarray:
@@ -40,6 +48,24 @@ class Sampling:
         seeds = origin_times.astype("datetime64[us]").view(np.uint64)
         noise = [np.random.default_rng([self.seed, int(seed)]).random((steps, self.paths, draws)) for seed in seeds]
         return np.stack(noise).swapaxes(1, 2)
+
+
+class PathOptions(TypedDict, total=False):
+    """The keywords of every method that samples paths. `Sampling` has their defaults and ranges."""
+
+    paths: int
+    seed: int
+
+
+class SamplingOptions(PathOptions, total=False):
+    """The keywords that make a `Sampling`."""
+
+    temperature: float
+    top_k: int | None
+    top_p: float
+    lookback: int | None
+    context: int | None
+    unrotated: bool
 
 
 class Futures(Protocol):
@@ -64,11 +90,16 @@ class Batch(NamedTuple):
     futures: Futures
 
     @property
+    def steps(self) -> int:
+        return len(self.times[0])
+
+    @property
     def last_close_B1(self) -> np.ndarray:
-        return self.history_BTC[:, -1:, 3]
+        return self.history_BTC[:, -1:, CLOSE]
 
     def outcomes_BS(self, candles: pd.DataFrame) -> np.ndarray:
-        return candles["close"].to_numpy()[self.origins[:, None] + 1 + np.arange(len(self.times[0]))]
+        """Return the real closes that followed each origin."""
+        return candles["close"].to_numpy()[self.origins[:, None] + 1 + np.arange(self.steps)]
 
 
 class Forecaster(ABC):
@@ -106,16 +137,75 @@ class Forecaster(ABC):
         self, candles: pd.DataFrame, origins: np.ndarray, steps: int, times_after: NextTimes = next_times
     ) -> Iterator[Batch]:
         """Yield batches of futures. The candles are symbol by symbol and oldest first, and `origins` are rows."""
-        values, stamps = candles[CHANNELS].to_numpy(np.float64), pd.DatetimeIndex(candles["timestamps"])
-        clock, size = calendar.on_the_clock(stamps), self.origins_at_once(steps)
+        values = candles[CHANNELS].to_numpy(np.float64)
+        stamps = pd.DatetimeIndex(candles["timestamps"])
+        clock = calendar.on_the_clock(stamps)
+        size = self.origins_at_once(steps)
         known = candles.groupby("symbol", sort=False).cumcount().to_numpy() + 1
         lengths = self.history_lengths(known[origins])
         for length in np.unique(lengths):
-            alike = origins[lengths == length]
-            for rows in np.split(alike, range(size, len(alike), size)):
+            same_length = origins[lengths == length]
+            for rows in np.split(same_length, range(size, len(same_length), size)):
                 coming = [times_after(stamps[row + 1 - known[row] : row + 1], steps) for row in rows]
                 past_BT = rows[:, None] + np.arange(1 - length, 1)
-                times_BT = np.hstack([clock[past_BT], [*map(calendar.on_the_clock, coming)]])
+                times_BT = np.hstack([clock[past_BT], [calendar.on_the_clock(times) for times in coming]])
                 history_BTC = values[past_BT]
                 yield Batch(rows, coming, history_BTC, self.futures(history_BTC, times_BT))
                 self.after_batch()
+
+
+def even_levels(count: int) -> np.ndarray:
+    """Return the levels at which `quantiles` places that many sorted values."""
+    return np.arange(1, count + 1) / (count + 1)
+
+
+def normal_quantiles(levels: np.ndarray) -> np.ndarray:
+    return np.array([NormalDist().inv_cdf(level) for level in levels])
+
+
+def quantiles(values_BQS: np.ndarray, levels: Sequence[float]) -> np.ndarray:
+    """Return quantiles (levels, B, S) by Weibull's rule, which is unbiased however few values there are."""
+    return np.quantile(values_BQS, levels, axis=1, method="weibull")
+
+
+def shortfall(values_BQS: np.ndarray, level: float) -> np.ndarray:
+    """Return the mean of the lowest `level` of the values."""
+    return np.sort(values_BQS, axis=1)[:, : max(1, int(level * values_BQS.shape[1]))].mean(1)
+
+
+def volatility(closes_BQS: np.ndarray, last_close_B1: np.ndarray) -> np.ndarray:
+    """Return the standard deviation of the log return up to each step, which is NaN if a price may not be positive."""
+    with np.errstate(all="ignore"):
+        return np.log(closes_BQS / last_close_B1[:, None]).std(1)
+
+
+def crps(values_BQS: np.ndarray, outcomes_BS: np.ndarray) -> np.ndarray:
+    """Return the continuous ranked probability score, which is a mean absolute error for distributions."""
+    count = values_BQS.shape[1]
+    ranks_Q1 = (2 * np.arange(count)[:, None] + 1 - count) / count
+    return (abs(values_BQS - outcomes_BS[:, None]) - ranks_Q1 * np.sort(values_BQS, axis=1)).mean(1)
+
+
+def pinball(quantiles_LBS: np.ndarray, outcomes_BS: np.ndarray) -> np.ndarray:
+    """Return the mean pinball loss of the quantiles at `PINBALL_LEVELS`."""
+    errors_LBS = outcomes_BS - quantiles_LBS
+    levels_L11 = np.array(PINBALL_LEVELS)[:, None, None]
+    return np.maximum(levels_L11 * errors_LBS, (levels_L11 - 1) * errors_LBS).mean(0)
+
+
+def walk_deviation(history_BTC: np.ndarray, steps: int, is_left_out_BT: np.ndarray | None = None) -> np.ndarray:
+    """Return the standard deviation (B, S) of a random walk with the history's volatility."""
+    changes_BT = np.diff(history_BTC[..., CLOSE])
+    if is_left_out_BT is not None:
+        changes_BT = np.where(is_left_out_BT[:, 1:], 0, changes_BT)
+    return np.sqrt(np.square(changes_BT).mean(1, keepdims=True) * np.arange(1, steps + 1))
+
+
+def ranks(values_BQS: np.ndarray) -> np.ndarray:
+    """Return each value's place, from 0, among those of its origin and step."""
+    return values_BQS.argsort(axis=1, kind="stable").argsort(axis=1)
+
+
+def in_order_of(template_BQS: np.ndarray, values_BQS: np.ndarray) -> np.ndarray:
+    """Deal out each step's values so that they rank as the template's do (the Schaake shuffle)."""
+    return np.take_along_axis(np.sort(values_BQS, axis=1), ranks(template_BQS), axis=1)

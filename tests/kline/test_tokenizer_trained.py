@@ -52,9 +52,9 @@ def test_a_dataframes_index_and_instants_survive(model, tmp_path):
     assert_frame_equal(model.decode(tmp_path / "tokens.csv"), rebuilt.reset_index(drop=True))
 
 
-@pytest.mark.parametrize("verb", ["encode", "evaluate"])
-def test_prices_that_scaling_flattens_are_called_out(model, caplog, verb):
-    getattr(model, verb)(pd.concat([random_candles(40), random_candles(40, "SHIB", price=1e-5)]))
+@pytest.mark.parametrize("method", ["encode", "evaluate"])
+def test_prices_that_scaling_flattens_are_called_out(model, caplog, method):
+    getattr(model, method)(pd.concat([random_candles(40), random_candles(40, "SHIB", price=1e-5)]))
     assert "Prices of SHIB move by less" in caplog.text
 
 
