@@ -17,8 +17,7 @@ import lmtrain
 from lmtrain import UserError
 from lmtrain.text.classifier import scoring
 from lmtrain.text.classifier.corpus import LabelledCorpus, text_key
-from lmtrain.text.classifier.fitting import fit_temperature
-from lmtrain.text.classifier.module import ClassifierModule
+from lmtrain.text.classifier.module import ClassifierModule, fit_temperature
 
 TEXTS = ["the cat purrs at 3", "The owl hoots and then and then at 9", "dog", "", "the bee hums " * 30]
 

@@ -59,6 +59,20 @@ def test_an_unknown_option_is_refused_with_the_known_ones(language_model):
         lmtrain.load(language_model).generate("the", max_new_tokens=2)
 
 
+def test_an_option_that_is_left_out_or_none_has_its_documented_default(language_model):
+    model = lmtrain.load(language_model)
+    text = model.generate("the", seed=1, max_tokens=200, temperature=0.8, top_p=1.0, stop=(), repetition_penalty=1.0)
+    assert model.generate("the", seed=1) == text
+    assert model.generate("the", seed=1, max_tokens=None, temperature=None, top_k=None, stop=None) == text
+    assert "the" + "".join(model.stream("the", seed=1)) == text
+
+
+def test_a_mistyped_table_option_names_the_nearest(language_model, masked_model):
+    for method in (lmtrain.load(language_model).score, lmtrain.load(masked_model).embed):
+        with pytest.raises(UserError, match=r"no option text_colum\. Did you mean text_column\?"):
+            method(["the owl"], text_colum="body")
+
+
 def test_fill_uses_both_sides_and_keeps_the_rest_as_typed(masked_model):
     model = lmtrain.load(masked_model)
     for animal, sound in SOUNDS.items():

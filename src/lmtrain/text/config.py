@@ -9,6 +9,8 @@ from pydantic import Field
 from lmtrain.core.settings import Count, ModelConfig, NonNegative, Positive, ShareBelowOne, check_heads
 from lmtrain.errors import UserError
 
+_USUAL_DEPTH = 6  # layers as run, for Mixture-of-Recursions
+
 
 @dataclass(frozen=True)
 class TextConfig(ModelConfig):
@@ -57,7 +59,7 @@ class TransformerConfig(TextConfig):
 
     def __post_init__(self) -> None:
         if self.transformers and self.kind != RecursiveConfig.kind:
-            return
+            return  # Transformers checks the sizes of its own architectures.
         super().__post_init__()
         if self.qkv_bias and self.qk_norm:
             raise UserError("No other tool runs model.qkv_bias with model.qk_norm. Set model.qk_norm=false.")
@@ -115,11 +117,17 @@ class RecursiveConfig(TransformerConfig):
     @property
     def end_layers(self) -> int:
         """The unshared layers at each end."""
-        return int(self.sharing.startswith("middle"))
+        return 1 if self.sharing in ("middle_cycle", "middle_sequence") else 0
 
     @property
     def shared_layers(self) -> int:
-        return max(1, round(((self.layers or 6) - 2 * self.end_layers) / self.recursions))
+        middle_layers = (self.layers or _USUAL_DEPTH) - 2 * self.end_layers
+        return max(1, round(middle_layers / self.recursions))
+
+    @property
+    def is_cyclic(self) -> bool:
+        """Whether the shared layers repeat together, as in ABAB. Otherwise each repeats in turn, as in AABB."""
+        return self.sharing in ("cycle", "middle_cycle")
 
     @property
     def sizes(self) -> dict[str, Any]:
@@ -136,4 +144,5 @@ def is_encoder_config(config: Mapping[str, Any]) -> bool:
 
 
 def has_labels(config: Mapping[str, Any]) -> bool:
+    """Whether this `config.json` of transformers describes a classifier."""
     return "ForSequenceClassification" in str(config.get("architectures"))

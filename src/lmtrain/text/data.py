@@ -1,4 +1,4 @@
-"""The LightningDataModules for text."""
+"""The LightningDataModules for language models: they prepare a corpus, and serve its tokens as examples."""
 
 import logging
 import math
@@ -55,13 +55,15 @@ class TextData(Corpus, TaskData):
             log.warning(f"A fine-tune keeps its model's tokenizer, so data.tokenizer={self.tokenizer} is not used.")
         if source.network_config().get("transformers") and self.context > source.positions:
             raise UserError(f"The model in init_from has {source.positions:,} positions. Lower data.context to that.")
-        self._inherited, self.tokenizer = source.tokenizer, INHERITED
+        self._inherited = source.tokenizer
+        self.tokenizer = INHERITED
         self._lineage = {"pretrained": source.is_pretrained}
 
     @cached_property
     def prepared(self) -> PreparedCorpus:
         prepared = self.prepare(self._inherited)
-        if self.mode == "packed" and (tokens := len(prepared.splits["train"])) <= self.context:
+        tokens = len(prepared.splits["train"])
+        if self.mode == "packed" and tokens <= self.context:
             raise UserError(
                 f"The training text is {tokens:,} tokens long, which does not fill data.context={self.context}. "
                 "Give more text, or lower data.context."
@@ -85,7 +87,7 @@ class TextData(Corpus, TaskData):
         return {"tokenizer": self.prepared.tokenizer, "token_counts": self.prepared.token_counts}
 
     def sample_of_tokens(self, most: int) -> Tensor:
-        """Return the training tokens, or of too many, runs of them from all over the text."""
+        """Return the training tokens. If there are over `most`, return runs of them from all over the text."""
         file = self.prepared.splits["train"]
         starts = np.arange(0, len(file), max(_SAMPLED_RUN, math.ceil(len(file) * _SAMPLED_RUN / most)))
         places = (starts[:, None] + np.arange(_SAMPLED_RUN)).ravel()
@@ -100,18 +102,19 @@ class TextData(Corpus, TaskData):
 
     def describe(self) -> list[str]:
         prepared = self.prepared
-        origin = {"bpe": "a BPE of the training split", INHERITED: "the model's own"}.get(
-            self.tokenizer, self.tokenizer
-        )
+        lines = [f"Data: {prepared.origins['train']}"]
+        lines += [self._describe_split(split) for split in self.spans]
+        if self.mode == "lines":
+            lines.append(f"  Lines dropped: {self.filter.report(prepared.dropped)}")
+        if self.mode == "chats":
+            lines.append(f"  Conversations: {describe_losses(prepared.dropped)}")
+
+        origins = {"bpe": "a BPE of the training split", INHERITED: "the model's own"}
+        origin = origins.get(self.tokenizer, self.tokenizer)
         bytes_a_token = np.average(prepared.tokenizer.byte_counts(), weights=prepared.token_counts)
-        return [
-            f"Data: {prepared.origins['train']}",
-            *map(self._describe_split, self.spans),
-            *([f"  Lines dropped: {self.filter.report(prepared.dropped)}"] if self.mode == "lines" else []),
-            *([f"  Conversations: {describe_losses(prepared.dropped)}"] if self.mode == "chats" else []),
-            f"Tokenizer: {origin}; {prepared.tokenizer.size:,} tokens, {bytes_a_token:.2f} bytes a token",
-            f"Token cache: {prepared.folder}",
-        ]
+        lines.append(f"Tokenizer: {origin}; {prepared.tokenizer.size:,} tokens, {bytes_a_token:.2f} bytes a token")
+        lines.append(f"Token cache: {prepared.folder}")
+        return lines
 
     def _describe_split(self, split: str) -> str:
         examples = self.spans[split]
@@ -122,7 +125,8 @@ class TextData(Corpus, TaskData):
         facts = [f"  {split:5} {len(file):13,} tokens", f"{len(examples):,} samples of up to {self.context}"]
         if self.mode != "packed":
             facts.insert(1, f"{len(file.ends()) - 1:,} {self.mode}")
-        if (cut := len(file) - examples.lengths.sum()) > 0:
+        cut = len(file) - examples.lengths.sum()
+        if cut > 0:
             facts.append(f"which cuts off {cut / len(file):.1%} of the tokens")
         if split != "train" and split in self.prepared.origins:
             facts.append(f"from {self.prepared.origins[split]}")

@@ -15,6 +15,8 @@ from lmtrain.text.trained import TrainedTextModel
 # Our own recipe, Muon at a high rate, makes a pretrained model worse, and at its size costs most of a step.
 _PRETRAINED_OPTIMIZER = {"_target_": "lmtrain.core.optim.adamw", "lr": 1e-4}
 _LORA_RATE = 5e-4
+_ENCODER_RATE = 2e-4
+_ENCODER_WIDTH = 384  # MiniLM's, for which that rate was chosen. A wider encoder needs a lower one.
 _CHAT_CONTEXT = 1024
 _PRETRAINED_ON_CHATS = {
     "data.batch_size": 8,
@@ -64,7 +66,7 @@ def classifier_defaults(values: Values, source: TrainedModel | None) -> dict[str
     if source and source.is_pretrained:
         defaults["optim"] = _PRETRAINED_OPTIMIZER
     if source and source.network.config.transformers:
-        rate = 2e-4 * min(1, 384 / source.network.config.width) ** 2  # a wider encoder needs a lower one
+        rate = _ENCODER_RATE * min(1, _ENCODER_WIDTH / source.network.config.width) ** 2
         defaults |= {"optim.lr": rate} | _PRETRAINED_CLASSIFIER
     return defaults
 

@@ -1,66 +1,68 @@
-"""One vector for each text. Shapes: B batch, T time, N the real tokens of a batch, D width."""
+"""One vector for each text, and the batching of whole texts that the classifier shares.
+
+Shapes: B batch, T time, N the real tokens of a batch, D width.
+"""
 
 import io
 import logging
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from lmtrain.core.batches import by_length
-from lmtrain.errors import UserError
+from lmtrain.errors import UserError, refuses_unknown_options
 from lmtrain.files.columnar import COLUMNAR_SUFFIXES
 from lmtrain.files.json_rows import JSON_SUFFIXES
 from lmtrain.files.output import open_output, write_table
 from lmtrain.files.paths import suffix_of
-from lmtrain.files.text import split_at
-from lmtrain.text.corpus.sources import source_of
+from lmtrain.text.networks.transformer import is_real
 from lmtrain.text.tokenizer import TextTokenizer
+from lmtrain.text.trained import TableOptions, open_texts, rows_of_text
 
 log = logging.getLogger(__name__)
 
-_TOKENS_AT_ONCE, _TEXTS_AT_ONCE = 2048, 4096
+_TOKENS_AT_ONCE = 2048
+_TEXTS_AT_ONCE = 4096
 _CHARACTERS_A_TOKEN = 32  # at most, so that a long text is cut before it is tokenized
 
 
-def read_texts(source: Any, encoding: str, column: str) -> list[str]:
-    """Return a text for each row of a table, also for a blank one, or for each line of a text file."""
-    found = source_of(source, encoding, column, keeps_blanks=True)
-    documents = found.documents()
-    if not (texts := [*split_at("\n", next(documents))] if found.is_one_text else [*map("".join, documents)]):
-        raise UserError(f"There is no text in {found.name}. Give some.")
-    return texts
+def plain(texts: Sequence[str]) -> list[str]:
+    """Spell a word alike wherever it stands, because a few labelled texts cannot teach several spellings of it."""
+    return [" " + " ".join(text.lower().split()) for text in texts]
 
 
 def encode_whole(tokenizer: TextTokenizer, texts: Sequence[str], context: int) -> tuple[list[np.ndarray], int]:
     """Return each text's tokens between the start and the end token, and how many were cut to fit the context."""
-    rows, cut, room = list[np.ndarray](), 0, context - len(tokenizer.start) - 1
+    room = context - len(tokenizer.start) - 1
+    rows = []
+    cut = 0
     for first in range(0, len(texts), _TEXTS_AT_ONCE):
         part = [text[: _CHARACTERS_A_TOKEN * context] for text in texts[first : first + _TEXTS_AT_ONCE]]
         for tokens in tokenizer.encode_batch(part):
             rows.append(np.array([*tokenizer.start, *tokens[:room], tokenizer.end], np.int32))
-            cut += len(tokens) > room
+            if len(tokens) > room:
+                cut += 1
     return rows, cut
-
-
-def warn_of_cuts(cut: int, context: int) -> None:
-    if cut:
-        log.warning(f"Texts of which only the first {context} tokens are read: {cut:,}.")
 
 
 def padded(rows: Sequence[np.ndarray]) -> tuple[Tensor, Tensor]:
     tensors = [torch.from_numpy(row).long() for row in rows]
-    return nn.utils.rnn.pad_sequence(tensors, batch_first=True), torch.tensor([*map(len, rows)])
+    return nn.utils.rnn.pad_sequence(tensors, batch_first=True), torch.tensor([len(row) for row in rows])
 
 
 @torch.no_grad()
 def in_batches(run: Callable[[Tensor, Tensor], Tensor], rows: Sequence[np.ndarray], device: torch.device) -> Tensor:
     """Apply a function of tokens and lengths to rows of like length together. Return its results in the rows' order."""
-    batches = by_length(np.array([*map(len, rows)]), _TOKENS_AT_ONCE)
-    results = [run(*(part.to(device) for part in padded([rows[row] for row in batch]))).cpu() for batch in batches]
+    batches = by_length(np.array([len(row) for row in rows]), _TOKENS_AT_ONCE)
+    results = []
+    for batch in batches:
+        tokens_BT, lengths_B = padded([rows[index] for index in batch])
+        results.append(run(tokens_BT.to(device), lengths_B.to(device)).cpu())
     return torch.cat(results)[np.concatenate(batches).argsort()]
 
 
@@ -70,16 +72,16 @@ def mean_of_rows(states_ND: Tensor, lengths_B: Tensor) -> Tensor:
 
 
 def mean_states(network: Any, tokens_BT: Tensor, lengths_B: Tensor) -> Tensor:
-    """Return the mean of each row's last states, for our own encoder or for a network with a borrowed `model`."""
+    """Return the mean of each row's last states, for our own encoder or for one that transformers runs."""
     if network.config.transformers is None:
         return mean_of_rows(network.norm(network.hidden(tokens_BT, lengths_B).states_ND), lengths_B)
-    real_BT = torch.arange(tokens_BT.size(1), device=tokens_BT.device) < lengths_B[:, None]
+    real_BT = is_real(tokens_BT, lengths_B)
     states_BTD = network.model.base_model(tokens_BT, attention_mask=real_BT.long()).last_hidden_state
     return mean_of_rows(states_BTD[real_BT], lengths_B)
 
 
 class Embedding:
-    """The verb `embed` of a trained encoder."""
+    """The method `embed` of a trained encoder."""
 
     network: Any
     tokenizer: TextTokenizer
@@ -87,7 +89,8 @@ class Embedding:
     context: int
     autocast: Any
 
-    def embed(self, source: Any, encoding: str = "utf-8", text_column: str | None = None) -> np.ndarray:
+    @refuses_unknown_options
+    def embed(self, source: Any, **options: Unpack[TableOptions]) -> np.ndarray:
         """Give each text a vector of length 1: the mean of its tokens' last states, as sentence-transformers takes it.
 
         Args:
@@ -101,17 +104,25 @@ class Embedding:
         Example:
             >>> model.embed(["Where is my card?", "My card has not come."]) @ model.embed(["lost card"]).T
         """
-        rows = self.rows_of(self.texts_in(source, encoding, text_column))
+        rows = self.rows_of(self.texts_in(source, **options))
         with self.autocast():
-            vectors = in_batches(lambda *batch: mean_states(self.network, *batch), rows, self.network.device)
+            vectors = in_batches(partial(mean_states, self.network), rows, self.network.device)
         return nn.functional.normalize(vectors.float(), dim=1).numpy()
 
-    def texts_in(self, source: Any, encoding: str = "utf-8", text_column: str | None = None) -> list[str]:
-        return read_texts(source, encoding, text_column or self.data.get("text_column", "text"))
+    def texts_in(self, source: Any, **options: Unpack[TableOptions]) -> list[str]:
+        """Return a text for each row of a table, also for a blank one, or for each line of a text file."""
+        found = open_texts(source, self.data, keeps_blanks=True, **options)
+        texts = rows_of_text(found)
+        if not texts:
+            raise UserError(f"There is no text in {found.name}. Give some.")
+        return texts
 
     def rows_of(self, texts: Sequence[str]) -> list[np.ndarray]:
-        rows, cut = encode_whole(self.tokenizer, plain(texts) if self.data.get("lowercase") else texts, self.context)
-        warn_of_cuts(cut, self.context)
+        if self.data.get("lowercase"):
+            texts = plain(texts)
+        rows, cut = encode_whole(self.tokenizer, texts, self.context)
+        if cut:
+            log.warning(f"Texts of which only the first {self.context} tokens are read: {cut:,}.")
         return rows
 
 
@@ -119,17 +130,16 @@ def write_vectors(texts: list[str], vectors: np.ndarray, path: Path | None) -> N
     """Write a bare `.npy` array, or a table whose `embedding` is one column of lists if the format has lists."""
     import pandas as pd  # slow to import
 
-    suffix, table = suffix_of(path) if path else "", pd.DataFrame({"text": texts})
+    suffix = suffix_of(path) if path else ""
+    table = pd.DataFrame({"text": texts})
     if suffix == ".npy":
-        np.save(content := io.BytesIO(), vectors)
+        content = io.BytesIO()
+        np.save(content, vectors)
         with open_output(path) as file:
             file.write(content.getvalue())
-    elif suffix in (*COLUMNAR_SUFFIXES, *JSON_SUFFIXES):
-        write_table(table.assign(embedding=vectors.tolist() if suffix in JSON_SUFFIXES else list(vectors)), path)
+    elif suffix in JSON_SUFFIXES:
+        write_table(table.assign(embedding=vectors.tolist()), path)
+    elif suffix in COLUMNAR_SUFFIXES:
+        write_table(table.assign(embedding=list(vectors)), path)
     else:
         write_table(table.join(pd.DataFrame(vectors).add_prefix("embedding_")), path)
-
-
-def plain(texts: Sequence[str]) -> list[str]:
-    """Spell a word alike wherever it stands, because a few labelled texts cannot teach several spellings of it."""
-    return [" " + " ".join(text.lower().split()) for text in texts]

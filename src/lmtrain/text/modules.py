@@ -1,4 +1,4 @@
-"""The LightningModules that train the text networks."""
+"""The LightningModules that train the language models, with the samples and pictures that show their progress."""
 
 import re
 from collections.abc import Mapping
@@ -10,6 +10,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torchmetrics import Metric
 
 from lmtrain.core.batches import evenly_spaced
 from lmtrain.core.module import Pictures, TaskModule
@@ -20,19 +21,19 @@ from lmtrain.core.weights import load_weights, weights_fingerprint
 from lmtrain.errors import UserError
 from lmtrain.text.config import RecursiveConfig, TextConfig
 from lmtrain.text.data import TextData
-from lmtrain.text.examples import UNSCORED, Batch
-from lmtrain.text.losses import scored_states
+from lmtrain.text.examples import UNSCORED, Batch, Scorer, scored_states
+from lmtrain.text.generation import Sampling
 from lmtrain.text.networks.informed_init import MOST_TOKENS, InformedStart, inform
 from lmtrain.text.networks.lora import Lora, add_adapters, is_adapter
 from lmtrain.text.networks.transformer import TextNetwork
-from lmtrain.text.scoring import TextScores
 from lmtrain.text.tokenizer import TextTokenizer
 from lmtrain.text.trained import BASELINE, TrainedTextModel, network_for
-from lmtrain.text.trained_causal import Sampling, TrainedLanguageModel
+from lmtrain.text.trained_causal import TrainedLanguageModel
 from lmtrain.text.trained_masked import MASK, TrainedMaskedModel
 
 # Bytes of activations. Eight long conversations would take ten gigabytes of them, even in a small pretrained model.
-_KEPT_WITH_LORA, _KEPT_WITH_CHATS = 2e8, 1e9
+_KEPT_WITH_LORA = 2e8
+_KEPT_WITH_CHATS = 1e9
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,24 @@ class Options:
 
     lora: Lora = field(default_factory=Lora)
     activation_checkpointing: Literal["auto"] | bool = "auto"
+
+
+class TextScores(Metric):
+    """Holds a `Scorer`'s totals, so that they are summed over the ranks."""
+
+    full_state_update = False
+
+    def __init__(self, scorer: Scorer) -> None:
+        super().__init__()
+        self.scorer = scorer
+        for name, zeros in scorer.zeros().items():
+            self.add_state(name, zeros, "sum")
+
+    def update(self, network: TextNetwork, batch: Batch) -> None:
+        self.scorer.add(self.metric_state, network, batch)
+
+    def compute(self) -> dict[str, Tensor]:
+        return self.scorer.scores(self.metric_state)
 
 
 def _head_loss(network: TextNetwork, states_SD: Tensor, targets_S: Tensor) -> Tensor:
@@ -63,7 +82,7 @@ class TextModule(TaskModule):
         token_counts: list[int],
         seed: int = 0,
     ) -> None:
-        metric = TextScores(config, tokenizer, token_counts)
+        metric = TextScores(Scorer(config, tokenizer, token_counts))
         super().__init__(network_for(config, tokenizer), metric, optimizer, schedule, seed)
         self.tokenizer = tokenizer
         self._head_loss = _head_loss
@@ -146,12 +165,16 @@ class LanguageModule(TextModule):
             checkpoint |= {"state_dict": adapters, "base": self._base, "lora": asdict(self.lora)}
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
-        frozen = {name: weight for name, weight in self.state_dict().items() if self._base and not is_adapter(name)}
-        return super().load_state_dict({**frozen, **state_dict} if frozen else state_dict, strict, assign)
+        """A LoRA checkpoint holds only the adapters, so the frozen weights stay as they are."""
+        if self._base:
+            frozen = {name: weight for name, weight in self.state_dict().items() if not is_adapter(name)}
+            state_dict = {**frozen, **state_dict}
+        return super().load_state_dict(state_dict, strict, assign)
 
     def compile_blocks(self, steady_shapes: bool = False) -> bool:
         """Compile the loss too, as its logits are a step's largest tensor. A masked model has too few to gain."""
-        if has_blocks := super().compile_blocks(steady_shapes):
+        has_blocks = super().compile_blocks(steady_shapes)
+        if has_blocks:
             self._head_loss = torch.compile(_head_loss, dynamic=False if steady_shapes else None)
         return has_blocks
 
@@ -169,18 +192,19 @@ class LanguageModule(TextModule):
         return ["chat", run_dir] if data.mode == "chats" else ["generate", run_dir, self.suggested_prompt(data)]
 
     def _answers(self) -> dict[str, str]:
-        """Answer a few held-out prompts. That of step 0 is the answer before training."""
-        chats, decode = self.data.spans["val"], self.tokenizer.decode
-        tokens_BT, _, targets_BT = chats[evenly_spaced(len(chats), 3)]
-        firsts = (targets_BT != UNSCORED).int().argmax(1).tolist()
-        prompts = [tokens_T[: first + 1].tolist() for tokens_T, first in zip(tokens_BT, firsts, strict=True)]
-        wanted = [
-            takewhile(UNSCORED.__ne__, row[first:]) for row, first in zip(targets_BT.tolist(), firsts, strict=True)
-        ]
-        answers = self.trained_model().continue_tokens(prompts, Sampling(48, temperature=0), is_chat=True)
+        """Answer a few held-out prompts. At step 0, this shows the answers before training."""
+        chats = self.data.spans["val"]
+        batch = chats[evenly_spaced(len(chats), 3)]
+        prompts, references = [], []
+        for tokens, targets in zip(batch.tokens.tolist(), batch.targets.tolist(), strict=True):
+            first = next(place for place, target in enumerate(targets) if target != UNSCORED)
+            prompts.append(tokens[: first + 1])
+            references.append(list(takewhile(lambda target: target != UNSCORED, targets[first:])))
+        answers = self.trained_model().continue_tokens(prompts, Sampling(max_tokens=48, temperature=0), is_chat=True)
+        decode = self.tokenizer.decode
         return {
             f"chat_{number}": f"{decode(prompt)}{answer}\n\nThe held-out answer:\n{decode(reference)}"
-            for number, (prompt, answer, reference) in enumerate(zip(prompts, answers, wanted, strict=True), 1)
+            for number, (prompt, answer, reference) in enumerate(zip(prompts, answers, references, strict=True), 1)
         }
 
 
@@ -188,9 +212,11 @@ class RecursiveModule(LanguageModule):
     """Trains Mixture-of-Recursions on `TextData`."""
 
     def samples(self) -> dict[str, str]:
-        raised = str.maketrans("0123456789", "⁰¹²³⁴⁵⁶⁷⁸⁹")
+        superscripts = str.maketrans("0123456789", "⁰¹²³⁴⁵⁶⁷⁸⁹")
         depths = self.trained_model().depths(self.excerpt(self.data, 256))
-        return super().samples() | {"depths": "".join(text + str(depth).translate(raised) for text, depth in depths)}
+        return super().samples() | {
+            "depths": "".join(text + str(depth).translate(superscripts) for text, depth in depths)
+        }
 
     def pictures(self) -> Pictures:
         return {"depth": self.trained_model().depth_figure(self.excerpt(self.data, 256))}
@@ -204,12 +230,16 @@ class MaskedModule(TextModule):
 
     def samples(self) -> dict[str, str]:
         text = self.excerpt(self.data, 48).replace(MASK, "")
-        masked = re.sub(r"((?:\s+\S+){4} )\w+", rf"\1{MASK}", text)
-        masked = masked if MASK in masked else text[:-1] + MASK
+        masked = re.sub(r"((?:\s+\S+){4} )\w+", rf"\1{MASK}", text)  # every fifth word
+        if MASK not in masked:
+            masked = text[:-1] + MASK
         return {"fill": f"{text}\n\n{masked}\n\n{self.trained_model().fill(masked)}"}
 
     def next_verb(self, run_dir: str, data: TextData) -> list[str]:
         text = self.suggested_prompt(data)
-        words = text.split() if " " in text else list(text or " ")
-        words[len(words) // 2] = MASK
-        return ["fill", run_dir, (" " if " " in text else "").join(words)]
+        if " " in text:
+            separator, parts = " ", text.split()
+        else:  # One word, or a script without spaces, gets a character masked.
+            separator, parts = "", list(text or " ")
+        parts[len(parts) // 2] = MASK
+        return ["fill", run_dir, separator.join(parts)]

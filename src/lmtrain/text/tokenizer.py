@@ -1,7 +1,6 @@
 """Byte-level tokenizers. Each token stands for known bytes, so any string comes back exactly."""
 
 import codecs
-import itertools
 import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -24,8 +23,9 @@ _PROBE = "Ab  c\t\r\n\x00e\u0301 \ufb01 漢🙂 <|endoftext|> "
 
 # Byte-level vocabularies spell a printable byte as itself, and the others as the characters from U+0100 on.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_UNPRINTABLE = [byte for byte in range(256) if byte not in _PRINTABLE]
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE}
-_BYTE_OF |= {chr(256 + place): byte for place, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))}
+_BYTE_OF |= {chr(256 + place): byte for place, byte in enumerate(_UNPRINTABLE)}
 
 
 class TextTokenizer(StoredTokenizer):
@@ -52,7 +52,7 @@ class TextTokenizer(StoredTokenizer):
         return [next(end for end in map(self._backend.token_to_id, (END, *_OTHER_ENDS)) if end is not None)]
 
     def _spell(self, name: str) -> bytes:
-        return bytes(map(_BYTE_OF.__getitem__, name))
+        return bytes(_BYTE_OF[letter] for letter in name)
 
     @property
     def positions(self) -> int | None:
@@ -105,12 +105,16 @@ class TextTokenizer(StoredTokenizer):
 
     def check_spelling(self, texts: list[str], where: str) -> None:
         """Refuse a character that the tokenizer would drop."""
-        for text in itertools.filterfalse(self._can_spell, texts if self._lacking else ()):
-            stray = next(itertools.filterfalse(self._can_spell, text))
-            raise UserError(f"{where} holds {stray!a}, for which this model has no token. Remove it from the text.")
+        if not self._lacking:
+            return
+        for text in texts:
+            if not self._can_spell(text):
+                stray = next(character for character in text if not self._can_spell(character))
+                raise UserError(f"{where} holds {stray!a}, for which this model has no token. Remove it from the text.")
 
     def _can_spell(self, text: str) -> bool:
-        return len((encoded := text.encode()).translate(None, self._lacking)) == len(encoded)
+        encoded = text.encode()
+        return len(encoded.translate(None, delete=self._lacking)) == len(encoded)
 
     def decode(self, tokens: Iterable[int]) -> str:
         return "".join(self.decode_stream(tokens))
@@ -151,15 +155,16 @@ def _made_lossless(definition: dict, size: int | None) -> str:
     for step in steps.get("pretokenizers", [steps]):
         if step.get("type") == "ByteLevel":
             step["add_prefix_space"] = False
-    if isinstance(vocabulary := definition["model"]["vocab"], dict):
+    vocabulary = definition["model"]["vocab"]
+    if isinstance(vocabulary, dict):
         for added in definition["added_tokens"]:
             added |= {"lstrip": False, "rstrip": False}
             vocabulary[added["content"]] = added["id"]  # or the new bytes would shift it
-        missing = [letter for letter in _BYTE_OF if letter not in vocabulary and size is None]
-        vocabulary |= {letter: token for token, letter in enumerate(missing, max(vocabulary.values()) + 1)}
+        if size is None:
+            missing = [letter for letter in _BYTE_OF if letter not in vocabulary]
+            vocabulary |= {letter: token for token, letter in enumerate(missing, max(vocabulary.values()) + 1)}
     backend = Tokenizer.from_str(json.dumps(definition))
-    backend.add_special_tokens(
-        [next((end for end in (END, *_OTHER_ENDS) if backend.token_to_id(end) is not None), END)]
-    )
+    end = next((name for name in (END, *_OTHER_ENDS) if backend.token_to_id(name) is not None), END)
+    backend.add_special_tokens([end])
     backend.add_special_tokens([f"<|unused {token}|>" for token in range(backend.get_vocab_size(), size or 0)])
     return backend.to_str()

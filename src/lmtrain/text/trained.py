@@ -1,11 +1,14 @@
-"""What every trained text model can do: be stored, be opened, and score text."""
+"""What every trained language model can do: be stored, be opened, and score text.
+
+It also holds the way that a model of text, the classifier too, opens the texts that its methods are given.
+"""
 
 import copy
 import logging
 from collections import Counter
 from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
-from typing import Any, Self
+from typing import Any, Self, TypedDict
 
 import torch
 
@@ -15,7 +18,8 @@ from lmtrain.core.settings import build
 from lmtrain.core.stored import BEST_MODEL, WEIGHTS_FILE, TrainedModel, locate
 from lmtrain.core.weights import NoLargerThan, Weights, load_weights, weights_fingerprint, write_safetensors
 from lmtrain.errors import UserError, as_user_error
-from lmtrain.files.writing import read_json, write_json, write_text
+from lmtrain.files.text import split_at
+from lmtrain.files.writing import write_json, write_text
 from lmtrain.loading import load_model
 from lmtrain.text import tokenizer
 from lmtrain.text.chat.token_files import conversations_of, describe_losses, write_chats
@@ -25,14 +29,13 @@ from lmtrain.text.corpus.line_filter import LineFilter
 from lmtrain.text.corpus.prepare import Corpus, PreparedCorpus, documents_of
 from lmtrain.text.corpus.spool import Spool
 from lmtrain.text.corpus.token_files import write_tokens
-from lmtrain.text.examples import Batch, Examples, Masked, scoring_batch_size
+from lmtrain.text.examples import Examples, Masked, Scorer, on_device, scoring_batch_size
 from lmtrain.text.formats import transformers_folder
 from lmtrain.text.model_tokenizer import ModelTokenizer, open_tokenizer
-from lmtrain.text.networks.borrowed import BorrowedNetwork
-from lmtrain.text.networks.encoders import BorrowedEncoder
 from lmtrain.text.networks.lora import Lora, add_adapters, merged_weights
 from lmtrain.text.networks.recursions import MixtureOfRecursions
 from lmtrain.text.networks.transformer import ClassicTransformer, MaskedTransformer, TextNetwork, Transformer
+from lmtrain.text.networks.transformers_models import TransformersEncoder, TransformersModel
 from lmtrain.text.tokenizer import TextTokenizer
 
 log = logging.getLogger(__name__)
@@ -48,10 +51,44 @@ _NETWORKS: dict[type[TextConfig], Any] = {
 }
 
 
+class TableOptions(TypedDict, total=False):
+    """The keywords that say how a method reads its texts."""
+
+    encoding: str
+    text_column: str | None
+
+
+def text_column_of(data: dict[str, Any], given: str | None) -> str:
+    """Return the column that was given, or else the one of training. Another tool's model has recorded none."""
+    return given or data.get("text_column", "text")
+
+
+def open_texts(
+    source: Any,
+    data: dict[str, Any],
+    *,
+    keeps_blanks: bool = False,
+    keeps_records: bool = False,
+    encoding: str = "utf-8",
+    text_column: str | None = None,
+) -> sources.Source:
+    """Open what a method is given. `data` is the model's record of its training data."""
+    column = text_column_of(data, text_column)
+    return sources.source_of(source, encoding, column, keeps_blanks=keeps_blanks, keeps_records=keeps_records)
+
+
+def rows_of_text(source: sources.Source) -> list[str]:
+    """Return a text for each row of a table, or for each line of a text file."""
+    documents = source.documents()
+    if source.is_one_text:
+        return list(split_at("\n", next(documents)))
+    return ["".join(pieces) for pieces in documents]
+
+
 def network_for(config: TextConfig, vocabulary: TextTokenizer) -> TextNetwork:
     if isinstance(config, MaskedConfig) and config.transformers:
         assert isinstance(vocabulary, ModelTokenizer)
-        network = BorrowedEncoder(config, vocabulary.size)
+        network = TransformersEncoder(config, vocabulary.size)
         network.tokenizer = vocabulary
         return network
     return new_network(config, vocabulary.size)
@@ -59,7 +96,7 @@ def network_for(config: TextConfig, vocabulary: TextTokenizer) -> TextNetwork:
 
 def new_network(config: TextConfig, vocab_size: int) -> TextNetwork:
     if isinstance(config, TransformerConfig) and config.transformers:
-        return BorrowedNetwork(config, vocab_size)
+        return TransformersModel(config, vocab_size)
     nearest = next(base for base in type(config).__mro__ if base in _NETWORKS)  # the config may be a user's subclass
     return _NETWORKS[nearest](config, vocab_size)
 
@@ -87,6 +124,7 @@ class TrainedTextModel(TrainedModel):
 
     @classmethod
     def from_checkpoint(cls, checkpoint: dict[str, Any], path: Path) -> Self:
+        """A LoRA checkpoint holds only adapters, which are merged into the weights of its base model."""
         if "base" not in checkpoint:
             return super().from_checkpoint(checkpoint, path)
         base = _open_base(checkpoint["base"], path)
@@ -103,16 +141,16 @@ class TrainedTextModel(TrainedModel):
 
     @classmethod
     def check_folder(cls, folder: Path) -> None:
-        if "model_type" in read_json(folder / "config.json"):
+        if transformers_folder.is_theirs(folder):
             transformers_folder.read_config(folder)
 
     @classmethod
     def from_folder(cls, folder: Path, record: dict[str, Any]) -> Self:
-        if "model_type" not in read_json(folder / "config.json"):
+        if not transformers_folder.is_theirs(folder):
             return super().from_folder(folder, record | {"tokenizer": read_definition(folder / tokenizer.FILE)})
         config, size = transformers_folder.read_config(folder)
         network = transformers_folder.read_network(folder, config, size)  # first, as it checks the size
-        if "data" in record and not record.get("conventions"):  # it was trained with a tokenizer that is a file alone
+        if "data" in record and not record.get("conventions"):  # We trained it, and tokenizer.json says all.
             vocabulary = TextTokenizer.of_model(folder / tokenizer.FILE, size)
         else:
             vocabulary = transformers_folder.read_tokenizer(folder, size)
@@ -125,22 +163,27 @@ class TrainedTextModel(TrainedModel):
         The end of a turn starts as the end of a text, which lets even a frozen embedding learn to stop.
         """
         weights = self.network.state_dict()
-        if not (added := vocabulary.tokens_beyond(self.tokenizer)):
+        added = vocabulary.tokens_beyond(self.tokenizer)
+        if not added:
             return weights
         by_token = {weight for layer in network.token_layers() for weight in layer.parameters()}
         for name, wanted in network.named_parameters(remove_duplicate=False):
             old = weights.get(name)
-            if old is not None and old.ndim and (wanted in by_token or len(old) == self.tokenizer.size < len(wanted)):
-                weights[name] = new = torch.cat([old, old.new_zeros(len(wanted) - len(old), *old.shape[1:])])
+            if old is None or old.ndim == 0:
+                continue
+            has_row_per_token = wanted in by_token or len(old) == self.tokenizer.size < len(wanted)
+            if has_row_per_token:
+                new = torch.cat([old, old.new_zeros(len(wanted) - len(old), *old.shape[1:])])
                 for token in added:
                     new[token] = old[self.tokenizer.end] if token == vocabulary.end else old.mean(0)
+                weights[name] = new
         return weights
 
     def record(self) -> dict[str, Any]:
         return super().record() | ({"conventions": self.tokenizer.conventions} if self.tokenizer.conventions else {})
 
     def save_network(self, folder: Path) -> None:
-        if type(self.network) in (Transformer, BorrowedNetwork):
+        if type(self.network) in (Transformer, TransformersModel):
             transformers_folder.write(folder, self.network, self.tokenizer, self.context)
             return
         write_safetensors(folder / WEIGHTS_FILE, self.network.state_dict())
@@ -166,23 +209,29 @@ class TrainedTextModel(TrainedModel):
         if source is None:
             split, examples = self._held_out()
             return self._score(examples) | {"split": split}
-        column = text_column or self.data.get("text_column", "text")
-        found = sources.source_of(source, encoding, column)
-        mode: Any = "packed" if self.data["mode"] == "chats" else self.data["mode"]
-        with TemporaryDirectory() as folder, TemporaryFile(dir=folder) as scratch:
+        found = open_texts(source, self.data, encoding=encoding, text_column=text_column)
+        with TemporaryDirectory() as folder:
             if self.holds_chats(found, text_column):
-                losses = Counter[str]()
-                file = write_chats(
-                    Path(folder, "given"), conversations_of(found), self.chat_tokenizer, self.positions, losses
-                )
-                if losses.total():
-                    log.warning(f"Conversations: {describe_losses(losses)}.")
-                return self._score(Examples.of(file, "chats", self.positions)) | {"split": "file"}
-            spool = Spool.write(scratch, documents_of(found, mode, LineFilter(), set(), Counter()))
+                examples = self._examples_of_chats(found, Path(folder))
+            else:
+                examples = self._examples_of_text(found, Path(folder))
+            return self._score(examples) | {"split": "file"}
+
+    def _examples_of_chats(self, source: sources.Source, folder: Path) -> Examples:
+        losses = Counter[str]()
+        file = write_chats(folder / "given", conversations_of(source), self.chat_tokenizer, self.positions, losses)
+        if losses.total():
+            log.warning(f"Conversations: {describe_losses(losses)}.")
+        return Examples.of(file, "chats", self.positions)
+
+    def _examples_of_text(self, source: sources.Source, folder: Path) -> Examples:
+        mode: Any = "packed" if self.data["mode"] == "chats" else self.data["mode"]
+        with TemporaryFile(dir=folder) as scratch:
+            spool = Spool.write(scratch, documents_of(source, mode, LineFilter(), set(), Counter()))
             if not len(spool):
-                raise UserError(f"There is no text in {found.name}. Give some to score.")
-            file = write_tokens(Path(folder, "tokens"), spool, self.tokenizer)
-            return self._score(Examples.of(file, mode, self.context)) | {"split": "file"}
+                raise UserError(f"There is no text in {source.name}. Give some to score.")
+            file = write_tokens(folder / "tokens", spool, self.tokenizer)
+        return Examples.of(file, mode, self.context)
 
     @property
     def chat_tokenizer(self) -> ModelTokenizer:
@@ -195,9 +244,9 @@ class TrainedTextModel(TrainedModel):
 
     def holds_chats(self, source: sources.Source, text_column: str | None) -> bool:
         """A model of chats takes a record for a conversation even if it has a text as well."""
-        return source.holds_chats(
-            text_column or ("" if self.data["mode"] == "chats" else self.data.get("text_column", "text"))
-        )
+        if self.data["mode"] == "chats":
+            return source.holds_chats(text_column or "")
+        return source.holds_chats(text_column_of(self.data, text_column))
 
     def _held_out(self) -> tuple[str, Examples]:
         def prepare() -> PreparedCorpus:
@@ -210,16 +259,18 @@ class TrainedTextModel(TrainedModel):
 
     @torch.no_grad()
     def _score(self, spans: Examples) -> dict[str, Any]:
-        from lmtrain.text.scoring import TextScores  # torchmetrics is slow to import
-
-        config, device = self.network.config, self.network.device
+        config = self.network.config
+        device = self.network.device
         examples = Masked(spans) if isinstance(config, MaskedConfig) else spans
-        counts = self.data.get("token_counts") or spans.tokens.counts().tolist()  # the text's own, for want of others
-        metric = TextScores(config, self.tokenizer, counts).to(device)
+        # Another tool's model has no counts of training tokens, so its baseline counts those of this text.
+        counts = self.data.get("token_counts") or spans.tokens.counts().tolist()
+        scorer = Scorer(config, self.tokenizer, counts).to(device)
+        totals = scorer.zeros()
         for indices in scoring_batches(len(examples), scoring_batch_size(self.context)):
             with self.autocast():
-                metric.update(self.network, Batch(*(part.to(device) for part in examples[indices])))
-        return {name: value.item() for name, value in metric.compute().items()} | {"tokens": int(metric.tokens)}
+                scorer.add(totals, self.network, on_device(examples[indices], device))
+        scores = {name: score.item() for name, score in scorer.scores(totals).items()}
+        return scores | {"tokens": int(totals["tokens"])}
 
 
 def _open_base(base: dict[str, str], path: Path) -> TrainedTextModel:

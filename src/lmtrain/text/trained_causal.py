@@ -1,57 +1,38 @@
-"""A trained causal language model and its verbs: what `lmtrain.load` returns for one."""
+"""A trained causal language model: what `lmtrain.load` returns for one. It generates, chats and scores text."""
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Unpack
+from unicodedata import east_asian_width
 
 import numpy as np
 import torch
-from pydantic import BeforeValidator, Field
 
-from lmtrain.core.settings import Count, Natural, NonNegative, Positive, Share, build, checked
+from lmtrain.core.settings import build, checked
 from lmtrain.core.stored import scored_on
 from lmtrain.errors import UserError, refuses_unknown_options
 from lmtrain.files.paths import StrPath, user_path
-from lmtrain.files.text import split_at
-from lmtrain.nn.sampling import sample
 from lmtrain.text.chat.conversations import as_plain_text, read_conversation
 from lmtrain.text.chat.token_files import conversations_of
 from lmtrain.text.config import is_encoder_config
-from lmtrain.text.corpus.sources import source_of
-from lmtrain.text.examples import SCORING_TOKENS
-from lmtrain.text.generation import Continuation, continue_prompts
-from lmtrain.text.losses import losses_by_row
-from lmtrain.text.trained import BASELINE, TrainedTextModel
+from lmtrain.text.examples import SCORING_TOKENS, losses_by_row
+from lmtrain.text.generation import PROMPTS_AT_ONCE, Continuation, Sampling, SamplingOptions, continue_prompts
+from lmtrain.text.trained import BASELINE, TableOptions, TrainedTextModel, open_texts, rows_of_text
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
     from pandas import DataFrame
 
 log = logging.getLogger(__name__)
 
-PROMPTS_AT_ONCE = 64
-
-
-def _as_several(stop: Any) -> Any:
-    return (stop,) if isinstance(stop, str) else stop or ()
-
-
-@dataclass(frozen=True)
-class Sampling:
-    max_tokens: Natural = 200
-    temperature: NonNegative = 0.8  # 0: always the likeliest token
-    top_k: Count | None = None
-    top_p: Annotated[Share, Field(gt=0)] = 1.0
-    seed: Natural | None = None  # None: other text each time
-    stop: Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(_as_several)] = ()
-    repetition_penalty: Positive = 1.0
+_CHAT_DEFAULTS = {"max_tokens": 512, "temperature": 0.2}
+_PICTURE_COLUMNS, _PICTURE_ROWS = 80, 16
 
 
 class TrainedLanguageModel(TrainedTextModel):
-    """A causal language model. Its verbs are `generate`, `chat`, `score`, `evaluate` and, with recursions, `depths`."""
+    """A causal language model. Its methods are `generate`, `chat`, `score`, `evaluate` and `depths`."""
 
     published: ClassVar = {"transformer_lm": "a causal language model, such as HuggingFaceTB/SmolLM2-135M-Instruct"}
 
@@ -60,24 +41,13 @@ class TrainedLanguageModel(TrainedTextModel):
         return "model_type" in config and not is_encoder_config(config)
 
     @refuses_unknown_options
-    def generate(
-        self,
-        prompt: str | Sequence[str] = "",
-        *,
-        max_tokens: int = 200,
-        temperature: float = 0.8,
-        top_k: int | None = None,
-        top_p: float = 1.0,
-        seed: int | None = None,
-        stop: str | Sequence[str] = (),
-        repetition_penalty: float = 1.0,
-    ) -> Any:
+    def generate(self, prompt: str | Sequence[str] = "", **options: Unpack[SamplingOptions]) -> Any:
         """Continue a prompt, or each of a list of prompts, until an end token or `max_tokens`.
 
         Args:
             prompt: The start of the text. Of a long one, the model reads as much of the end as fits its context.
-            max_tokens: The most tokens to add.
-            temperature: Divides the logits. 0 takes the likeliest token.
+            max_tokens: The most tokens to add, 200 by default.
+            temperature: Divides the logits, and is 0.8 by default. 0 takes the likeliest token.
             top_k: Sample from this many of the likeliest tokens.
             top_p: Sample from the likeliest tokens that hold this much probability.
             seed: The same seed gives the same text. By default the text differs each time.
@@ -90,25 +60,14 @@ class TrainedLanguageModel(TrainedTextModel):
         Example:
             >>> model.generate("ROMEO:", max_tokens=50, seed=1)
         """
-        sampling = build(Sampling, locals())
+        sampling = build(Sampling, options)
         prompts = [prompt] if isinstance(prompt, str) else list(prompt)
-        endings = self.continue_tokens([*map(self._prompt_tokens, prompts)], sampling)
+        endings = self.continue_tokens([self._prompt_tokens(one) for one in prompts], sampling)
         texts = [start + ending for start, ending in zip(prompts, endings, strict=True)]
         return texts[0] if isinstance(prompt, str) else texts
 
     @refuses_unknown_options
-    def stream(
-        self,
-        prompt: str = "",
-        *,
-        max_tokens: int = 200,
-        temperature: float = 0.8,
-        top_k: int | None = None,
-        top_p: float = 1.0,
-        seed: int | None = None,
-        stop: str | Sequence[str] = (),
-        repetition_penalty: float = 1.0,
-    ) -> Iterator[str]:
+    def stream(self, prompt: str = "", **options: Unpack[SamplingOptions]) -> Iterator[str]:
         """Continue a prompt as `generate` does, and yield the text as it comes.
 
         Args:
@@ -121,29 +80,18 @@ class TrainedLanguageModel(TrainedTextModel):
             >>> for piece in model.stream("ROMEO:"):
             ...     print(piece, end="")
         """
-        sampling = build(Sampling, locals())
+        sampling = build(Sampling, options)
         return (piece for _, piece in self._pieces([self._prompt_tokens(prompt)], sampling))
 
     @refuses_unknown_options
-    def chat(
-        self,
-        messages: Any,
-        system: str | None = None,
-        *,
-        max_tokens: int = 512,
-        temperature: float = 0.2,
-        top_k: int | None = None,
-        top_p: float = 1.0,
-        seed: int | None = None,
-        stop: str | Sequence[str] = (),
-        repetition_penalty: float = 1.0,
-    ) -> Any:
+    def chat(self, messages: Any, system: str | None = None, **options: Unpack[SamplingOptions]) -> Any:
         """Answer a conversation, or each of a list of conversations.
 
         Args:
             messages: The user's message, or a list of messages such as `{"role": "user", "content": "Hello"}`.
             system: A system message, for a conversation that has none.
-            max_tokens, temperature, top_k, top_p, seed, stop, repetition_penalty: As in `generate`.
+            max_tokens, temperature: As in `generate`, but 512 and 0.2 by default.
+            top_k, top_p, seed, stop, repetition_penalty: As in `generate`.
 
         Returns:
             The assistant's answer alone, or a list of those.
@@ -151,7 +99,7 @@ class TrainedLanguageModel(TrainedTextModel):
         Example:
             >>> model.chat("What is a GARCH model?", system="Answer in one sentence.")
         """
-        sampling = build(Sampling, locals())
+        sampling = build(Sampling, {**_CHAT_DEFAULTS, **options})
         is_batch = isinstance(messages, list | tuple) and messages and not isinstance(messages[0], Mapping)
         rows = [self._chat_tokens(one, system) for one in (messages if is_batch else [messages])]
         answers = self.continue_tokens(rows, sampling, is_chat=True)
@@ -159,17 +107,7 @@ class TrainedLanguageModel(TrainedTextModel):
 
     @refuses_unknown_options
     def stream_chat(
-        self,
-        messages: Any,
-        system: str | None = None,
-        *,
-        max_tokens: int = 512,
-        temperature: float = 0.2,
-        top_k: int | None = None,
-        top_p: float = 1.0,
-        seed: int | None = None,
-        stop: str | Sequence[str] = (),
-        repetition_penalty: float = 1.0,
+        self, messages: Any, system: str | None = None, **options: Unpack[SamplingOptions]
     ) -> Iterator[str]:
         """Answer one conversation as `chat` does, and yield the text as it comes.
 
@@ -183,11 +121,11 @@ class TrainedLanguageModel(TrainedTextModel):
             >>> for piece in model.stream_chat("Hello"):
             ...     print(piece, end="")
         """
-        sampling = build(Sampling, locals())
+        sampling = build(Sampling, {**_CHAT_DEFAULTS, **options})
         return (piece for _, piece in self._pieces([self._chat_tokens(messages, system)], sampling, is_chat=True))
 
     @refuses_unknown_options
-    def score(self, source: Any, encoding: str = "utf-8", text_column: str | None = None) -> "DataFrame":
+    def score(self, source: Any, **options: Unpack[TableOptions]) -> "DataFrame":
         """Give each line of a text file, or each document or conversation, its own loss.
 
         Args:
@@ -202,19 +140,19 @@ class TrainedLanguageModel(TrainedTextModel):
         """
         import pandas as pd  # slow to import
 
-        found = source_of(source, encoding, text_column or self.data.get("text_column", "text"), keeps_blanks=True)
-        if self.holds_chats(found, text_column):
-            chats = [*conversations_of(found)]
+        found = open_texts(source, self.data, keeps_blanks=True, **options)
+        if self.holds_chats(found, options.get("text_column")):
+            chats = list(conversations_of(found))
             texts = [as_plain_text(chat) for _, chat in chats]
             rows = [self.chat_tokenizer.encode_answers(chat, where) for where, chat in chats]
         else:
-            documents = found.documents()
-            texts = [*split_at("\n", next(documents))] if found.is_one_text else [*map("".join, documents)]
+            texts = rows_of_text(found)
             rows = [self._scored_tokens(text) for text in texts]
         if not texts:
             raise UserError(f"There is no text in {found.name}. Give some to score.")
+        context = min(self.positions, max(self.context, SCORING_TOKENS))
         with self.autocast():
-            nats, counts = losses_by_row(self.network, rows, min(self.positions, max(self.context, SCORING_TOKENS)))
+            nats, counts = losses_by_row(self.network, rows, context)
         loss = pd.Series(nats) / counts
         table = pd.DataFrame({"text": texts, "tokens": counts, "loss": loss, "perplexity": np.exp(loss)})
         return table.set_axis(source.index) if isinstance(source, pd.DataFrame | pd.Series) else table
@@ -262,9 +200,12 @@ class TrainedLanguageModel(TrainedTextModel):
         Example:
             >>> model.depths("To be, or not to be")
         """
-        tokens, depths = self.tokenizer.encode(text), []
+        tokens = self.tokenizer.encode(text)
+        if not tokens:
+            return []
         start = self._start
-        for row in torch.tensor(start + tokens, device=self.network.device).split(self.context) if tokens else ():
+        depths = []
+        for row in torch.tensor(start + tokens, device=self.network.device).split(self.context):
             depth_N = self.network.hidden(row[None], row.new_tensor([len(row)])).depth_N
             if depth_N is None:
                 raise UserError(f"A {self.kind} model gives every token the same depth. Train experiment=mor_lm.")
@@ -283,9 +224,7 @@ class TrainedLanguageModel(TrainedTextModel):
         Example:
             >>> model.depth_figure("To be, or not to be").savefig("depth.png")
         """
-        from lmtrain.text import pictures  # matplotlib is slow to import
-
-        return pictures.depth_use(self.depths(text), self.network_config().get("recursions", 1))
+        return _draw_depths(self.depths(text), self.network_config().get("recursions", 1))
 
     def describe(self, metrics: dict[str, Any]) -> str:
         depth = f" A token takes {metrics['mean_depth']:.2f} recursions on average." if "mean_depth" in metrics else ""
@@ -303,16 +242,17 @@ class TrainedLanguageModel(TrainedTextModel):
 
     def _pieces(self, rows: list[list[int]], sampling: Sampling, is_chat: bool = False) -> Iterator[tuple[int, str]]:
         """Yield pieces of the continuations as they come, each after its row."""
-        generator = torch.Generator()  # the CPU's, so that a seed draws the same numbers for every device
-        generator.manual_seed(generator.seed() if sampling.seed is None else sampling.seed)
-        pick = partial(
-            sample, temperature=sampling.temperature, top_k=sampling.top_k, top_p=sampling.top_p, generator=generator
-        )
-        ends = {*self.tokenizer.ends, *([self.chat_tokenizer.template.turn_end] if is_chat else [])}
-        word_start = b" " if is_chat and not self.chat_tokenizer.is_byte_level else b""  # SentencePiece's is no text
+        pick = sampling.picker()
+        ends = set(self.tokenizer.ends)
+        if is_chat:
+            ends.add(self.chat_tokenizer.template.turn_end)
+        # SentencePiece spells an answer's first word with a space before it, which is no part of the text.
+        drops_first_space = is_chat and not self.chat_tokenizer.is_byte_level
+
         for first in range(0, len(rows), PROMPTS_AT_ONCE):
-            prompts, stopped = rows[first : first + PROMPTS_AT_ONCE], set[int]()
+            prompts = rows[first : first + PROMPTS_AT_ONCE]
             texts = [Continuation(sampling.stop) for _ in prompts]
+            stopped: set[int] = set()
             steps = continue_prompts(
                 self.network,
                 prompts,
@@ -324,15 +264,20 @@ class TrainedLanguageModel(TrainedTextModel):
                 stopped,
                 self.autocast,
             )
-            for number, step in enumerate(steps):
-                for row, token in step.items():
-                    if piece := texts[row].add(
-                        self.tokenizer.token_bytes[token].removeprefix(word_start * (not number))
-                    ):
+            for step, new_tokens in enumerate(steps):
+                for row, token in new_tokens.items():
+                    spelling = self.tokenizer.token_bytes[token]
+                    if step == 0 and drops_first_space:
+                        spelling = spelling.removeprefix(b" ")
+                    piece = texts[row].add(spelling)
+                    if piece:
                         yield first + row, piece
                     if texts[row].is_stopped:
                         stopped.add(row)
-            yield from ((row, piece) for row, text in enumerate(texts, first) if (piece := text.add(b"", final=True)))
+            for row, text in enumerate(texts):
+                held_back = text.add(b"", final=True)
+                if held_back:
+                    yield first + row, held_back
 
     @property
     def _start(self) -> list[int]:
@@ -341,7 +286,7 @@ class TrainedLanguageModel(TrainedTextModel):
 
     def _prompt_tokens(self, prompt: str) -> list[int]:
         tokens = self._warn_if_long(self.tokenizer.encode(prompt))
-        return self._start + tokens or [self.tokenizer.end]
+        return (self._start + tokens) or [self.tokenizer.end]  # The network needs a token to continue from.
 
     def _chat_tokens(self, messages: Any, system: str | None) -> list[int]:
         turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
@@ -353,10 +298,52 @@ class TrainedLanguageModel(TrainedTextModel):
     def _scored_tokens(self, text: str) -> tuple[np.ndarray, np.ndarray]:
         """The first token has nothing to follow from, so a text of only one gets the end token before it."""
         tokens = self._start + self.tokenizer.encode(text)
-        tokens = tokens if len(tokens) > 1 or self._start else [self.tokenizer.end, *tokens]
+        if len(tokens) <= 1 and not self._start:
+            tokens = [self.tokenizer.end, *tokens]
         return np.array(tokens), np.ones(len(tokens), bool)
 
     def _warn_if_long(self, tokens: list[int]) -> list[int]:
         if len(tokens) > self.positions:
             log.warning(f"The prompt has {len(tokens):,} tokens, and the model reads only the last {self.positions:,}.")
         return tokens
+
+
+def _draw_depths(tokens: list[tuple[str, int]], recursions: int) -> "Figure":
+    """Draw text coloured by each token's depth, beside the share of tokens at each depth as its legend."""
+    from matplotlib import colormaps  # slow to import
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import PercentFormatter
+
+    figure = Figure(figsize=(12, 4.4), layout="constrained")
+    text, bars = figure.subplots(1, 2, width_ratios=[3, 1])
+    colours = colormaps["YlOrRd"](np.linspace(0.03, 0.62, recursions))
+    depths = range(1, recursions + 1)
+    shares = [sum(taken == depth for _, taken in tokens) / max(len(tokens), 1) for depth in depths]
+    _draw_text(text, tokens, colours)
+    bars.bar(depths, shares, color=colours, edgecolor="grey")
+    bars.set(xticks=depths, xlabel="recursions", title="Share of its tokens")
+    bars.yaxis.set_major_formatter(PercentFormatter(1))
+    return figure
+
+
+def _draw_text(axes: "Axes", tokens: list[tuple[str, int]], colours: np.ndarray) -> None:
+    from matplotlib.patches import Rectangle
+
+    axes.set(xlim=(0, _PICTURE_COLUMNS), ylim=(_PICTURE_ROWS, 0), title="Text, by the recursions that each token took")
+    axes.axis("off")
+    row = column = 0
+    for token, depth in tokens:
+        letters = [letter if letter.isprintable() else " " for letter in token.replace("\n", "↵")]
+        widths = [2 if east_asian_width(letter) in ("W", "F") else 1 for letter in letters]
+        if column + sum(widths) > _PICTURE_COLUMNS:
+            row, column = row + 1, 0
+        if row >= _PICTURE_ROWS:
+            return
+        axes.add_patch(
+            Rectangle((column, row + 0.05), sum(widths), 0.9, facecolor=colours[depth - 1], edgecolor="white")
+        )
+        for letter, width in zip(letters, widths, strict=True):  # one by one, so that no `$` starts a formula
+            axes.text(column + width / 2, row + 0.7, letter, ha="center", family="monospace", fontsize=12)
+            column += width
+        if "\n" in token:
+            row, column = row + 1, 0

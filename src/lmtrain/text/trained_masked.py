@@ -1,4 +1,4 @@
-"""A trained masked language model and its verbs: what `lmtrain.load` returns for one."""
+"""A trained masked language model: what `lmtrain.load` returns for one. It fills masks and embeds texts."""
 
 import logging
 from collections.abc import Mapping
@@ -11,8 +11,8 @@ from lmtrain.core.stored import scored_on
 from lmtrain.errors import UserError
 from lmtrain.text.config import AN_ENCODER, MaskedConfig, has_labels, is_encoder_config
 from lmtrain.text.embedding import Embedding
-from lmtrain.text.formats import encoder_folder, transformers_folder
-from lmtrain.text.networks.encoders import BorrowedEncoder
+from lmtrain.text.formats import transformers_folder
+from lmtrain.text.networks.transformers_models import TransformersEncoder
 from lmtrain.text.trained import BASELINE, TrainedTextModel
 
 log = logging.getLogger(__name__)
@@ -22,7 +22,7 @@ _FOREIGN_CONTEXT = 256  # where sentence-transformers cuts a text for its small 
 
 
 class TrainedMaskedModel(Embedding, TrainedTextModel):
-    """A masked language model. Its verbs are `fill`, `candidates`, `embed` and `evaluate`."""
+    """A masked language model. Its methods are `fill`, `candidates`, `embed` and `evaluate`."""
 
     published: ClassVar = {"transformer_mlm": AN_ENCODER}
 
@@ -32,28 +32,32 @@ class TrainedMaskedModel(Embedding, TrainedTextModel):
 
     @classmethod
     def check_folder(cls, folder: Path) -> None:
-        if encoder_folder.is_theirs(folder):
-            encoder_folder.read_config(folder, MaskedConfig)
+        if transformers_folder.is_theirs(folder):
+            transformers_folder.read_encoder_config(folder, MaskedConfig)
 
     @classmethod
     def from_folder(cls, folder: Path, record: dict[str, Any]) -> Self:
-        if not encoder_folder.is_theirs(folder):
+        if not transformers_folder.is_theirs(folder):
             return super().from_folder(folder, record)
-        config, size = encoder_folder.read_config(folder, MaskedConfig)
-        network = BorrowedEncoder(config, size, folder).eval()  # first, as it checks the size
-        network.tokenizer = vocabulary = transformers_folder.read_tokenizer(folder, size)
+        config, size = transformers_folder.read_encoder_config(folder, MaskedConfig)
+        network = TransformersEncoder(config, size, folder).eval()  # first, as it checks the size
+        vocabulary = transformers_folder.read_tokenizer(folder, size)
+        network.tokenizer = vocabulary
         data = {"context": min(vocabulary.encoder_positions - 2, _FOREIGN_CONTEXT), "mode": "packed"}
         return cls(network, vocabulary, record.get("data") or data)
 
     def save_network(self, folder: Path) -> None:
-        if isinstance(network := self.network, BorrowedEncoder):
-            encoder_folder.write(folder, network.model, network.tokenizer, network.tokenizer.encoder_positions)
+        network = self.network
+        if isinstance(network, TransformersEncoder):
+            transformers_folder.write_encoder(
+                folder, network.model, network.tokenizer, network.tokenizer.encoder_positions
+            )
         else:
             super().save_network(folder)
 
     @property
     def positions(self) -> int:
-        if isinstance(self.network, BorrowedEncoder):
+        if isinstance(self.network, TransformersEncoder):
             return self.network.tokenizer.encoder_positions - 2  # which go to the start and the end token
         return super().positions
 
@@ -69,8 +73,11 @@ class TrainedMaskedModel(Embedding, TrainedTextModel):
         Example:
             >>> model.fill("to be or <mask> to be")
         """
-        start, *rest = text.split(MASK)
-        return start + "".join(best[0][0] + after for best, after in zip(self.candidates(text, 1), rest, strict=True))
+        filled, *rest = text.split(MASK)
+        for candidates, after in zip(self.candidates(text, top=1), rest, strict=True):
+            likeliest, _ = candidates[0]
+            filled += likeliest + after
+        return filled
 
     @torch.no_grad()
     def candidates(self, text: str, top: int = 5) -> list[list[tuple[str, float]]]:
@@ -88,7 +95,7 @@ class TrainedMaskedModel(Embedding, TrainedTextModel):
         """
         if MASK not in text:
             raise UserError(f'The text has no {MASK}. Put one where a token is missing, as in "to be or {MASK} to be".')
-        if isinstance(self.network, BorrowedEncoder) and not self.network.has_trained_head:
+        if isinstance(self.network, TransformersEncoder) and not self.network.has_trained_head:
             log.warning(
                 "This encoder came without the layer that fills masks. Teach it with experiment=transformer_mlm."
             )
@@ -102,8 +109,10 @@ class TrainedMaskedModel(Embedding, TrainedTextModel):
             takes_space = before.endswith(" ") and any(words)
             tokens += self.tokenizer.encode(before[:-1] if takes_space else before)
             masks.append((len(tokens), words if takes_space else texts))
-            tokens.append(self.tokenizer.size)
-        tokens += self.tokenizer.encode(ending) + [self.tokenizer.end] * (self.data["mode"] != "packed")
+            tokens.append(self.tokenizer.size)  # the mask token
+        tokens += self.tokenizer.encode(ending)
+        if self.data["mode"] != "packed":
+            tokens.append(self.tokenizer.end)
         return [self._likeliest(tokens, place, choices, top) for place, choices in masks]
 
     def describe(self, metrics: dict[str, Any]) -> str:

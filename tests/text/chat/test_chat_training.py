@@ -124,7 +124,8 @@ def test_adapters_resume_exactly_with_or_without_recomputing(chat_file, model_ty
     )
     whole = train_chats(chat_file, "whole", *start)
     train_chats(chat_file, "parts", *start, "trainer.max_steps=5")
-    assert fingerprint(train_chats(chat_file, "parts", *start, "activation_checkpointing=true")) == fingerprint(whole)
+    resumed = train_chats(chat_file, "parts", *start, "trainer.max_steps=10", "activation_checkpointing=true")
+    assert fingerprint(resumed) == fingerprint(whole)
     assert whole.results["fine_tune"]["after"] < whole.results["fine_tune"]["before"]
 
 

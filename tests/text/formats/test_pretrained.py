@@ -23,9 +23,9 @@ LLAMA3 |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
         ({"rope_parameters": LLAMA3}, "Transformer"),
         ({"model_type": "qwen2"}, "Transformer"),
         ({"byte_level": False}, "Transformer"),
-        ({"model_type": "gpt2", "initializer_range": 0.2}, "BorrowedNetwork"),
-        ({"model_type": "mistral", "sliding_window": 6}, "BorrowedNetwork"),
-        ({"attention_bias": True}, "BorrowedNetwork"),
+        ({"model_type": "gpt2", "initializer_range": 0.2}, "TransformersModel"),
+        ({"model_type": "mistral", "sliding_window": 6}, "TransformersModel"),
+        ({"attention_bias": True}, "TransformersModel"),
     ],
 )
 def test_a_model_answers_as_in_transformers_and_an_export_changes_nothing(settings, network):

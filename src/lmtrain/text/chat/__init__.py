@@ -1,1 +1,1 @@
-"""Conversations: the forms that they come in, their template, and their tokens."""
+"""Conversations: the forms that they come in, and their tokens on disk."""

@@ -16,6 +16,7 @@ from lmtrain.text.model_tokenizer import ModelTokenizer
 Located = Iterable[tuple[str, Conversation]]  # each after the words that locate it in a message
 
 _MOST_HELD_OUT = 1000  # conversations, which a large model takes minutes to score
+_FEWEST_QUESTIONS = 20  # different ones. With fewer, as when all begin with a greeting, they cannot decide the split.
 
 
 def conversations_of(source: Source) -> Iterator[tuple[str, Conversation]]:
@@ -39,7 +40,7 @@ def deal_out(source: Source, ratios: dict[str, float]) -> np.ndarray:
         for _, chat in conversations_of(source)
     )
     digests = np.array([zlib.crc32(question.encode()) for question in questions])
-    if len(np.unique(digests)) < 20:  # as when all begin with a greeting
+    if len(np.unique(digests)) < _FEWEST_QUESTIONS:
         digests = np.array([zlib.crc32(repr(chat).encode()) for _, chat in conversations_of(source)])
     splits = np.full(len(digests), "train")
     for split, ratio in ratios.items():
@@ -55,7 +56,8 @@ def deal_out(source: Source, ratios: dict[str, float]) -> np.ndarray:
 
 def write_chats(path: Path, chats: Located, tokenizer: ModelTokenizer, context: int, losses: Counter[str]) -> TokenFile:
     """Write the conversations that have an answer within the context, and count the others in `losses`."""
-    token_file, ends = TokenFile(path, tokenizer.size, tokenizer.end, has_mask=True), [0]
+    token_file = TokenFile(path, tokenizer.size, tokenizer.end, has_mask=True)
+    ends = [0]
     with path.open("wb") as file, token_file.mask_path.open("wb") as mask:
         file.write(np.array([tokenizer.end], token_file.dtype).data)  # so that an end means what it does for text
         mask.write(b"\0")
@@ -64,9 +66,11 @@ def write_chats(path: Path, chats: Located, tokenizer: ModelTokenizer, context: 
                 losses["dropped for having no answer"] += 1
                 continue
             tokens, is_answer = tokenizer.encode_answers(chat, where)
-            whole, kept = (np.flatnonzero(part).max(initial=-1) + 1 for part in (is_answer, is_answer[: context + 1]))
+            whole = _length_to_last_answer(is_answer)
+            kept = _length_to_last_answer(is_answer[: context + 1])
             if not kept:
-                losses["dropped for having no answer" + f" within data.context={context}" * bool(whole)] += 1
+                within = f" within data.context={context}" if whole else ""
+                losses[f"dropped for having no answer{within}"] += 1
                 continue
             losses[f"cut at data.context={context}"] += int(kept < whole)
             file.write(tokens[:kept].astype(token_file.dtype).data)
@@ -76,6 +80,10 @@ def write_chats(path: Path, chats: Located, tokenizer: ModelTokenizer, context: 
     if len(ends) == 1:
         raise UserError(f"No conversation of the {path.stem} split is left: {describe_losses(losses)}.")
     return token_file
+
+
+def _length_to_last_answer(is_answer: np.ndarray) -> int:
+    return np.flatnonzero(is_answer).max(initial=-1) + 1
 
 
 def describe_losses(losses: dict[str, int]) -> str:

@@ -1,4 +1,4 @@
-"""The LightningDataModule for classifying text."""
+"""The LightningDataModule for classifying text: it tokenizes a labelled corpus, and batches texts of like length."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -16,11 +16,12 @@ from lmtrain.core.settings import Count, Natural
 from lmtrain.errors import UserError
 from lmtrain.files.text import excerpt
 from lmtrain.text.classifier.corpus import Labelled, LabelledCorpus, fingerprint
-from lmtrain.text.classifier.rival import TfIdf
+from lmtrain.text.classifier.scoring import TfIdf
 from lmtrain.text.embedding import encode_whole, padded, plain
 from lmtrain.text.tokenizer import TextTokenizer
 
 _TOKENIZER_TEXTS = 50_000  # bounds the time of learning subwords
+_SCORING_BATCH = 32
 
 
 class Batch(NamedTuple):
@@ -31,10 +32,12 @@ class Batch(NamedTuple):
 
 
 @dataclass
-class Encoded:
+class EncodedSplit:
+    """The tokens and the label's number of each text in a split."""
+
     rows: list[np.ndarray]
     labels: np.ndarray
-    cut: int
+    cut: int  # how many texts were longer than the context
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -64,14 +67,14 @@ class LabelledData(LabelledCorpus, TaskData):
     seed: int = 0
 
     def __post_init__(self) -> None:
-        TaskData.__init__(self, self.batch_size, 32, self.val_limit, self.workers, self.seed)
+        TaskData.__init__(self, self.batch_size, _SCORING_BATCH, self.val_limit, self.workers, self.seed)
         self._inherited: TextTokenizer | None = None
         self._lineage = {"lowercase": True, "pretrained": False}
 
     def reuse_preprocessing(self, source: Any) -> None:
         self._inherited = source.tokenizer
-        if source.network.config.transformers and self.context > (positions := source.positions):
-            raise UserError(f"The model in init_from has {positions:,} positions. Lower data.context to that.")
+        if source.network.config.transformers and self.context > source.positions:
+            raise UserError(f"The model in init_from has {source.positions:,} positions. Lower data.context to that.")
         self._lineage = {"lowercase": source.data.get("lowercase", False), "pretrained": source.is_pretrained}
 
     @cached_property
@@ -84,32 +87,34 @@ class LabelledData(LabelledCorpus, TaskData):
 
     @cached_property
     def tokenizer(self) -> TextTokenizer:
+        if self._inherited:
+            return self._inherited
         train = self.corpus["train"]
-        texts = (text[: 8 * self.context] for text in train[evenly_spaced(len(train), _TOKENIZER_TEXTS)].texts)
-        return self._inherited or TextTokenizer.train(plain([*texts]), self.vocab_size, min_frequency=2)
+        texts = [text[: 8 * self.context] for text in train[evenly_spaced(len(train), _TOKENIZER_TEXTS)].texts]
+        return TextTokenizer.train(plain(texts), self.vocab_size, min_frequency=2)
 
     @cached_property
     def rival(self) -> TfIdf:
         return TfIdf(self.corpus["train"])
 
     @cached_property
-    def splits(self) -> dict[str, Encoded]:
+    def splits(self) -> dict[str, EncodedSplit]:
         return {split: self._encode(part) for split, part in self.corpus.items()}
 
     def numbers_of(self, labels: list[str]) -> np.ndarray:
         numbers = {label: number for number, label in enumerate(self.labels)}
         return np.array([numbers[label] for label in labels])
 
-    def _encode(self, part: Labelled) -> Encoded:
+    def _encode(self, part: Labelled) -> EncodedSplit:
         texts = plain(part.texts) if self._lineage["lowercase"] else part.texts
         rows, cut = encode_whole(self.tokenizer, texts, self.context)
-        return Encoded(rows, self.numbers_of(part.labels), cut)
+        return EncodedSplit(rows, self.numbers_of(part.labels), cut)
 
     def batch_sizes(self) -> dict[str, int]:
         return super().batch_sizes() | {"data.batch_tokens": self.batch_tokens}
 
     def training_batches(self, **plan: Any) -> TrainingBatches:
-        lengths = np.array([*map(len, self.splits["train"].rows)])
+        lengths = np.array([len(row) for row in self.splits["train"].rows])
         return LengthBatches(**plan, lengths=lengths, batch_tokens=self.batch_tokens)
 
     def for_module(self) -> dict[str, Any]:
@@ -120,8 +125,8 @@ class LabelledData(LabelledCorpus, TaskData):
 
     @cached_property
     def _record(self) -> dict[str, Any]:
-        found = {"labels": self.labels, "majority": Counter(self.corpus["train"].labels).most_common(1)[0][0]}
-        found |= {"fingerprint": fingerprint(self.corpus)}
+        majority, _ = Counter(self.corpus["train"].labels).most_common(1)[0]
+        found = {"labels": self.labels, "majority": majority, "fingerprint": fingerprint(self.corpus)}
         return self.settings_of(LabelledCorpus) | {"context": self.context} | self._lineage | found
 
     def describe(self) -> list[str]:
@@ -143,5 +148,7 @@ class LabelledData(LabelledCorpus, TaskData):
             "dropped because another split has them": part.leaked,
             f"cut to {self.context} tokens": self.splits[split].cut,
         }
-        facts = [f"  {split:5} {len(part):9,} texts", *[f"from {part.origin}"] * bool(split != "train" and part.origin)]
+        facts = [f"  {split:5} {len(part):9,} texts"]
+        if split != "train" and part.origin:
+            facts.append(f"from {part.origin}")
         return ", ".join(facts + [f"{count:,} {cause}" for cause, count in losses.items() if count])

@@ -1,12 +1,18 @@
-"""The LightningModule that trains a classifier. Shapes: B batch, N texts, C classes."""
+"""The LightningModule that trains a classifier, and the two small fits around that training.
 
+Before it, the last layer is fitted to a frozen encoder. After it, a temperature calibrates the probabilities.
+
+Shapes: B batch, T time, N texts, D width, C classes.
+"""
+
+import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat
 
@@ -18,15 +24,16 @@ from lmtrain.core.stored import TrainedModel
 from lmtrain.text.classifier import scoring
 from lmtrain.text.classifier.config import ClassifierConfig
 from lmtrain.text.classifier.data import Batch, LabelledData
-from lmtrain.text.classifier.fitting import fit_last_layer, fit_temperature
 from lmtrain.text.classifier.networks import Classifier, OwnClassifier, new_classifier, take_encoder
-from lmtrain.text.classifier.rival import BASELINE
+from lmtrain.text.classifier.scoring import BASELINE
 from lmtrain.text.classifier.trained import TrainedClassifier
 from lmtrain.text.embedding import in_batches
 from lmtrain.text.networks.informed_init import MOST_TOKENS, InformedStart, inform
 from lmtrain.text.tokenizer import TextTokenizer
 
-_PROBE_TEXTS = 3000
+_PROBE_TEXTS = 3000  # to which the last layer is fitted
+_PROBE_DECAY = 1.0  # as much as one text weighs
+_NO_RIVAL = -1  # in place of TF-IDF's guess, while it has not been fitted
 
 
 class ClassifierScores(Metric):
@@ -46,12 +53,15 @@ class ClassifierScores(Metric):
 
     def compute(self) -> dict[str, Tensor]:
         rows = dim_zero_cat(self.rows).cpu()
-        logits_NC, labels_N, rival_N = rows[:, :-2], rows[:, -2].long(), rows[:, -1].long().numpy()
+        logits_NC = rows[:, :-2]
+        labels_N = rows[:, -2].long()
+        rival_N = rows[:, -1].long().numpy()
         if self.calibrates:
             logits_NC = logits_NC / fit_temperature(logits_NC, labels_N)
-        truth_N, probability_N, guess_N = (part.numpy() for part in (labels_N, *logits_NC.softmax(1).max(1)))
+        truth_N = labels_N.numpy()
+        probability_N, guess_N = scoring.likeliest(logits_NC)
         found = scoring.scores(
-            truth_N, guess_N, np.nan_to_num(probability_N), self.majority, rival_N if rival_N[0] >= 0 else None
+            truth_N, guess_N, np.nan_to_num(probability_N), self.majority, None if rival_N[0] == _NO_RIVAL else rival_N
         )
         details = {"truth": truth_N, "guess": guess_N}
         loss = {"loss": F.cross_entropy(logits_NC, labels_N)}
@@ -78,7 +88,10 @@ class ClassifierModule(TaskModule):
         seed: int = 0,
     ) -> None:
         super().__init__(new_classifier(config, tokenizer, labels), ClassifierScores(), optimizer, schedule, seed)
-        self.tokenizer, self.labels, self.temperature, self._needs_last_layer = tokenizer, labels, 1.0, False
+        self.tokenizer = tokenizer
+        self.labels = labels
+        self.temperature = 1.0
+        self._needs_last_layer = False
         self.light_best = bool(config.transformers)
         self._informed_start = InformedStart(self.network)
 
@@ -98,19 +111,25 @@ class ClassifierModule(TaskModule):
     def on_fit_start(self) -> None:
         if not self._needs_last_layer or self.trainer.ckpt_path:
             return
-        train, layer = self.data.splits["train"], self.network.last_layer
+        train = self.data.splits["train"]
+        layer = self.network.last_layer
         chosen = np.argsort(train.labels, kind="stable")[evenly_spaced(len(train), _PROBE_TEXTS)]
-        inputs: list[Tensor] = []
-        with self.as_loaded(), layer.register_forward_pre_hook(lambda _, given: inputs.append(given[0])):
-            rows = [train.rows[index] for index in chosen]
-            features_ND = in_batches(lambda *batch: (self.network(*batch), inputs.pop())[1], rows, self.device)
+        with self.as_loaded():
+            features_ND = in_batches(self._features, [train.rows[index] for index in chosen], self.device)
         fit_last_layer(layer, features_ND, torch.from_numpy(train.labels[chosen]), self.network.config.label_smoothing)
-        layer.load_state_dict(
-            self.trainer.strategy.broadcast({name: one.cpu() for name, one in layer.state_dict().items()})
-        )
+        fitted = {name: weight.cpu() for name, weight in layer.state_dict().items()}
+        layer.load_state_dict(self.trainer.strategy.broadcast(fitted))  # so that the ranks agree to the last bit
+
+    def _features(self, tokens_BT: Tensor, lengths_B: Tensor) -> Tensor:
+        """Return what the last layer reads. Each of transformers' heads computes that in its own way, hence a hook."""
+        features: list[Tensor] = []
+        with self.network.last_layer.register_forward_pre_hook(lambda _, inputs: features.append(inputs[0])):
+            self.network(tokens_BT, lengths_B)
+        return features[-1]
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
-        config, tokens_BT = self.network.config, batch.tokens
+        config = self.network.config
+        tokens_BT = batch.tokens
         is_masked_BT = torch.rand(tokens_BT.shape, device=self.device) < config.mask_ratio
         is_masked_BT[:, : len(self.tokenizer.start)] = False
         tokens_BT = tokens_BT.masked_fill(is_masked_BT & (tokens_BT != self.tokenizer.end), self.network.mask_token)
@@ -118,7 +137,7 @@ class ClassifierModule(TaskModule):
         return {"loss": F.cross_entropy(logits_BC, batch.labels, label_smoothing=config.label_smoothing)}
 
     def score(self, batch: Batch) -> None:
-        rival_B = torch.full_like(batch.labels, -1)
+        rival_B = torch.full_like(batch.labels, _NO_RIVAL)
         self.metric.calibrates = self.trainer.state.fn == "fit"
         if self.trainer.state.fn != "fit":  # fitting the rival takes seconds, and its score never changes
             part = self.data.corpus["test" if self.trainer.testing else "val"][batch.places.tolist()]
@@ -131,9 +150,8 @@ class ClassifierModule(TaskModule):
 
     def finish(self, stop_if_asked: Callable[[], None]) -> None:
         val = self.data.splits["val"]
-        self.temperature = fit_temperature(
-            in_batches(self.network, val.rows, self.device), torch.from_numpy(val.labels)
-        )
+        logits_NC = in_batches(self.network, val.rows, self.device)
+        self.temperature = fit_temperature(logits_NC, torch.from_numpy(val.labels))
 
     def trained_model(self) -> TrainedClassifier:
         return TrainedClassifier(self.network, self.tokenizer, self.data.record() | {"temperature": self.temperature})
@@ -143,21 +161,15 @@ class ClassifierModule(TaskModule):
         checkpoint["tokenizer"] = self.tokenizer.definition
 
     def pictures(self) -> Pictures:
-        from lmtrain.text.classifier.pictures import confusion_figure  # matplotlib is slow to import
-
-        return {
-            "confusion": confusion_figure(self.details["truth"].numpy(), self.details["guess"].numpy(), self.labels)
-        }
+        truth_N, guess_N = self.details["truth"].numpy(), self.details["guess"].numpy()
+        return {"confusion": scoring.confusion_figure(truth_N, guess_N, self.labels)}
 
     def samples(self) -> dict[str, str]:
         val = self.data.corpus["val"]
         shown = val[evenly_spaced(len(val), 8)]
         rows = zip(shown.labels, self.trained_model().classify(shown.texts).itertuples(), strict=True)
-        return {
-            "labels": "\n".join(
-                f"{row.label} ({row.probability:.0%}), truly {true}: {str(row.text)[:200]}" for true, row in rows
-            )
-        }
+        lines = [f"{row.label} ({row.probability:.0%}), truly {true}: {str(row.text)[:200]}" for true, row in rows]
+        return {"labels": "\n".join(lines)}
 
     def notes(self) -> dict[str, Any]:
         split = next(iter(self.scores)).partition("/")[0]  # the one that was scored last
@@ -169,3 +181,40 @@ class ClassifierModule(TaskModule):
     def next_verb(self, run_dir: str, data: LabelledData) -> list[str]:
         path = data.test_path or data.path
         return ["classify", run_dir, path, "-o", "labels.csv"] if isinstance(path, str) else ["evaluate", run_dir]
+
+
+def fit_last_layer(layer: nn.Linear, features_ND: Tensor, labels_N: Tensor, smoothing: float) -> None:
+    """Set the layer to a logistic regression on frozen features.
+
+    A random layer would spend the first passes pulling the encoder apart (Kumar et al., arXiv 2202.10054).
+    """
+    mean_D = features_ND.mean(0)
+    scale = (features_ND - mean_D).std().clamp(min=1e-6) * features_ND.size(1) ** 0.5 / 5
+    centred_ND = (features_ND - mean_D) / scale
+    weight_CD = torch.zeros(layer.weight.shape, requires_grad=True)
+
+    optimizer = torch.optim.LBFGS([weight_CD], max_iter=100, line_search_fn="strong_wolfe")
+
+    def loss() -> Tensor:
+        optimizer.zero_grad()
+        summed = F.cross_entropy(centred_ND @ weight_CD.T, labels_N, reduction="sum", label_smoothing=smoothing)
+        mean = (summed + _PROBE_DECAY * weight_CD.square().sum() / 2) / len(labels_N)
+        mean.backward()
+        return mean
+
+    optimizer.step(loss)
+    with torch.no_grad():
+        layer.weight.copy_(weight_CD / scale)
+        layer.bias.copy_(-(weight_CD / scale) @ mean_D)
+
+
+def fit_temperature(logits_NC: Tensor, labels_N: Tensor) -> float:
+    """Return the divisor of the logits under which the held-out labels are likeliest (Guo et al., arXiv 1706.04599)."""
+    from scipy.optimize import minimize_scalar  # slow to import
+
+    smoothing = 1 / (len(labels_N) + 2)  # or a few texts that are all right would prove certainty
+
+    def loss(log_temperature: float) -> float:
+        return F.cross_entropy(logits_NC / math.exp(log_temperature), labels_N, label_smoothing=smoothing).item()
+
+    return math.exp(minimize_scalar(loss, bounds=(-3, 3), options={"xatol": 1e-3}).x)

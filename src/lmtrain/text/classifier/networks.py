@@ -7,12 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lmtrain.errors import UserError
 from lmtrain.text.classifier.config import ClassifierConfig
 from lmtrain.text.embedding import mean_states
 from lmtrain.text.model_tokenizer import ModelTokenizer
-from lmtrain.text.networks.encoders import attention_mask, build_encoder
 from lmtrain.text.networks.transformer import MaskedTransformer
+from lmtrain.text.networks.transformers_models import attention_mask, build_encoder, refuse_missing
 from lmtrain.text.tokenizer import TextTokenizer
 
 
@@ -23,7 +22,8 @@ class OwnClassifier(MaskedTransformer):
 
     def __init__(self, config: ClassifierConfig, vocab_size: int, classes: int) -> None:
         super().__init__(config, vocab_size)
-        self.head, self.mask_token = None, vocab_size
+        self.head = None
+        self.mask_token = vocab_size
         self.last_layer = nn.Linear(config.width, classes)
 
     def forward(self, tokens_BT: Tensor, lengths_B: Tensor) -> Tensor:  # type: ignore[override]
@@ -31,20 +31,20 @@ class OwnClassifier(MaskedTransformer):
         return self.last_layer(means_BD).float()
 
 
-class BorrowedClassifier(nn.Module):
+class TransformersClassifier(nn.Module):
     """Transformers' own class for classifying, so that an export is one too."""
 
     def __init__(
         self, config: ClassifierConfig, mask_token: int, labels: list[str], folder: Path | None = None
     ) -> None:
         super().__init__()
-        self.config, self.mask_token = config, mask_token
+        self.config = config
+        self.mask_token = mask_token
         names = {"id2label": dict(enumerate(labels)), "label2id": {label: at for at, label in enumerate(labels)}}
         settings = names | {"num_labels": len(labels), "problem_type": "single_label_classification"}
         self.model, missing = build_encoder("SequenceClassification", config, folder, **settings)
-        if missing:
-            raise UserError(f"{folder} lacks {min(missing)}. Use weights and a config that were saved together.")
-        # They are half of a small model's weights, and a few thousand texts would move only the words that they have.
+        refuse_missing(missing, folder)
+        # The embeddings are half of a small model's weights, and a few thousand texts would move only their own words.
         self.model.get_input_embeddings().requires_grad_(False)
         pooler = getattr(self.model.base_model, "pooler", None)
         if pooler is not None and self.model.config.model_type != "bert":  # only BERT's head reads it
@@ -62,20 +62,21 @@ class BorrowedClassifier(nn.Module):
         return self.model.device
 
 
-Classifier = OwnClassifier | BorrowedClassifier
+Classifier = OwnClassifier | TransformersClassifier
 
 
 def new_classifier(config: ClassifierConfig, tokenizer: TextTokenizer, labels: list[str]) -> Classifier:
     if config.transformers:
         assert isinstance(tokenizer, ModelTokenizer)
-        return BorrowedClassifier(config, tokenizer.mask, labels)
+        return TransformersClassifier(config, tokenizer.mask, labels)
     return OwnClassifier(config, tokenizer.size, len(labels))
 
 
 @torch.no_grad()
 def take_encoder(network: Classifier, source: Any) -> None:
-    """Copy what the source has of the network, but for its last layer. A new layer before that changes nothing yet."""
-    weights, last = source.state_dict(), network.last_layer
+    """Copy the source's weights, except for the last layer. A layer that the source lacks starts as the identity."""
+    weights = source.state_dict()
+    last = network.last_layer
     for name, layer in network.named_modules():
         if isinstance(layer, nn.Linear) and layer is not last and f"{name}.weight" not in weights:
             nn.init.eye_(layer.weight)

@@ -10,7 +10,7 @@ import gguf
 import numpy as np
 from tokenizers import Tokenizer
 
-from lmtrain.core.byte_level import MARKED_WORDS
+from lmtrain.core.byte_level import BOUNDED_WORDS, MARKED_WORDS
 from lmtrain.errors import UserError
 from lmtrain.files.output import open_output
 from lmtrain.nn.attention import rotary_frequencies
@@ -24,6 +24,12 @@ log = logging.getLogger(__name__)
 
 Dtype = Literal["f32", "f16", "q8_0"]
 
+_FILE_TYPES = {
+    "f32": gguf.LlamaFileType.ALL_F32,
+    "f16": gguf.LlamaFileType.MOSTLY_F16,
+    "q8_0": gguf.LlamaFileType.MOSTLY_Q8_0,
+}
+_Q8_BLOCK = 32  # weights that share a scale
 _QWEN2_WORDS = MARKED_WORDS.replace(r"[\p{L}\p{M}]", r"\p{L}").replace(r"\p{M}", "")
 # llama.cpp stores no rule for cutting text into words. It knows some by name, and these are their steps.
 _WORD_RULES = {
@@ -59,12 +65,10 @@ def write(
         _add_start(writer, tokenizer, start, favours_chat)
         _add_sizes(writer, network, context)
         writer.add_name(path.stem)
-        writer.add_file_type(gguf.LlamaFileType[f"{'ALL' if dtype == 'f32' else 'MOSTLY'}_{dtype.upper()}"])
+        writer.add_file_type(_FILE_TYPES[dtype])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         for name, weight in _tensors(network).items():
-            # Norms and biases stay exact, and q8_0 needs rows of whole blocks.
-            own = "f32" if weight.ndim == 1 else "f16" if dtype == "q8_0" and weight.shape[1] % 32 else dtype
-            kind = gguf.GGMLQuantizationType[own.upper()]
+            kind = _stored_type(weight, dtype)
             writer.add_tensor(name, gguf.quantize(weight, kind), raw_dtype=kind)
         try:
             writer.write_header_to_file()
@@ -72,6 +76,14 @@ def write(
             writer.write_tensors_to_file()
         finally:
             writer.close()
+
+
+def _stored_type(weight: np.ndarray, dtype: Dtype) -> gguf.GGMLQuantizationType:
+    if weight.ndim == 1:  # Norms and biases stay exact.
+        return gguf.GGMLQuantizationType.F32
+    if dtype == "q8_0" and weight.shape[1] % _Q8_BLOCK:  # It needs rows of whole blocks.
+        return gguf.GGMLQuantizationType.F16
+    return gguf.GGMLQuantizationType[dtype.upper()]
 
 
 def _add_sizes(writer: gguf.GGUFWriter, network: Transformer, context: int) -> None:
@@ -90,8 +102,11 @@ def _add_sizes(writer: gguf.GGUFWriter, network: Transformer, context: int) -> N
 
 
 def _tensors(network: Transformer) -> dict[str, np.ndarray]:
-    config, head_size, model_type = network.config, network.config.sizes["head_size"], model_type_of(network.config)
-    names, tensors = gguf.get_tensor_name_map(gguf.MODEL_ARCH[model_type.upper()], config.layers), {}
+    config = network.config
+    head_size = config.sizes["head_size"]
+    model_type = model_type_of(config)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[model_type.upper()], config.layers)
+    tensors = {}
     for name, weight in their_weights(network).items():
         if model_type == "llama" and name.endswith(("q_proj.weight", "k_proj.weight")):
             # Its Llama turns neighbouring channels together, and ours those half a head apart.
@@ -100,9 +115,8 @@ def _tensors(network: Transformer) -> dict[str, np.ndarray]:
     if config.rope_scaling and model_type != "llama":
         raise UserError("llama.cpp scales rotary positions this way for a Llama alone. Export a folder instead.")
     if config.rope_scaling:
-        plain, scaled = (
-            rotary_frequencies(head_size, None, config.rope_theta, one) for one in (None, config.rope_scaling)
-        )
+        plain = rotary_frequencies(head_size, None, config.rope_theta, None)
+        scaled = rotary_frequencies(head_size, None, config.rope_theta, config.rope_scaling)
         tensors["rope_freqs.weight"] = (plain / scaled).numpy()
     return tensors
 
@@ -120,21 +134,23 @@ def _add_tokenizer(writer: gguf.GGUFWriter, tokenizer: TextTokenizer) -> None:
     never_met = [[str(tokenizer.end_name)] * 2]  # llama.cpp refuses a BPE without merges
     writer.add_token_merges([" ".join(pair) for pair in definition["model"]["merges"] or never_met])
 
-    for add, end in zip(
-        (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id), tokenizer.ends, strict=False
-    ):
+    places_for_ends = writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id
+    for add, end in zip(places_for_ends, tokenizer.ends, strict=False):
         add(end)
 
 
 def _add_start(writer: gguf.GGUFWriter, tokenizer: TextTokenizer, start: list[int], favours_chat: bool) -> None:
     """Add the start token and the template, to which llama.cpp gives the file's own `bos_token` and `eos_token`."""
     bos = start[0] if start else tokenizer.end
-    if isinstance(tokenizer, ModelTokenizer) and (template := tokenizer.template_source):
+    if isinstance(tokenizer, ModelTokenizer) and tokenizer.template_source:
+        template = tokenizer.template_source
         if start and _chat_start(tokenizer) not in (None, bos):
-            start, differs = ([], "plain prompt") if favours_chat else (start, "chat")
+            if favours_chat:
+                start = []
+            effect = "a plain prompt gets no start token" if favours_chat else "a chat gets an extra start token"
             log.warning(
-                f"This model starts chats and plain prompts with different tokens, and llama.cpp cannot. There, a "
-                f"{differs} gets {'no' if favours_chat else 'an extra'} start token, so its text may differ."
+                "This model starts chats and plain prompts with different tokens, and llama.cpp cannot. There, "
+                f"{effect}, so its text may differ."
             )
         named = {role: tokenizer.first_of(tokenizer.names.get(role, "")) for role in ("bos_token", "eos_token")}
         if not start and named["bos_token"] is not None:
@@ -155,15 +171,22 @@ def _chat_start(tokenizer: ModelTokenizer) -> int | None:
 
 
 def _word_rule(definition: dict[str, Any]) -> str:
-    steps, found = definition["pre_tokenizer"] or {}, []
-    for step in steps.get("pretokenizers", [steps]):
+    """Return llama.cpp's name for the way that this tokenizer cuts text into words, or refuse the tokenizer."""
+    pre_tokenizer = definition["pre_tokenizer"] or {}
+    steps = []
+    for step in pre_tokenizer.get("pretokenizers", [pre_tokenizer]):
         if step.get("type") == "ByteLevel" and not step["add_prefix_space"]:
-            found += ["GPT-2"] * step["use_regex"]
+            if step["use_regex"]:
+                steps.append("GPT-2")
+        elif step.get("individual_digits"):
+            steps.append("digits")
         else:
-            found.append("digits" if step.get("individual_digits") else step.get("pattern", {}).get("Regex"))
-    rule = (*found, *["whole words"] * definition["model"].get("ignore_merges", False))
+            steps.append(step.get("pattern", {}).get("Regex"))
+    if definition["model"].get("ignore_merges"):
+        steps.append("whole words")
+    rule = tuple(steps)
     normaliser = (definition["normalizer"] or {"type": "NFC"})["type"]  # typed text is in NFC already
-    if "{1,24}" in str(rule):
+    if BOUNDED_WORDS in rule:
         raise UserError(
             "This model cuts text into words by a rule that llama.cpp does not know (data.words=bounded), so it would "
             "get other tokens there. Train it again from scratch with data.words=standard, or export a folder."

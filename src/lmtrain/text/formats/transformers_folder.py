@@ -1,8 +1,12 @@
-"""The folders of Hugging Face's transformers, whose names and unfused matrices stop here."""
+"""Reading and writing the model folders of Hugging Face's transformers.
+
+A Llama, a Qwen2 or a Qwen3 becomes our own Transformer, and transformers' names and unfused matrices stop here. Any
+other causal model, and every encoder, stays in transformers' own class.
+"""
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -22,18 +26,19 @@ from lmtrain.core.weights import (
 from lmtrain.errors import UserError, as_user_error
 from lmtrain.files.writing import read_json, write_json, write_text
 from lmtrain.text import tokenizer
-from lmtrain.text.config import TransformerConfig
+from lmtrain.text.config import MaskedConfig, TransformerConfig
 from lmtrain.text.model_tokenizer import ModelTokenizer
-from lmtrain.text.networks.borrowed import BorrowedNetwork, causal_class
 from lmtrain.text.networks.lora import merged_weights
 from lmtrain.text.networks.transformer import TextNetwork, Transformer
+from lmtrain.text.networks.transformers_models import TransformersModel, causal_class, save_encoder, their_config
 from lmtrain.text.tokenizer import TextTokenizer
 
+EncoderConfig = TypeVar("EncoderConfig", bound=MaskedConfig)
+
 _CLASSES = {"llama": "LlamaForCausalLM", "qwen2": "Qwen2ForCausalLM", "qwen3": "Qwen3ForCausalLM"}
-_SETTINGS = {
-    "hidden_size": "width",
-    "num_hidden_layers": "layers",
-    "num_attention_heads": "heads",
+# Their names for our settings. Every architecture has the sizes.
+_SIZES = {"hidden_size": "width", "num_hidden_layers": "layers", "num_attention_heads": "heads"}
+_SETTINGS = _SIZES | {
     "num_key_value_heads": "kv_heads",
     "head_dim": "head_size",
     "intermediate_size": "ff_width",
@@ -58,24 +63,36 @@ _BLOCK_LAYERS = {
 }
 
 
+def is_theirs(folder: Path) -> bool:
+    return "model_type" in read_json(folder / "config.json")
+
+
 def write(folder: Path, network: TextNetwork, vocabulary: TextTokenizer, context: int) -> None:
     """A pretrained model gets back the files that it came with, but for the type and the number of its weights."""
     files = vocabulary.conventions or _own_conventions(vocabulary, context)
-    if isinstance(network, BorrowedNetwork):
+    if isinstance(network, TransformersModel):
         network.model.save_pretrained(folder, state_dict=merged_weights(network.model))
     else:
         write_safetensors(folder / WEIGHTS_FILE, their_weights(network))
     config = files["config"] if "model_type" in files["config"] else _settings_of(network.config) | files["config"]
     config = {name: value for name, value in config.items() if name not in ("torch_dtype", "auto_map")}
-    if context > (vocabulary.positions or 0) and not isinstance(network, BorrowedNetwork):
+    if context > (vocabulary.positions or 0) and not isinstance(network, TransformersModel):
         config["max_position_embeddings"] = context
     write_json(folder / "config.json", config | {"dtype": "float32", "vocab_size": vocabulary.size})
     if files["generation"]:
         write_json(folder / "generation_config.json", files["generation"])
     write_text(folder / tokenizer.FILE, vocabulary.definition)
     write_json(folder / "tokenizer_config.json", files["settings"])
-    if isinstance(template := files["settings"].get("chat_template"), str):
+    template = files["settings"].get("chat_template")
+    if isinstance(template, str):
         write_text(folder / "chat_template.jinja", template)
+
+
+def write_encoder(folder: Path, model: Any, vocabulary: ModelTokenizer, longest: int) -> None:
+    """`longest` is the number of tokens at which their tokenizer is to cut a text."""
+    save_encoder(model, folder)
+    write_text(folder / tokenizer.FILE, vocabulary.definition)
+    write_json(folder / "tokenizer_config.json", vocabulary.conventions["settings"] | {"model_max_length": longest})
 
 
 def _own_conventions(vocabulary: TextTokenizer, context: int) -> dict[str, Any]:
@@ -89,7 +106,9 @@ def _own_conventions(vocabulary: TextTokenizer, context: int) -> dict[str, Any]:
 
 
 def model_type_of(config: Any) -> str:
-    return "qwen3" if config.qk_norm else "qwen2" if config.qkv_bias else "llama"
+    if config.qk_norm:
+        return "qwen3"
+    return "qwen2" if config.qkv_bias else "llama"
 
 
 def _settings_of(config: Any) -> dict[str, Any]:
@@ -104,14 +123,28 @@ def read_config(folder: Path) -> tuple[TransformerConfig, int]:
     """Return the network's settings and its size of vocabulary, or refuse the model. It needs no weights."""
     settings = read_json(folder / "config.json")
     try:
-        config, size = _config_of(settings), int(settings["vocab_size"])
+        config = _config_of(settings)
+        size = int(settings["vocab_size"])
     except (KeyError, TypeError, ValueError) as error:
         raise UserError(f"{folder / 'config.json'} has no usable {error}. Copy or download it again.") from error
     except UserError as error:
         raise UserError(f"{folder} cannot be used. {error}") from None
+    _require_tokenizer(folder)
+    return config, size
+
+
+def read_encoder_config(folder: Path, config_class: type[EncoderConfig]) -> tuple[EncoderConfig, int]:
+    """Do as `read_config` does, for BERT and its relatives."""
+    settings = read_json(folder / "config.json")
+    theirs = their_config(settings)
+    _require_tokenizer(folder)
+    sizes = {ours: getattr(theirs, name) for name, ours in _SIZES.items()}
+    return config_class(**sizes, transformers=json.dumps(settings)), theirs.vocab_size
+
+
+def _require_tokenizer(folder: Path) -> None:
     if not (folder / tokenizer.FILE).exists():
         raise UserError(f"{folder} has no {tokenizer.FILE}. Save its tokenizer again with transformers.")
-    return config, size
 
 
 def read_tokenizer(folder: Path, size: int) -> ModelTokenizer:
@@ -119,7 +152,8 @@ def read_tokenizer(folder: Path, size: int) -> ModelTokenizer:
         return read_json(folder / name) if (folder / name).exists() else {}
 
     settings = optional("special_tokens_map.json") | optional("tokenizer_config.json")
-    if (template := folder / "chat_template.jinja").exists():
+    template = folder / "chat_template.jinja"
+    if template.exists():
         settings["chat_template"] = read_definition(template)
     conventions = {"config": optional("config.json"), "generation": optional("generation_config.json")}
     definition = read_definition(folder / tokenizer.FILE)
@@ -135,7 +169,7 @@ def read_tokenizer(folder: Path, size: int) -> ModelTokenizer:
 def read_network(folder: Path, config: TransformerConfig, size: int) -> TextNetwork:
     if config.transformers:
         with NoLargerThan(stored_sizes(folder), folder):
-            return BorrowedNetwork(config, size, folder).eval()
+            return TransformersModel(config, size, folder).eval()
     files = [folder / WEIGHTS_FILE]
     if not files[0].exists():
         files = sorted(folder.glob("model-*.safetensors")) or files
@@ -152,13 +186,14 @@ def read_network(folder: Path, config: TransformerConfig, size: int) -> TextNetw
 def _config_of(settings: dict[str, Any]) -> TransformerConfig:
     if "quantization_config" in settings:
         raise UserError("Its weights are quantised. Name the model that it was made from.")
-    model_type, rope = settings["model_type"], settings.get("rope_parameters") or settings.get("rope_scaling") or {}
+    model_type = settings["model_type"]
+    rope = settings.get("rope_parameters") or settings.get("rope_scaling") or {}
     rope_type = rope.get("rope_type", rope.get("type", "default"))
     is_ours = all(settings.get(name, value) == value for name, value in _FIXED.items())
     is_causal = _CLASSES.get(model_type) in (settings.get("architectures") or _CLASSES.values())
     if not (is_ours and is_causal and rope_type in ("default", "llama3")):
         _, theirs = causal_class(settings)
-        sizes = {ours: getattr(theirs, name, 1) for name, ours in [*_SETTINGS.items()][:3]}
+        sizes = {ours: getattr(theirs, name, 1) for name, ours in _SIZES.items()}
         return TransformerConfig(**sizes, transformers=json.dumps(settings))  # type: ignore[arg-type]
     settings = _DEFAULTS | {"rope_theta": rope.get("rope_theta", 10_000.0)} | settings
     ours = {ours: settings[theirs] for theirs, ours in _SETTINGS.items()}
@@ -175,6 +210,7 @@ def their_weights(network: TextNetwork) -> Weights:
 
 
 def _names(name: str) -> list[str]:
+    """Return the names of transformers' weights that are stacked in one of ours."""
     layer, _, part = name.rpartition(".")
     if layer in _OUTER_LAYERS:
         return [f"{_OUTER_LAYERS[layer]}.{part}"]

@@ -1,1 +1,1 @@
-"""The Transformer, Mixture-of-Recursions and its routers, in plain torch."""
+"""The text networks in plain torch, those that transformers runs for us, and ways to start and adapt them."""

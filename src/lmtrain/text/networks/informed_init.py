@@ -20,7 +20,7 @@ _LIKENESS = 0.95  # the correlation of a query's weights with its key's
 
 
 class InformedStart:
-    """Made just after a network, it tells later whether to `inform` it: not if a subclass has set weights since."""
+    """Remembers a new network's random weights, so that `inform` never overwrites those that a subclass has set."""
 
     def __init__(self, network: Any) -> None:
         self._drawn = _sums_of_weights(network) if network.config.starts_informed else None
@@ -47,7 +47,8 @@ def inform(network: TextNetwork, tokens_N: Tensor) -> None:
 def _attend_to_like_tokens(layer: Attention) -> None:
     """Start queries like their keys (Trockman and Kolter, 2023). Heads that copy from earlier text then form sooner."""
     queries, keys, _ = layer.qkv.weight.view(sum(layer.heads), layer.head_size, -1).split(layer.heads)
-    queries.mul_((1 - _LIKENESS**2) ** 0.5).add_(keys.repeat_interleave(len(queries) // len(keys), 0), alpha=_LIKENESS)
+    key_of_each_query = keys.repeat_interleave(len(queries) // len(keys), 0)
+    queries.mul_((1 - _LIKENESS**2) ** 0.5).add_(key_of_each_query, alpha=_LIKENESS)
 
 
 def _place_by_neighbours(embeddings: Tensor, tokens_N: Tensor) -> None:
@@ -55,7 +56,8 @@ def _place_by_neighbours(embeddings: Tensor, tokens_N: Tensor) -> None:
     counts = tokens_N.bincount(minlength=len(embeddings))
     common_V = counts.argsort(descending=True, stable=True)[: min(_COMMONEST, int(counts.count_nonzero()))]
     place = torch.full_like(counts, len(common_V)).index_put_((common_V,), torch.arange(len(common_V)))
-    places_N, counts_V = place[tokens_N], counts[common_V]
+    places_N = place[tokens_N]
+    counts_V = counts[common_V]
     pairs = [_information(places_N, counts_V, distance) / distance for distance in _DISTANCES]
     information_VC = torch.cat([side for pair_VV in pairs for side in (pair_VV, pair_VV.T)], 1)
 

@@ -80,8 +80,13 @@ class TextNetwork(nn.Module):
         return next(self.parameters()).device
 
 
+def is_real(x_BT: Tensor, lengths_B: Tensor) -> Tensor:
+    """Return (B, T): true for a token, and false for padding."""
+    return torch.arange(x_BT.size(1), device=x_BT.device) < lengths_B[:, None]
+
+
 def real_part(x_BT: Tensor, lengths_B: Tensor) -> Tensor:
-    return x_BT[torch.arange(x_BT.size(1), device=x_BT.device) < lengths_B[:, None]]
+    return x_BT[is_real(x_BT, lengths_B)]
 
 
 class Transformer(TextNetwork):
@@ -106,7 +111,7 @@ class Transformer(TextNetwork):
         self.blocks = self.new_blocks(self.config.layers)
 
     def unshared_layers(self) -> list[nn.Module]:
-        return [*self.blocks]
+        return list(self.blocks)
 
     def new_blocks(self, count: int) -> nn.ModuleList:
         config = self.config
@@ -137,11 +142,12 @@ class Transformer(TextNetwork):
         if not self.training or (self._kept_bytes and not x_ND.is_cpu):
             return True
         floats_a_token = 8 * self.config.width + 3 * self.config.sizes["ff_width"]  # about what a block saves
-        return 4 * blocks * len(x_ND) * floats_a_token <= self._kept_bytes
+        return torch.float32.itemsize * blocks * len(x_ND) * floats_a_token <= self._kept_bytes
 
     def hidden(self, tokens_BT: Tensor, lengths_B: Tensor, caches: Caches | None = None) -> Hidden:
         scope, position_N = self.scope_and_positions(Packing(lengths_B), caches)
-        x_ND, rotation = self.embed(real_part(tokens_BT, lengths_B)), self.rotation(position_N)
+        rotation = self.rotation(position_N)
+        x_ND = self.embed(real_part(tokens_BT, lengths_B))
         for count, block in enumerate(self.blocks, 1):
             if self._keeps_activations(count, x_ND):
                 x_ND = block(x_ND, rotation, scope)
@@ -184,7 +190,8 @@ class ClassicTransformer(TextNetwork):
         self.head = nn.Linear(config.width, vocab_size)
 
     def hidden(self, tokens_BT: Tensor, lengths_B: Tensor, caches: Caches | None = None) -> Hidden:
-        length, device = tokens_BT.size(1), tokens_BT.device
+        length = tokens_BT.size(1)
+        device = tokens_BT.device
         angles = torch.arange(length, device=device)[:, None] * rotary_frequencies(self.config.width, device)
         x_BTD = self.embed(tokens_BT) + torch.cat([angles.sin(), angles.cos()], -1)
         mask_TT = nn.Transformer.generate_square_subsequent_mask(length, device)
@@ -196,7 +203,7 @@ class ClassicTransformer(TextNetwork):
         return self.head(states_ND).float()
 
     def unshared_layers(self) -> list[nn.Module]:
-        return [*self.layers]
+        return list(self.layers)
 
     def new_caches(self, rows: int, capacity: int) -> None:
         return None
