@@ -11,8 +11,8 @@ from lmtrain.core.batches import LengthBatches
 from lmtrain.translation.corpus.sample import in_words
 from lmtrain.translation.corpus.splits import Corpus
 from lmtrain.translation.data import TranslationData
-from lmtrain.translation.scoring import tokenizer_for
-from lmtrain.translation.vocabulary import END, Vocabulary
+from lmtrain.translation.tokens import END, Vocabulary
+from lmtrain.translation.trained import tokenizer_for
 
 
 @pytest.mark.parametrize("seed", range(10))

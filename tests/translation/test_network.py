@@ -7,8 +7,8 @@ from parallel import CONFIGS, random_translator
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from lmtrain.core.optim import muon
-from lmtrain.translation.batches import Sentences
 from lmtrain.translation.search import beam_search
+from lmtrain.translation.tokens import Sentences
 
 SOURCES, TARGETS = [[3, 4, 0], [5, 6, 7, 8, 11, 0], [9, 0]], [[1, 2, 3, 4, 0], [5, 0], [6, 7, 0]]
 every_config = pytest.mark.parametrize("config", CONFIGS.values(), ids=CONFIGS)

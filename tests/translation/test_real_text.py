@@ -6,7 +6,7 @@ import pytest
 
 from lmtrain.translation.copying import Copier, restore
 from lmtrain.translation.sentences import SentenceRules
-from lmtrain.translation.vocabulary import PLACEHOLDERS
+from lmtrain.translation.tokens import PLACEHOLDERS
 
 GERMAN = ["Ein Hund rennt über die Wiese.", "Zwei Kinder spielen am Strand mit 2 Bällen, sagt Max."] * 6
 ENGLISH = ["A dog runs over the meadow.", "Two children play on the beach with 2 balls, says Max."] * 6

@@ -1,4 +1,4 @@
-"""The LightningDataModule for translation."""
+"""The LightningDataModule for translation: it learns the vocabularies and the rules for real text from the pairs."""
 
 import logging
 from dataclasses import asdict, dataclass, field
@@ -13,16 +13,16 @@ from lmtrain.core.data import TaskData
 from lmtrain.core.settings import Count, Natural
 from lmtrain.core.stored import TrainedModel
 from lmtrain.errors import UserError
-from lmtrain.translation import scoring
-from lmtrain.translation.batches import TokenPairs
 from lmtrain.translation.copying import Copier
 from lmtrain.translation.corpus.pairs import Pairs, fingerprint, sentence_hash
 from lmtrain.translation.corpus.splits import Corpus
 from lmtrain.translation.sentences import SentenceRules
-from lmtrain.translation.trained import LINES_AT_ONCE, TrainedTranslator
-from lmtrain.translation.vocabulary import Unit, Vocabularies, Vocabulary
+from lmtrain.translation.tokens import TokenPairs, Unit, Vocabularies, Vocabulary
+from lmtrain.translation.trained import LINES_AT_ONCE, BleuTokenizer, TrainedTranslator, tokenizer_for
 
 log = logging.getLogger(__name__)
+
+_SHOWN_CHARACTERS = 110  # of an example
 
 
 @dataclass(eq=False)
@@ -40,7 +40,7 @@ class TranslationData(Corpus, TaskData):
     max_length: Annotated[Count, Field(ge=2)] = 128  # tokens on either side of a training pair
     batch_tokens: Count | None = 1000  # with padding; None: `batch_size` pairs of any lengths
     batch_size: Count = 512
-    bleu_tokenizer: Literal["auto"] | scoring.BleuTokenizer = "auto"
+    bleu_tokenizer: Literal["auto"] | BleuTokenizer = "auto"
     val_limit: Count = 500
     workers: Natural = 0
     seed: int = 0
@@ -69,8 +69,9 @@ class TranslationData(Corpus, TaskData):
             return self._source.vocabularies
         sides = self.pairs["train"].sources, self.pairs["train"].targets
         trained = [Vocabulary.train(side, self.vocabulary, self.vocab_size, self.min_frequency) for side in sides]
-        has_placeholders = self.copy and self.vocabulary == "subwords"
-        return Vocabularies(*(map(Vocabulary.with_placeholders, trained) if has_placeholders else trained))
+        if self.copy and self.vocabulary == "subwords":
+            trained = [vocabulary.with_placeholders() for vocabulary in trained]
+        return Vocabularies(*trained)
 
     @cached_property
     def copier(self) -> Copier | None:
@@ -87,9 +88,12 @@ class TranslationData(Corpus, TaskData):
         self._refuse_opposite_splits()
         sources, targets = train.sources, train.targets
         if self.copier:
-            sources, targets = map(list, zip(*map(self.copier.hide_in_pair, sources, targets), strict=True))
+            hidden = [self.copier.hide_in_pair(*pair) for pair in zip(sources, targets, strict=True)]
+            sources = [source for source, _ in hidden]
+            targets = [target for _, target in hidden]
         tokens = TokenPairs.encode(sources, targets, self.vocabularies)
-        if not (kept := tokens.lengths <= self.max_length).any():
+        kept = tokens.lengths <= self.max_length
+        if not kept.any():
             raise UserError(
                 f"Every training pair has over data.max_length={self.max_length} tokens on a side; the shortest has "
                 f"{tokens.lengths.min():,}. Raise it, or put one sentence on each line."
@@ -140,12 +144,11 @@ class TranslationData(Corpus, TaskData):
             "longest_source": max(32, int(sources.max())),  # `translate` divides a longer line
             "stretch": max(1.5, float(np.quantile(targets / sources, 0.99))),  # tokens out for each one in, at most
         }
-        if self._source:
-            bounds = {name: max(bound, self._source.data[name]) for name, bound in bounds.items()}
         rules = SentenceRules.learn(self.pairs["train"].sources)
         if self._source:
+            bounds = {name: max(bound, self._source.data[name]) for name, bound in bounds.items()}
             rules = rules.joined_with(self._source.sentence_rules)
-        auto = scoring.tokenizer_for(self.pairs["train"].targets)
+        auto = tokenizer_for(self.pairs["train"].targets)
         return {
             **self.settings_of(Corpus),
             **bounds,
@@ -157,16 +160,17 @@ class TranslationData(Corpus, TaskData):
         }
 
     def describe(self) -> list[str]:
-        train, (source, target) = self.pairs["train"], self.vocabularies.sizes
+        train = self.pairs["train"]
+        source_size, target_size = self.vocabularies.sizes
         sources, targets = train[evenly_spaced(len(train), 3)]
         origin = "the model's own" if self._source else f"{self.vocabulary} of the training split"
-        seen = {*map(sentence_hash, train.sources)}
+        seen = {sentence_hash(source) for source in train.sources}
         return [
             f"Data: {train.origin}",
             f"Direction: {train.direction} (data.source_lang and data.target_lang choose it)",
             *(f"  {_short(source)}\n    -> {_short(target)}" for source, target in zip(sources, targets, strict=True)),
             *(self._describe_split(split, seen) for split in self.pairs),
-            f"Vocabularies: {origin}; {source:,} source and {target:,} target tokens",
+            f"Vocabularies: {origin}; {source_size:,} source and {target_size:,} target tokens",
         ]
 
     def _describe_split(self, split: str, training_sources: set[bytes]) -> str:
@@ -174,15 +178,17 @@ class TranslationData(Corpus, TaskData):
         facts = [f"  {split:5} {len(self.splits[split]):9,} pairs"]
         if split != "train" and pairs.origin:
             facts.append(f"from {pairs.origin} ({pairs.direction})")
-            if leaked := sum(sentence_hash(source) in training_sources for source in pairs.sources):
+            leaked = sum(sentence_hash(source) in training_sources for source in pairs.sources)
+            if leaked:
                 facts.append(f"{leaked:,} with a source that is also in training")
         if pairs.blank:
             facts.append(f"{pairs.blank:,} dropped for a blank side")
-        if long := len(pairs) - len(self.splits[split]):
-            facts.append(f"{long:,} dropped for over {self.max_length} tokens")
+        too_long = len(pairs) - len(self.splits[split])
+        if too_long:
+            facts.append(f"{too_long:,} dropped for over {self.max_length} tokens")
         return ", ".join(facts)
 
 
 def _short(sentence: str) -> str:
-    shown = "".join(letter if letter.isprintable() else " " for letter in sentence[:110])
-    return shown + "..." * (len(sentence) > 110)
+    shown = "".join(letter if letter.isprintable() else " " for letter in sentence[:_SHOWN_CHARACTERS])
+    return f"{shown}..." if len(sentence) > _SHOWN_CHARACTERS else shown

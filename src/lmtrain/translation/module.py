@@ -14,13 +14,12 @@ from lmtrain.core.batches import evenly_spaced
 from lmtrain.core.module import Pictures, TaskModule
 from lmtrain.core.optim import OptimizerFactory
 from lmtrain.core.schedules import ScheduleFactory
-from lmtrain.translation.batches import Padded
 from lmtrain.translation.config import TranslatorConfig
 from lmtrain.translation.data import TranslationData
 from lmtrain.translation.network import Translator
-from lmtrain.translation.scoring import BASELINE, BleuTokenizer, Scorer
-from lmtrain.translation.trained import BEAM, TrainedTranslator
-from lmtrain.translation.vocabulary import Vocabularies
+from lmtrain.translation.search import BEAM
+from lmtrain.translation.tokens import Padded, Vocabularies
+from lmtrain.translation.trained import BASELINE, BleuTokenizer, Scorer, TrainedTranslator
 
 
 class TranslationScores(Metric):
@@ -47,8 +46,9 @@ class TranslationScores(Metric):
         self.texts.append(torch.frombuffer(bytearray(lines, "ascii"), dtype=torch.uint8).to(self.device))
 
     def compute(self) -> dict[str, Tensor]:
-        rows = map(json.loads, dim_zero_cat(self.texts).cpu().numpy().tobytes().splitlines())
-        scores = {name: torch.tensor(score) for name, score in self.scorer(*zip(*rows, strict=True)).items()}
+        lines = dim_zero_cat(self.texts).cpu().numpy().tobytes().splitlines()
+        sources, outputs, references = zip(*map(json.loads, lines), strict=True)
+        scores = {name: torch.tensor(score) for name, score in self.scorer(sources, outputs, references).items()}
         return {"loss": self.nats / self.tokens} | scores
 
 
@@ -82,7 +82,8 @@ class TranslationModule(TaskModule):
         return {"loss": F.cross_entropy(logits, targets, label_smoothing=self.network.config.label_smoothing)}
 
     def score(self, batch: tuple[list[str], list[str]]) -> None:
-        self.metric.update(self.trained_model(), *batch, beam=1 if self.trainer.state.fn == "fit" else BEAM)
+        beam = 1 if self.trainer.state.fn == "fit" else BEAM  # Greedy search keeps validation quick during training.
+        self.metric.update(self.trained_model(), *batch, beam=beam)
 
     def trained_model(self) -> TrainedTranslator:
         return TrainedTranslator(self.network, self.vocabularies, self.data.record())

@@ -13,9 +13,8 @@ from torch import Tensor, nn
 
 from lmtrain.nn.attention import attend
 from lmtrain.nn.block import HiddenLayer
-from lmtrain.translation.batches import Padded
 from lmtrain.translation.config import TranslatorConfig
-from lmtrain.translation.vocabulary import END
+from lmtrain.translation.tokens import END, Padded
 
 
 class Memory(NamedTuple):
@@ -47,13 +46,14 @@ class GRU(nn.GRU):
 class EncoderLayer(HiddenLayer):
     def __init__(self, inputs: int, config: TranslatorConfig) -> None:
         super().__init__()
-        width = config.width // (1 + config.bidirectional)
+        width = config.width // 2 if config.bidirectional else config.width
         self.forwards = GRU(inputs, width, batch_first=True)
         self.backwards = GRU(inputs, width, batch_first=True) if config.bidirectional else None
 
     def forward(self, x_BSE: Tensor, lengths_B: Tensor) -> tuple[Tensor, Tensor]:
         """Return all states, and each direction's last. Padding follows the words both ways, so it changes neither."""
-        time_S, last_B1 = torch.arange(x_BSE.size(1), device=x_BSE.device), lengths_B[:, None] - 1
+        time_S = torch.arange(x_BSE.size(1), device=x_BSE.device)
+        last_B1 = lengths_B[:, None] - 1
         states = self.forwards(x_BSE)[0]
         last = _at(states, last_B1)[:, 0]
         if self.backwards is None:
@@ -70,7 +70,8 @@ def _at(x_BSD: Tensor, times: Tensor) -> Tensor:
 class SourceAttention(HiddenLayer):
     def __init__(self, embedding: int, config: TranslatorConfig) -> None:
         super().__init__()
-        self.heads, width = config.heads, config.width
+        width = config.width
+        self.heads = config.heads
         self.widen = resized(embedding, width)
         self.query, self.key, self.value = (nn.Linear(width, width, bias=False) for _ in range(3))
         self.dropout = nn.Dropout(config.dropout)
@@ -83,7 +84,8 @@ class SourceAttention(HiddenLayer):
         return Memory(self._split(self.key(x_BSD)), self._split(self.value(x_BSD) + words_BSD), real_BS)
 
     def forward(self, y_BTD: Tensor, memory: Memory) -> Tensor:
-        queries, mask = self._split(self.query(norm(y_BTD))), memory.real_BS[:, None, None]
+        queries = self._split(self.query(norm(y_BTD)))
+        mask = memory.real_BS[:, None, None]
         context_BTD = attend(queries, memory.keys, memory.values.type_as(queries), 0.0, mask, causal=False).flatten(2)
         return self.combine(self.dropout(torch.cat([y_BTD, context_BTD], -1))).tanh()
 
@@ -106,7 +108,8 @@ class Translator(nn.Module):
         super().__init__()
         self.config = config
         width, embedding, layers = config.width, config.sizes["embedding"], config.layers
-        self.source_embed, self.target_embed = (nn.Embedding(size, embedding) for size in (source_size, target_size))
+        self.source_embed = nn.Embedding(source_size, embedding)
+        self.target_embed = nn.Embedding(target_size, embedding)
         self.dropout = nn.Dropout(config.dropout)
         self.encoder = nn.ModuleList(EncoderLayer(width if depth else embedding, config) for depth in range(layers))
         self.decoder = DecoderGRU(embedding, width, layers, batch_first=True)
@@ -125,7 +128,8 @@ class Translator(nn.Module):
     def encode(self, source: Padded) -> tuple[Tensor, Memory | None]:
         """Return the decoder's first state (L, B, D), and the memory that it attends to."""
         x = words_BSE = self.dropout(norm(self.source_embed(source.tokens)))
-        layers, lasts = list[Tensor](), list[Tensor]()
+        layers: list[Tensor] = []
+        lasts: list[Tensor] = []
         for layer in self.encoder:
             x, last_BD = layer(self.dropout(x) if layers else x, source.lengths)
             layers.append(x)
@@ -146,7 +150,8 @@ class Translator(nn.Module):
     def predict(self, source: Padded, target: Padded) -> tuple[Tensor, Tensor]:
         """Return the logits (N, V) for the target's real tokens, and those tokens."""
         state_LBD, memory = self.encode(source)
-        inputs_BT, real_BT = _shifted(target.tokens), target.real
+        inputs_BT = _shifted(target.tokens)
+        real_BT = target.real
         if self.training and self.config.teacher_forcing < 1:
             inputs_BT = self._with_guesses(inputs_BT, Decoding(self, state_LBD, memory))
         y_BTD = self.attend_to_source(self.run_decoder(inputs_BT, state_LBD)[0], memory)
@@ -186,7 +191,8 @@ class Decoding:
     hypotheses: int = 1  # K
 
     def next_log_probs(self, tokens_BK: Tensor) -> Tensor:
-        network, self.hypotheses = self.network, tokens_BK.size(1)
+        network = self.network
+        self.hypotheses = tokens_BK.size(1)
         y, self.state = network.run_decoder(tokens_BK.reshape(-1, 1), self.state)
         return network.logits(network.attend_to_source(y.reshape(*tokens_BK.shape, -1), self.memory)).log_softmax(-1)
 

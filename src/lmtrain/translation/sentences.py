@@ -15,11 +15,13 @@ _OPENING = "\"'([\u201e\u201c\u2018\xab\xbb\xbf\xa1"
 _TITLES = "mr mrs ms dr prof st sr sra jr mme mlle hr fr nr no vs ca bzw vgl ggf inkl evtl sog str mio mrd mt"
 _EXCLAIMED_NAMES = ("Yahoo", "Jeopardy", "Joomla", "Wham", "Yum")
 _FEWEST_WORDS = 3  # in a sentence that ends without a mark
+_INITIALS_OR_ORDINAL = re.compile(r"\w(\.\w)*|\d\d(\d|\.\d\d?)?|1000|[IVX]+")  # as in "J. R." and "am 3. Mai"
+_WIDE_MARKS = "\u3002\uff01\uff1f"  # of the scripts that put no space after a sentence
 
 
 @dataclass(frozen=True)
 class SentenceRules:
-    """With no arguments, the rules for a model that stored none."""
+    """Where sentences end. With no arguments, the rules know no language in particular."""
 
     are_single: bool = True  # whether the training sources were single sentences
     abbreviations: list[str] = field(default_factory=list)  # in lower case, without the full stop
@@ -37,25 +39,38 @@ class SentenceRules:
         starters = [
             word for word, count in firsts.most_common(200) if word.istitle() and count > max(2, words[word] / 2)
         ]
+        # An abbreviation is a short word that always has a full stop, and never ends a source.
         stopped = {
             word[:-1].lower() for word, count in words.items() if word[-1] == "." and count > 1 and len(word) < 6
         }
         complete = {word.lower() for word in words} | {source.rpartition(" ")[2][:-1].lower() for source in sources}
-        rules = cls(True, sorted(filter(str.isalpha, stopped - complete))[:500], starters)
-        several = sum(len(rules.split(source)) > 1 for source in sources)
-        lack_stops = sum(source[-1:].isalnum() for source in sources) > len(sources) / 200  # as captions do
-        openers = [word for word in starters if lack_stops and word[1:] and firsts[word] > max(50, 0.98 * words[word])]
+        abbreviations = sorted(word for word in stopped - complete if word.isalpha())[:500]
+
+        first_rules = cls(abbreviations=abbreviations, starters=starters)
+        with_several = sum(len(first_rules.split(source)) > 1 for source in sources)
+
+        openers = []
+        without_stop = sum(source[-1:].isalnum() for source in sources)
+        if without_stop > len(sources) / 200:  # as with captions
+            openers = [word for word in starters if len(word) > 1 and firsts[word] > max(50, 0.98 * words[word])]
         followers = {word: list[str]() for word in openers if firsts[word] < len(sources) / 10}
         for (first, *second), count in Counter(tuple(source.split(" ")[:2]) for source in sources).items():
             if first in followers and count > 1:
                 followers[first] += filter(str.istitle, second)
         capitals = sum(count - firsts[word] for word, count in words.items() if word.istitle())
-        are_single, capitalises_nouns = several < 0.15 * len(sources), capitals > words.total() / 6
-        return cls(are_single, rules.abbreviations, starters, openers, followers, capitalises_nouns)
+        return cls(
+            are_single=with_several < 0.15 * len(sources),
+            abbreviations=abbreviations,
+            starters=starters,
+            openers=openers,
+            followers=followers,
+            capitalises_nouns=capitals > words.total() / 6,
+        )
 
     def joined_with(self, other: Self) -> Self:
-        abbreviations, starters = {*self.abbreviations, *other.abbreviations}, {*self.starters, *other.starters}
-        return replace(self, abbreviations=sorted(abbreviations), starters=sorted(starters))
+        abbreviations = sorted({*self.abbreviations, *other.abbreviations})
+        starters = sorted({*self.starters, *other.starters})
+        return replace(self, abbreviations=abbreviations, starters=starters)
 
     def split(self, line: str) -> list[str]:
         ends = [found.end() for found in _WIDE_END.finditer(line)]
@@ -63,28 +78,34 @@ class SentenceRules:
         ends += [found.end() for found in _END.finditer(line) if self._ends_sentence(found, is_lower)]
         ends += [found.end() for found in _UNMARKED.finditer(line) if self._opens_sentence(found)]
         bounds = [0, *sorted(ends), len(line)]
-        return [sentence for start, stop in pairwise(bounds) if (sentence := line[start:stop].strip())]
+        sentences = [line[start:stop].strip() for start, stop in pairwise(bounds)]
+        return [sentence for sentence in sentences if sentence]
 
     def _opens_sentence(self, found: re.Match[str]) -> bool:
         word, second = found[1], found[2]
-        if word not in self.openers or (second.istitle() and second not in self.followers.get(word, [second])):
+        begins_title = second.istitle() and word in self.followers and second not in self.followers[word]
+        if word not in self.openers or begins_title:
             return False
         before = found.string[max(0, found.start() - 200) : found.start()].split()[-_FEWEST_WORDS:]
         is_too_soon = len(before) < _FEWEST_WORDS or any(word[-1] in ".!?" for word in before)
         return not is_too_soon and (self.capitalises_nouns or not before[-1].istitle())
 
     def _ends_sentence(self, found: re.Match[str], is_lower: bool) -> bool:
-        word, mark, following = found[1].lstrip(_OPENING), found[2], found[3].lstrip(_OPENING)
+        word = found[1].lstrip(_OPENING)
+        mark = found[2]
+        following = found[3].lstrip(_OPENING)
         if not following[:1].isalnum() or (following[0].islower() and not is_lower):
             return False
         if following in self.starters:
             return True
         if mark != ".":
             return not (mark == "!" and word in _EXCLAIMED_NAMES)
-        is_initials = re.fullmatch(r"\w(\.\w)*|\d\d(\d|\.\d\d?)?|1000|[IVX]+", word)  # or an ordinal: "am 3. Mai"
-        return not (is_initials or word.lower() in (*_TITLES.split(), *self.abbreviations))
+        is_abbreviation = word.lower() in (*_TITLES.split(), *self.abbreviations)
+        return not (is_abbreviation or _INITIALS_OR_ORDINAL.fullmatch(word))
 
 
 def joined(start: str, rest: str) -> str:
     """Put a space between two sentences, unless the first ends in a mark of a script that has no spaces."""
-    return start + " " * bool(start and rest and start[-1] not in "\u3002\uff01\uff1f") + rest
+    if not start or not rest or start[-1] in _WIDE_MARKS:
+        return start + rest
+    return f"{start} {rest}"

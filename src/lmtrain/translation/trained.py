@@ -1,61 +1,86 @@
-"""A trained translator and its verbs: what `lmtrain.load` returns for one."""
+"""A trained translator: what `lmtrain.load` returns for one. It translates, shows its attention, and is scored.
+
+The scores are sacrebleu's BLEU and chrF, on cased and detokenised text.
+"""
 
 import logging
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, overload
+from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from sacrebleu.metrics import BLEU, CHRF
 from torch import Tensor
 
 from lmtrain.core.batches import by_length
 from lmtrain.core.byte_level import read_definition
-from lmtrain.core.settings import Count, NonNegative, build, checked
+from lmtrain.core.settings import build
 from lmtrain.core.stored import TrainedModel, scored_on
-from lmtrain.errors import UserError
+from lmtrain.errors import UserError, as_user_error
 from lmtrain.files.paths import StrPath
 from lmtrain.files.text import check_characters
 from lmtrain.files.writing import write_text
-from lmtrain.translation.batches import Sentences, TokenPairs
 from lmtrain.translation.config import TranslatorConfig
-from lmtrain.translation.copying import Copier, EachPlaceholderOnce, restore, shown
+from lmtrain.translation.copying import Copier, shown
 from lmtrain.translation.corpus import sources
 from lmtrain.translation.corpus.pairs import Pairs, collapse_spaces, fingerprint
 from lmtrain.translation.corpus.sides import Sides
 from lmtrain.translation.corpus.splits import Corpus
 from lmtrain.translation.network import Translator
-from lmtrain.translation.scoring import BASELINE, Scorer
-from lmtrain.translation.search import Decoding, Hypothesis, beam_search
-from lmtrain.translation.sentences import SentenceRules, joined
-from lmtrain.translation.vocabulary import END, Vocabularies, Vocabulary
+from lmtrain.translation.search import BEAM, LENGTH_PENALTY, TOKENS_AT_ONCE, LineSearch, SearchOptions, Split
+from lmtrain.translation.sentences import SentenceRules
+from lmtrain.translation.tokens import END, Sentences, TokenPairs, Vocabularies, Vocabulary
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 log = logging.getLogger(__name__)
 
-BEAM, LENGTH_PENALTY = 5, 1.0
-MAX_BEAM = 256
+# sacrebleu's tokenisers that download nothing.
+BleuTokenizer = Literal["13a", "intl", "zh", "char", "ja-mecab", "ko-mecab", "none"]
+BASELINE = "copying the source"
 LINES_AT_ONCE = 2048
-_HYPOTHESES_AT_ONCE, _TOKENS_AT_ONCE = 1024, 4096
+
 _FILES = ("source_tokenizer.json", "target_tokenizer.json")
+_HAN = re.compile("[\u3400-\u9fff]")
+_OTHERS_WITHOUT_SPACES = re.compile("[\u3040-\u30ff\u0e00-\u0fff\u1000-\u109f\u1780-\u17ff]")  # kana, Thai to Khmer
 
-Split = Literal["auto", "sentences", "lines"]
+
+def tokenizer_for(sentences: Sequence[str]) -> BleuTokenizer:
+    """Choose BLEU's tokeniser. The usual one would take a sentence of a script without spaces for one word."""
+    text = "".join(sentences[:: 1 + len(sentences) // 1000])
+    if len(_OTHERS_WITHOUT_SPACES.findall(text)) > len(text) / 10:
+        return "char"
+    return "zh" if len(_HAN.findall(text)) > len(text) / 5 else "13a"
 
 
-class Part(NamedTuple):
-    """What the network reads at once."""
+class Scorer:
+    """Scores translations against their references, and the untranslated sources as the baseline."""
 
-    tokens: list[int]
-    spans: list[str]  # that its placeholders stand for
+    def __init__(self, tokenizer: BleuTokenizer) -> None:
+        remedy = f"Install sacrebleu[{tokenizer[:2]}], or use data.bleu_tokenizer=char."
+        with as_user_error(f"data.bleu_tokenizer={tokenizer} cannot start", remedy, RuntimeError):
+            self._metrics = {"bleu": BLEU(tokenize=tokenizer, force=True), "chrf": CHRF()}
+
+    def __call__(self, sources: Sequence[str], outputs: Sequence[str], references: Sequence[str]) -> dict[str, float]:
+        return {
+            prefix + name: metric.corpus_score(texts, [references]).score
+            for prefix, texts in (("", outputs), ("baseline_", sources))
+            for name, metric in self._metrics.items()
+        }
+
+    def signature(self) -> dict[str, str]:
+        self(["a"], ["a"], ["a"])  # sacrebleu counts the references while it scores
+        return {name: str(metric.get_signature()) for name, metric in self._metrics.items()}
 
 
 class TrainedTranslator(TrainedModel):
-    """A translator. Its verbs are `translate`, `stream`, `n_best`, `attention` and `evaluate`."""
+    """A translator. Its methods are `translate`, `stream`, `n_best`, `attention` and `evaluate`."""
 
     kind = TranslatorConfig.kind
     network: Translator
@@ -68,9 +93,8 @@ class TrainedTranslator(TrainedModel):
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> Self:
         vocabularies = Vocabularies(*map(Vocabulary, record["tokenizers"]))
-        return cls(
-            Translator(build(TranslatorConfig, record["model"]), *vocabularies.sizes), vocabularies, record["data"]
-        )
+        network = Translator(build(TranslatorConfig, record["model"]), *vocabularies.sizes)
+        return cls(network, vocabularies, record["data"])
 
     @classmethod
     def from_folder(cls, folder: Path, record: dict[str, Any]) -> Self:
@@ -87,7 +111,12 @@ class TrainedTranslator(TrainedModel):
 
     @cached_property
     def sentence_rules(self) -> SentenceRules:
-        return SentenceRules(**self.data.get("sentences", {}))
+        return SentenceRules(**self.data["sentences"])
+
+    @property
+    def _search(self) -> LineSearch:
+        longest_source, stretch = self.data["longest_source"], self.data["stretch"]
+        return LineSearch(self.network, self.vocabularies, self.sentence_rules, self.copier, longest_source, stretch)
 
     @overload
     def translate(self, text: str, beam: int = ..., length_penalty: float = ..., split: Split = ...) -> str: ...  # type: ignore[overload-overlap]
@@ -119,8 +148,8 @@ class TrainedTranslator(TrainedModel):
     def stream(
         self,
         lines: Iterable[str],
-        beam: Count = BEAM,
-        length_penalty: NonNegative = LENGTH_PENALTY,
+        beam: int = BEAM,
+        length_penalty: float = LENGTH_PENALTY,
         at_once: int = LINES_AT_ONCE,
         split: Split = "auto",
     ) -> Iterator[str]:
@@ -138,8 +167,8 @@ class TrainedTranslator(TrainedModel):
             >>> for line in model.stream(open("news.de")):
             ...     print(line)
         """
-        ranked = self._ranked(lines, 1, beam, length_penalty, split, at_once)
-        return (best for ((_, best),) in ranked)
+        options = build(SearchOptions, {"beam": beam, "length_penalty": length_penalty, "split": split})
+        return (next(iter(ranked)) for ranked in self._ranked(lines, options, at_once))
 
     def n_best(
         self,
@@ -163,71 +192,18 @@ class TrainedTranslator(TrainedModel):
         Example:
             >>> doubtful = [best for (best, score), *_ in model.n_best(lines, 3) if score < -0.8]
         """
-        ranked = self._ranked(_lines_of(text), count, beam, length_penalty, split, LINES_AT_ONCE)
-        return [[(translation, score) for score, translation in line] for line in ranked]
+        options = build(
+            SearchOptions, {"n_best": count, "beam": beam, "length_penalty": length_penalty, "split": split}
+        )
+        return [list(ranked.items()) for ranked in self._ranked(_lines_of(text), options, LINES_AT_ONCE)]
 
-    def _ranked(
-        self, lines: Iterable[str], n_best: Count, beam: Count, length_penalty: NonNegative, split: Split, at_once: int
-    ) -> Iterator[list[tuple[float, str]]]:
-        options = {"n_best": n_best, "beam": beam, "length_penalty": length_penalty, "split": split}
-        n_best, beam, length_penalty, split = map(checked(self._ranked, options).__getitem__, options)
-        if (beam := max(beam, n_best)) > MAX_BEAM or length_penalty > 10:
-            raise UserError(f"The beam can be at most {MAX_BEAM}, and the length penalty 10. Lower them.")
-        numbered = enumerate(lines, 1)
-        while block := list(islice(numbered, at_once)):
-            parts = [self._parts(line, number, split) for number, line in block]
-            count = 2 * n_best - 1  # with some to spare, as several may spell one text
+    def _ranked(self, lines: Iterable[str], options: SearchOptions, at_once: int) -> Iterator[dict[str, float]]:
+        """Yield each line's translations with their scores, best first."""
+        cleaned = (_cleaned(line, number) for number, line in enumerate(lines, 1))
+        while block := list(islice(cleaned, at_once)):
             with self.autocast():
-                found = iter(self._search([*chain.from_iterable(parts)], beam, length_penalty, count))
-            for line in parts:
-                yield self._best_of(line, [*islice(found, len(line))], n_best)
-
-    def _best_of(self, parts: list[Part], found: list[list[Hypothesis]], count: int) -> list[tuple[float, str]]:
-        """Put a line together from its parts' hypotheses. Several ways to spell one text count once."""
-        best = {"": 0.0}
-        for part, hypotheses in zip(parts, found, strict=True):
-            texts = [(score / len(parts), self.vocabularies.target.decode(tokens)) for score, tokens in hypotheses]
-            texts = [(score, restore(text, part.spans) if part.spans else text) for score, text in texts]
-            longer = sorted((a + b, joined(start, rest)) for start, a in best.items() for b, rest in texts)
-            scores = {text: score for score, text in longer}
-            best = {text: scores[text] for text in sorted(scores, key=scores.__getitem__, reverse=True)[:count]}
-        return [(score, text) for text, score in best.items()]
-
-    def _parts(self, line: str, number: int, split: Split = "auto") -> list[Part]:
-        """Divide a line into what the network reads at once. A sentence longer than any in training goes in pieces."""
-        if not isinstance(line, str):
-            raise UserError(f"Line {number:,} is {line!r}, which is not text. Give strings alone.")
-        vocabulary, longest = self.vocabularies.source, self.data["longest_source"]
-        line = collapse_spaces(check_characters(line, f"Line {number:,}"))
-        is_whole = split == "lines" or (split == "auto" and not self.sentence_rules.are_single)
-        is_whole = is_whole and len(vocabulary.encode([line])[0]) <= longest
-        parts = []
-        for sentence in filter(None, [line] if is_whole else self.sentence_rules.split(line)):
-            for text, spans in self.copier.hide(sentence) if self.copier else [(sentence, [])]:
-                (tokens,), marks = vocabulary.encode([text]), vocabulary.placeholders[: len(spans)]
-                for piece in np.array_split(tokens[:-1], -(-len(tokens) // longest)):
-                    own = [token for token in piece.tolist() if token in marks]
-                    renamed = dict(zip(own, marks, strict=False))  # each piece numbers its placeholders from the first
-                    piece_spans = [spans[marks.index(token)] for token in own]
-                    parts.append(Part([*(renamed.get(token, token) for token in piece.tolist()), END], piece_spans))
-        return parts
-
-    @torch.no_grad()
-    def _search(self, parts: list[Part], beam: int, length_penalty: float, count: int = 1) -> list[list[Hypothesis]]:
-        outputs, marks = dict[int, list[Hypothesis]](), self.vocabularies.target.placeholders
-        sentences = Sentences.of([part.tokens for part in parts])
-        for indices in by_length(sentences.lengths, _TOKENS_AT_ONCE, _HYPOTHESES_AT_ONCE // beam):
-            source = sentences[indices].to(self.network.device)
-            limits = (source.lengths * self.data["stretch"]).long() + 10
-            decoding: Decoding = self.network.decoding(source)
-            if marks:
-                owed = [[[mark < len(parts[index].spans) for mark in range(len(marks))]] for index in indices]
-                decoding = EachPlaceholderOnce(decoding, limits.new_tensor(marks), limits.new_tensor(owed).bool())
-            outputs |= zip(indices.tolist(), beam_search(decoding, limits, beam, length_penalty, count), strict=True)
-        for index, part in enumerate(parts):
-            if part.spans and not any(map(str.isalpha, text := self.vocabularies.source.decode(part.tokens))):
-                outputs[index] = [Hypothesis(0.0, self.vocabularies.target.encode([text])[0])]  # nothing to translate
-        return [outputs[index] for index in range(len(parts))]
+                ranked = self._search.translate(block, options)
+            yield from ranked  # outside the autocast, as the caller's code runs between the lines
 
     @torch.no_grad()
     def attention(self, sentence: str) -> tuple[list[str], list[str], Tensor]:
@@ -244,14 +220,15 @@ class TrainedTranslator(TrainedModel):
         """
         if not self.network.config.attention or not collapse_spaces(sentence):
             raise UserError("An attention map needs a model with attention, and a sentence. One of them is missing.")
-        part = self._parts(sentence, 1, "lines")[0]
-        sides = part.tokens, [*self._search([part], BEAM, LENGTH_PENALTY)[0][0].tokens, END]
-        batch = (Sentences.of([side])[np.arange(1)].to(self.network.device) for side in sides)
-        source, target = (
-            [shown(spelling, part.spans) for spelling in vocabulary.spell(side)]
-            for vocabulary, side in zip(self.vocabularies, sides, strict=True)
+        part = self._search.parts(_cleaned(sentence, 1), "lines")[0]
+        best = self._search.search([part], BEAM, LENGTH_PENALTY)[0][0]
+        source, target = part.tokens, [*best.tokens, END]
+        batch = (Sentences.of([side])[np.arange(1)].to(self.network.device) for side in (source, target))
+        return (
+            [shown(spelling, part.spans) for spelling in self.vocabularies.source.spell(source)],
+            [shown(spelling, part.spans) for spelling in self.vocabularies.target.spell(target)],
+            self.network.attention_map(*batch)[0].cpu(),
         )
-        return source, target, self.network.attention_map(*batch)[0].cpu()
 
     def attention_figure(self, sentence: str) -> "Figure":
         """Draw the weights of `attention`.
@@ -265,15 +242,24 @@ class TrainedTranslator(TrainedModel):
         Example:
             >>> model.attention_figure("Ein Hund rennt.").savefig("attention.png")
         """
-        from lmtrain.translation import pictures  # matplotlib is slow to import
+        from matplotlib.figure import Figure  # slow to import
 
-        return pictures.attention_map(*self.attention(sentence))
+        source, target, weights_TS = self.attention(sentence)
+        figure = Figure(figsize=(3 + 0.28 * len(source), 2 + 0.28 * len(target)), layout="constrained")
+        axes = figure.subplots()
+        image = axes.imshow(weights_TS, cmap="Blues", vmin=0, aspect="auto")
+        axes.set_xticks(range(len(source)), source, rotation=90, parse_math=False)  # or a `$` would start a formula
+        axes.set_yticks(range(len(target)), target, parse_math=False)
+        axes.set(title="Attention, averaged over heads", xlabel="source", ylabel="translation")
+        figure.colorbar(image)
+        return figure
 
     @torch.no_grad()
     def nats(self, sentences: Sequence[str], references: Sequence[str]) -> tuple[float, int]:
         """Return the summed loss of the references, without smoothing, and the number of their tokens."""
-        pairs, total = TokenPairs.encode(sentences, references, self.vocabularies), 0.0
-        for indices in by_length(pairs.lengths, _TOKENS_AT_ONCE):
+        pairs = TokenPairs.encode(sentences, references, self.vocabularies)
+        total = 0.0
+        for indices in by_length(pairs.lengths, TOKENS_AT_ONCE):
             with self.autocast():
                 logits, targets = self.network.predict(*(side.to(self.network.device) for side in pairs[indices]))
             total += F.cross_entropy(logits, targets, reduction="sum").item()
@@ -305,18 +291,20 @@ class TrainedTranslator(TrainedModel):
         Example:
             >>> model.evaluate([("Ein Hund rennt.", "A dog runs.")])["bleu"]
         """
+        scored = "file"
         if ref is not None:
-            scored, pairs = "file", sources.from_two_files(source, ref, encoding)
+            pairs = sources.from_two_files(source, ref, encoding)
             self.vocabularies.warn_if_swapped(pairs)
         elif source is None:
             scored, pairs = self._held_out()
         else:
             source_lang, target_lang = (None if side is None else str(side) for side in (source_lang, target_lang))
             sides = Sides(source_lang, target_lang, self.data["languages"])
-            scored, pairs = "file", sources.to_score(source, sides, encoding)
+            pairs = sources.to_score(source, sides, encoding)
             log.info(f"Scoring {pairs.origin}, {pairs.direction}; {pairs.blank:,} dropped for a blank side")
             self.vocabularies.warn_if_swapped(pairs)
-        scorer, (nats, tokens) = Scorer(self.data["bleu_tokenizer"]), self.nats(pairs.sources, pairs.targets)
+        scorer = Scorer(self.data["bleu_tokenizer"])
+        nats, tokens = self.nats(pairs.sources, pairs.targets)
         scores = scorer(pairs.sources, self.translate(pairs.sources, beam, split=split), pairs.targets)
         about = {"signature": scorer.signature(), "beam": beam, "pairs": len(pairs), "split": scored}
         return {"loss": nats / tokens} | scores | about
@@ -340,3 +328,9 @@ def _lines_of(text: str | Iterable[str]) -> Iterable[str]:
     if hasattr(text, "columns") or hasattr(text, "column_names") or isinstance(text, Mapping):
         raise UserError("translate takes a string or a list of them, not a table. Give it one column.")
     return text.split("\n") if isinstance(text, str) else text
+
+
+def _cleaned(line: object, number: int) -> str:
+    if not isinstance(line, str):
+        raise UserError(f"Line {number:,} is {line!r}, which is not text. Give strings alone.")
+    return collapse_spaces(check_characters(line, f"Line {number:,}"))
