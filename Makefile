@@ -8,7 +8,7 @@ ARGS ?=
 SCRIPTS := $(if $(filter Windows_NT,$(OS)),Scripts,bin)
 BIN := .venv/$(SCRIPTS)
 LOWEST := .venv/lowest
-READERS := $(addprefix tests/,files kline/candles text/corpus translation/corpus test_ordinary_files.py cli/test_verbs.py)
+READERS := $(addprefix tests/,files kline/candles text/corpus translation/corpus test_ordinary_files.py cli/test_commands.py)
 
 .PHONY: install run test lint bench gpu-check test-lowest
 

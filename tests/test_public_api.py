@@ -16,7 +16,6 @@ from lmtrain.kline.candles import Hints
 from lmtrain.kline.forecasting import futures
 from lmtrain.kline.trained import ReadingOptions
 from lmtrain.tasks import TASKS
-from lmtrain.text import trained_causal
 
 PAGE = (Path(__file__).parents[1] / "docs/python.md").read_text()
 TRAINED = sorted({pkgutil.resolve_name(task.trained) for task in TASKS.values()}, key=str)
@@ -52,7 +51,11 @@ def test_each_option_of_a_method_is_a_flag_of_its_command(model):
 @pytest.mark.parametrize(
     ("kind", "verbs", "options"),
     [
+<<<<<<< ours
         ("transformer_lm", ("generate", "stream"), trained_causal.Sampling),
+=======
+        ("kline_predictor", ("forecast", "predict", "evaluate"), forecaster.Sampling),
+>>>>>>> theirs
     ],
 )
 def test_the_verbs_have_the_defaults_of_their_options(kind, verbs, options):

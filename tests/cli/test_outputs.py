@@ -120,7 +120,7 @@ def run_into_a_closed_pipe(module, *arguments):
         return subprocess.run(line, stdout=pipe, stderr=pipe, timeout=200).returncode
 
 
-def test_a_closed_pipe_fails_no_verb(candles):
+def test_a_closed_pipe_fails_no_command(candles):
     assert run_into_a_closed_pipe("lmtrain", "inspect", candles, "-o", "-") == 0
     assert run_into_a_closed_pipe("lmtrain", "inspect", candles, "-o", "out.csv") == 0
     assert len(pd.read_csv("out.csv")) == 20
@@ -163,7 +163,7 @@ def test_inspect_shows_and_writes_pairs(verb):
         assert "would overwrite" in verb("inspect", source, "--as", "pairs", "-o", "a.en")[0]
 
 
-def test_verbs_of_plain_text_write_a_table_when_the_suffix_asks(verb, language_model, masked_model):
+def test_commands_of_plain_text_write_a_table_when_the_suffix_asks(verb, language_model, masked_model):
     greedy = "generate", language_model, "the", "--temperature", 0, "--max-tokens", 5
     verb(*greedy, "-o", "out.parquet")
     assert pd.read_parquet("out.parquet").to_dict("records") == [

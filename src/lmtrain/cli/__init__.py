@@ -1,6 +1,6 @@
-"""The `lmtrain` command. Each file of this folder is imported, and adds its verbs with `@app.command`.
+"""The `lmtrain` command. Each file of this folder is imported, and adds its commands with `@app.command`.
 
-A verb imports its task inside the function, so that `lmtrain --help` does not wait for torch.
+A command imports its task inside the function, so that `lmtrain --help` does not wait for torch.
 """
 
 import importlib

@@ -1,4 +1,4 @@
-"""The verbs that every kind of model has."""
+"""The commands that every kind of model has."""
 
 import inspect
 import json
@@ -34,7 +34,8 @@ def evaluate(
 ) -> None:
     """Print the metrics on a file, or on the model's own held-out split, as JSON."""
     loaded = open_model(model, options, tokenizer, config_dir=config_dir)
-    options |= {"output": output} if output else {}
+    if output:
+        options["output"] = output
     _refuse_unused(loaded, "evaluate", options)
     inputs = [*scored_sources(loaded, file), options.get("weights"), options.get("ref")]
     protect([output, options.get("plot")], inputs, [model, tokenizer])
@@ -61,6 +62,7 @@ def export(
     print(f"Wrote {loaded.export(folder, overwrite, **options)}", file=sys.stderr)
 
 
-def _refuse_unused(model: Any, verb: str, options: dict[str, Any]) -> None:
-    if unused := options.keys() - inspect.signature(getattr(model, verb)).parameters.keys():
+def _refuse_unused(model: Any, method: str, options: dict[str, Any]) -> None:
+    unused = options.keys() - inspect.signature(getattr(model, method)).parameters.keys()
+    if unused:
         raise UserError(f"A {model.kind} model takes no --{min(unused).replace('_', '-')}. Leave it out.")

@@ -1,4 +1,4 @@
-"""What the verbs share: the application, their common options, and the way that they call a model and write output."""
+"""What the commands share: the application, their common options, and how they call a model and write output."""
 
 import inspect
 import sys
@@ -25,7 +25,7 @@ Model = Annotated[str, typer.Argument(metavar="MODEL", help="A run folder, check
 Output = Annotated[Path | None, typer.Option("--output", "-o", help="Write to this file, in the format of its suffix.")]
 
 
-# Flags that several verbs share, each with its type and its help. A flag has the name of a method's keyword.
+# Flags that several commands share, each with its type and its help. A flag has the name of a method's keyword.
 Flags = dict[str, tuple[type, str]]
 ENCODING: Flags = {"encoding": (str, "The file's text encoding, such as cp1252.")}
 DEVICE: Flags = {
@@ -37,6 +37,7 @@ TRUNCATION: Flags = {
     "top_p": (float, "Sample from the likeliest tokens that hold this much probability."),
 }
 
+_OF_EVERY_MODEL = ("evaluate", "export")
 _ADVICE_FOR_WRONG_KIND = {
     ("kline_tokenizer", "forecast"): " Train one with experiment=kline_forecaster or experiment=kline_predictor.",
     ("kline_predictor", "encode"): " Its tokenizer is in the run's best_model/tokenizer.",
@@ -50,25 +51,26 @@ def open_model(model: str, options: dict[str, Any], tokenizer: str | None = None
     return load(model, tokenizer, config_dir=config_dir, **where)
 
 
-def find_verb(model: Any, verb: str, method: str | None = None) -> Callable[..., Any]:
-    """Return the model's method for a verb, or refuse with the verbs that this kind of model has."""
-    if not hasattr(model, verb):
-        verbs = [command.callback.__name__ for command in app.registered_commands if command.callback]
-        shared_last = sorted((name for name in verbs if hasattr(model, name)), key=("evaluate", "export").__contains__)
-        advice = _ADVICE_FOR_WRONG_KIND.get((model.kind, verb), "")
-        raise UserError(f"A {model.kind} model cannot {verb}. It can: {', '.join(shared_last)}.{advice}")
-    return getattr(model, method or verb)
+def find_verb(model: Any, command: str, method: str | None = None) -> Callable[..., Any]:
+    """Return the model's method for a command, or refuse with the commands that this kind of model has."""
+    if not hasattr(model, command):
+        names = [registered.callback.__name__ for registered in app.registered_commands if registered.callback]
+        available = [name for name in names if hasattr(model, name)]
+        available.sort(key=lambda name: name in _OF_EVERY_MODEL)  # The model's own commands come first.
+        advice = _ADVICE_FOR_WRONG_KIND.get((model.kind, command), "")
+        raise UserError(f"A {model.kind} model cannot {command}. It can: {', '.join(available)}.{advice}")
+    return getattr(model, method or command)
 
 
 def with_flags(flags: Flags) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Add flags to a verb. Its `**options` gets only those that are given, so that the method's defaults apply."""
+    """Add flags to a command. Its `**options` gets only those that are given, so that the method's defaults apply."""
 
-    def add(verb: Callable[..., None]) -> Callable[..., None]:
-        @wraps(verb)
+    def add(function: Callable[..., None]) -> Callable[..., None]:
+        @wraps(function)
         def command(**arguments: Any) -> None:
-            verb(**{name: value for name, value in arguments.items() if name not in flags or value is not None})
+            function(**{name: value for name, value in arguments.items() if name not in flags or value is not None})
 
-        *own, _ = inspect.signature(verb).parameters.values()
+        own = [one for one in inspect.signature(function).parameters.values() if one.kind is not one.VAR_KEYWORD]
         for name, (kind, text) in flags.items():
             annotation = Annotated[kind | None, typer.Option(f"--{name.replace('_', '-')}", help=text)]  # type: ignore[valid-type]
             own.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation))
@@ -89,7 +91,7 @@ def write_pieces(pieces: Iterable[str], output: Path | None) -> None:
 
 
 def report(text: str, *outputs: Path | None) -> None:
-    """Print a verb's result, on standard error if an output has taken standard output."""
+    """Print a command's result, on standard error if an output has taken standard output."""
     is_taken = any(output and is_standard_output(output) for output in outputs)
     print(text, file=sys.stderr if is_taken else sys.stdout)
 

@@ -1,8 +1,9 @@
-"""The verbs of the language models."""
+"""The commands of the language models and the classifier."""
 
 import itertools
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -65,7 +66,7 @@ def generate(
     if prompt:
         raise UserError("A prompt and --prompts both say what to continue. Give one of them.")
     path = None if prompts == "-" else user_path(prompts)
-    lines = [line.removesuffix("\r") for line in read_lines(path, "utf-8")]
+    lines = _lines_in(path)
     texts = find_verb(open_model(model, options), "generate")(lines, **options)
     rows = ({"prompt": line, "completion": text[len(line) :]} for line, text in zip(lines, texts, strict=True))
     write_rows(rows, output)
@@ -82,10 +83,12 @@ def chat(
     **options: Any,
 ) -> None:
     """Print the answer to a message. Without one, hold a conversation, with a message on each line of input."""
-    loaded, messages = open_model(model, options), []
+    loaded = open_model(model, options)
     answer = find_verb(loaded, "chat", method="stream_chat")
     loaded.chat_tokenizer  # noqa: B018 (it refuses a model without a template, before the user has typed)
-    for text in _typed_lines() if message is None else [_or_standard_input(message)]:
+    texts = _typed_lines() if message is None else [_or_standard_input(message)]
+    messages = []
+    for text in texts:
         messages.append({"role": "user", "content": text})
         shown, kept = itertools.tee(answer(messages, system, max_tokens=max_tokens, temperature=temperature, **options))
         write_pieces(itertools.chain(shown, ["\n"]), None)
@@ -102,19 +105,6 @@ def score(model: Model, file: str, output: Output = None, **options: Any) -> Non
     write_table(find_verb(open_model(model, options), "score")(user_path(file), **options), output)
 
 
-def _or_standard_input(text: str) -> str:
-    """A pipe's last line feed is not part of what its writer means, as in `echo`."""
-    return "\n".join(line.removesuffix("\r") for line in read_lines(None, "utf-8")) if text == "-" else text
-
-
-def _typed_lines() -> Iterator[str]:
-    lines, sign = read_lines(None, "utf-8"), "> " * sys.stdin.isatty()
-    print("Ctrl-D ends the conversation.\n" * bool(sign) + sign, end="", file=sys.stderr, flush=True)
-    for line in lines:
-        yield from filter(None, [line.strip()])
-        print(sign, end="", file=sys.stderr, flush=True)
-
-
 @app.command(epilog='Example: lmtrain fill runs/plays "to be or <mask> to be"')
 @with_flags(DEVICE)
 def fill(model: Model, text: str, output: Output = None, **options: Any) -> None:
@@ -127,11 +117,8 @@ def fill(model: Model, text: str, output: Output = None, **options: Any) -> None
     else:
         write_pieces([filled, "\n"], output)
     for number, candidates in enumerate(loaded.candidates(text), 1):
-        print(
-            f"Mask {number}:",
-            ", ".join(f"{word!r} {probability:.1%}" for word, probability in candidates),
-            file=sys.stderr,
-        )
+        listed = ", ".join(f"{word!r} {probability:.1%}" for word, probability in candidates)
+        print(f"Mask {number}: {listed}", file=sys.stderr)
 
 
 @app.command(epilog="Example: lmtrain classify runs/tickets new.csv -o labels.csv")
@@ -152,5 +139,28 @@ def embed(model: Model, file: str, output: Output = None, **options: Any) -> Non
     from lmtrain.text.embedding import write_vectors
 
     protect([output], [file], [model], text_files)
-    texts = find_verb(loaded := open_model(model, options), "embed", method="texts_in")(user_path(file), **options)
+    loaded = open_model(model, options)
+    texts = find_verb(loaded, "embed", method="texts_in")(user_path(file), **options)
     write_vectors(texts, loaded.embed(texts), output)
+
+
+def _lines_in(path: Path | None) -> list[str]:
+    """Return the lines of a file, or of standard input."""
+    return [line.removesuffix("\r") for line in read_lines(path, "utf-8")]
+
+
+def _or_standard_input(text: str) -> str:
+    """Read standard input for `-`. Its last line feed is dropped, because `echo` adds one that nobody meant."""
+    return "\n".join(_lines_in(None)) if text == "-" else text
+
+
+def _typed_lines() -> Iterator[str]:
+    """Yield each line of standard input that is not blank. A terminal is shown a prompt before each."""
+    prompt = "> " if sys.stdin.isatty() else ""
+    if prompt:
+        print("Ctrl-D ends the conversation.", file=sys.stderr)
+    print(prompt, end="", file=sys.stderr, flush=True)
+    for line in read_lines(None, "utf-8"):
+        if line.strip():
+            yield line.strip()
+        print(prompt, end="", file=sys.stderr, flush=True)

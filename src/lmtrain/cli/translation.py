@@ -1,6 +1,7 @@
-"""The translator's verb."""
+"""The translator's command."""
 
 import sys
+from collections.abc import Iterable, Iterator
 from typing import Annotated, Any
 
 import typer
@@ -29,12 +30,11 @@ SIDES: Flags = {
     "target_lang": (str, "For pairs: the other side, in the same way."),
     "ref": (str, "For a file of sources: the file of their references."),
 }
+_LENGTH_PENALTY: Flags = {"length_penalty": (float, "1 by default, and more gives longer translations.")}
 
 
 @app.command(epilog="Example: lmtrain translate runs/de-en news.de -o news.en")
-@with_flags(
-    BEAM | SPLIT | ENCODING | {"length_penalty": (float, "1 by default, and more gives longer translations.")} | DEVICE
-)
+@with_flags(BEAM | SPLIT | ENCODING | _LENGTH_PENALTY | DEVICE)
 def translate(
     model: Model,
     file: Annotated[str | None, typer.Argument(help="Standard input by default.", show_default=False)] = None,
@@ -43,26 +43,45 @@ def translate(
     **options: Any,
 ) -> None:
     """Write a line of translation for each line read."""
-    path, encoding = None if file in (None, "-") else user_path(str(file)), options.pop("encoding", "utf-8")
+    path = None if file is None or file == "-" else user_path(file)
+    encoding = options.pop("encoding", "utf-8")
     protect([output], [file if path else None], [model])
-    stream = find_verb(loaded := open_model(model, options), "translate", method="stream")
-    [*stream([], **options)]  # a bad option is refused before anyone types
+    loaded = open_model(model, options)
+    stream = find_verb(loaded, "translate", method="stream")
+    stream([], **options)  # This refuses a bad option before anyone types.
     if path is None and sys.stdin.isatty():
         print("Type a sentence on each line. Ctrl-D ends.", file=sys.stderr)
+
+    # From standard input, a block is the lines that are waiting, so that a typed line is answered at once.
     blocks = [read_lines(path, encoding)] if path else read_waiting_lines(encoding)
-    if n_best is None and names_a_table(output):
-        pairs = (pair for block in map(list, blocks) for pair in zip(block, stream(block, **options), strict=True))
-        write_rows(({"source": source.strip(), "translation": text} for source, text in pairs), output)
-        return
-    if n_best is None:
+    if n_best is not None:
+        write_rows(_ranked_rows(loaded, blocks, n_best, options), output)
+    elif names_a_table(output):
+        write_rows(_translated_rows(loaded, blocks, options), output)
+    else:
         write_pieces((f"{line}\n" for block in blocks for line in stream(block, **options)), output)
-        return
-    ranked = (
-        pair for block in map(list, blocks) for pair in zip(block, loaded.n_best(block, n_best, **options), strict=True)
-    )
-    rows = (
-        {"line": number, "rank": rank, "score": round(score, 4), "translation": text, "source": source.strip()}
-        for number, (source, found) in enumerate(ranked, 1)
-        for rank, (text, score) in enumerate(found, 1)
-    )
-    write_rows(rows, output)
+
+
+def _translated_rows(model: Any, blocks: Iterable[Iterable[str]], options: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    for block in blocks:
+        sources = list(block)
+        for source, translation in zip(sources, model.stream(sources, **options), strict=True):
+            yield {"source": source.strip(), "translation": translation}
+
+
+def _ranked_rows(
+    model: Any, blocks: Iterable[Iterable[str]], count: int, options: dict[str, Any]
+) -> Iterator[dict[str, Any]]:
+    line = 0
+    for block in blocks:
+        sources = list(block)
+        for source, ranked in zip(sources, model.n_best(sources, count, **options), strict=True):
+            line += 1
+            for rank, (text, score) in enumerate(ranked, 1):
+                yield {
+                    "line": line,
+                    "rank": rank,
+                    "score": round(score, 4),
+                    "translation": text,
+                    "source": source.strip(),
+                }

@@ -12,7 +12,7 @@ from lmtrain.errors import as_user_error
 
 END = "<|endoftext|>"
 # Like GPT-2's words, but with their combining marks, and bounded: BPE is quadratic in a word, and DNA has no spaces.
-_WORDS = r"[ ']?[\p{L}\p{M}]{1,24}| ?\p{N}{1,3}| ?[^\s\p{L}\p{M}\p{N}]{1,24}|\s{1,24}(?!\S)|\s"
+BOUNDED_WORDS = r"[ ']?[\p{L}\p{M}]{1,24}| ?\p{N}{1,3}| ?[^\s\p{L}\p{M}\p{N}]{1,24}|\s{1,24}(?!\S)|\s"
 # Qwen3.5's rule. Unlike GPT-2's, it keeps a word's combining marks with it, as Hindi and Thai need.
 MARKED_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+"
@@ -22,7 +22,7 @@ MARKED_WORDS = (
 
 def untrained(model: models.Model) -> Tokenizer:
     tokenizer = Tokenizer(model)
-    tokenizer.pre_tokenizer = _words_of(_WORDS)
+    tokenizer.pre_tokenizer = _words_of(BOUNDED_WORDS)
     tokenizer.decoder = decoders.ByteLevel()
     return tokenizer
 
@@ -62,7 +62,7 @@ def train_bpe(
 
 def is_ours(definition: str) -> bool:
     """Whether lmtrain trained the tokenizer of this `tokenizer.json`, and no other tool has resized it."""
-    return json.dumps(_WORDS) in definition and "<|unused " not in definition
+    return json.dumps(BOUNDED_WORDS) in definition and "<|unused " not in definition
 
 
 def read_definition(path: Path) -> str:

@@ -71,6 +71,8 @@ def _model_from_1(model: Record, path: Path) -> Record:
         # A fine-tune has its model's tokenizer, so one that we did not train shows that the model was pretrained.
         definition = model.get("tokenizer") or read_definition(path.with_name("tokenizer.json"))
         model["data"] = data | {"pretrained": not is_ours(definition)}
+    if model["kind"] == "seq2seq" and data:
+        model["data"] = {"sentences": {}} | data  # The general rules divide a line, where none were learnt.
     if model["kind"] == "custom" and "recipe" not in model:
         config = _read_config(path.absolute().parents[1])  # above checkpoints/ or best_model/
         model["recipe"] = {name: config[name] for name in ("module", "model", "data", "seed") if name in config}

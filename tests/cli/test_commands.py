@@ -69,7 +69,7 @@ def test_evaluate_reads_text_as_it_is_told(verb, language_model, tmp_path):
     assert "bits a byte" in err
 
 
-def test_a_verb_of_another_model_is_refused(verb, trained, language_model):
+def test_a_command_of_another_model_is_refused(verb, trained, language_model):
     assert "cannot generate. It can: encode, decode, features, evaluate, export." in verb("generate", trained, "a")[0]
     assert "cannot fill. It can: generate, chat, score, evaluate, export." in verb("fill", language_model, "<mask>")[0]
     assert "takes no --beam" in verb("evaluate", trained, "--beam", "2")[0]
@@ -82,7 +82,7 @@ def imports_of(*arguments):
 
 
 @pytest.mark.parametrize(("arguments", "unwanted"), [(["--help"], "torch"), (["evaluate", "{}"], "lightning")])
-def test_verbs_do_not_pay_for_imports_that_they_do_not_need(trained, arguments, unwanted):
+def test_commands_do_not_pay_for_imports_that_they_do_not_need(trained, arguments, unwanted):
     imported = imports_of(*(part.format(trained) for part in arguments))
     assert "typer" in imported
     assert unwanted not in imported
