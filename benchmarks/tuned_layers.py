@@ -15,7 +15,7 @@ from speed_text import LLAMA, VOCABULARY, decode
 from timing import US, compare, in_turn, watch
 
 import lmtrain
-from lmtrain.nn import fast
+from lmtrain.nn import tuned
 from lmtrain.text.config import TransformerConfig
 from lmtrain.text.networks.transformer import Transformer
 
@@ -25,7 +25,7 @@ def without_folding(module):
 
 
 def with_plain_norm(module):
-    return mock.patch.object(fast._Normalise, "apply", lambda x, weight, eps: F.rms_norm(x, weight.shape, weight, eps))
+    return mock.patch.object(tuned._Normalise, "apply", lambda x, weight, eps: F.rms_norm(x, weight.shape, weight, eps))
 
 
 def training(name: str, turn_off, rounds: int, experiment: str, data: Path) -> None:
@@ -52,7 +52,7 @@ def decoding(name: str, network, tokens: int) -> None:
     job = partial(decode, network, [[1] * 16], tokens)
 
     def unsliced() -> None:
-        with mock.patch.object(fast, "ON_AMD", False):
+        with mock.patch.object(tuned, "ON_AMD", False):
             job()
 
     times = in_turn({"unsliced": unsliced, US: job}, 7)

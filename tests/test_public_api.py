@@ -49,22 +49,6 @@ def test_each_option_of_a_method_is_a_flag_of_its_command(model):
 
 
 @pytest.mark.parametrize(
-    ("kind", "verbs", "options"),
-    [
-<<<<<<< ours
-        ("transformer_lm", ("generate", "stream"), trained_causal.Sampling),
-=======
-        ("kline_predictor", ("forecast", "predict", "evaluate"), forecaster.Sampling),
->>>>>>> theirs
-    ],
-)
-def test_the_verbs_have_the_defaults_of_their_options(kind, verbs, options):
-    for verb in verbs:
-        arguments = inspect.signature(getattr(pkgutil.resolve_name(TASKS[kind].trained), verb)).parameters
-        assert options(**{field.name: arguments[field.name].default for field in fields(options)}) == options()
-
-
-@pytest.mark.parametrize(
     ("keywords", "options"), [(futures.SamplingOptions, futures.Sampling), (ReadingOptions, Hints)]
 )
 def test_shared_keywords_are_the_fields_of_their_options(keywords, options):

@@ -53,11 +53,11 @@ def load(
         model: A run folder, a checkpoint, an exported folder or a name on the Hugging Face hub.
         tokenizer: The tokenizer for a Kronos predictor whose folder holds none, in any of the same forms.
         config_dir: For a network of your own, the folder of experiments and code that it was trained with.
-        device: Where its verbs run: `cpu`, `cuda`, `cuda:1` or `mps`. `auto` takes a CUDA GPU if there is one.
+        device: Where its methods run: `cpu`, `cuda`, `cuda:1` or `mps`. `auto` takes a CUDA GPU if there is one.
         precision: `32-true`, or for a model of text `bf16-mixed`, `16-mixed` or `auto`, the fastest on the device.
 
     Returns:
-        The model. Every kind has `evaluate`, `describe` and `export`, and verbs of its own, such as
+        The model. Every kind has `evaluate`, `describe` and `export`, and methods of its own, such as
         `forecast`, `generate` or `translate`.
 
     Raises:

@@ -5,7 +5,7 @@ import pkgutil
 from pathlib import Path
 from typing import Any
 
-from lmtrain.core.card import CARD_FILE, CARD_HEADER
+from lmtrain.core.exports import CARD_FILE, CARD_HEADER
 from lmtrain.core.stored import RECORD_FILE, TrainedModel, locate, read_checkpoint, read_record
 from lmtrain.errors import UserError
 from lmtrain.files.hub import pinned_name

@@ -1,6 +1,6 @@
 from pathlib import Path
 
-from lmtrain.core.local_paths import hidden, restored
+from lmtrain.core.exports import hidden, restored
 
 
 def test_a_path_is_cut_under_any_key_and_a_word_is_not():

@@ -23,7 +23,7 @@ from lmtrain.core.settings import Count, flatten, import_target, parameters
 PAGE = Path(__file__).parents[2] / "docs/reference.md"
 INTRODUCTION = """# Reference
 
-Every experiment's settings and every verb's flags. `python tests/helpers/reference.py` writes this page from the code,
+Every experiment's settings and every command's flags. `python tests/helpers/reference.py` writes this page from the code,
 and a test holds it to that. [Training](training.md) and each model's page say what the settings mean.
 
 The defaults are those of training from nothing. `init_from` and conversations bring others. A dash marks a setting that
@@ -119,7 +119,7 @@ def verbs():
 
 
 def page():
-    return "\n".join([INTRODUCTION, "## Experiments\n", *experiments(), "## Verbs\n", *verbs()]).replace(
+    return "\n".join([INTRODUCTION, "## Experiments\n", *experiments(), "## Commands\n", *verbs()]).replace(
         "<mask>", "`<mask>`"
     )
 

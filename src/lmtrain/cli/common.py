@@ -51,7 +51,7 @@ def open_model(model: str, options: dict[str, Any], tokenizer: str | None = None
     return load(model, tokenizer, config_dir=config_dir, **where)
 
 
-def find_verb(model: Any, command: str, method: str | None = None) -> Callable[..., Any]:
+def find_method(model: Any, command: str, method: str | None = None) -> Callable[..., Any]:
     """Return the model's method for a command, or refuse with the commands that this kind of model has."""
     if not hasattr(model, command):
         names = [registered.callback.__name__ for registered in app.registered_commands if registered.callback]

@@ -15,7 +15,7 @@ from lmtrain.cli.common import (
     Model,
     Output,
     app,
-    find_verb,
+    find_method,
     open_model,
     report,
     save_table,
@@ -64,7 +64,7 @@ Tokenizer = Annotated[str | None, typer.Option(help="For a Kronos predictor whos
 def encode(model: Model, file: str, output: Output = None, **options: Any) -> None:
     """Turn candles into tokens, with each window's scaling."""
     protect([output], [file], [model])
-    save_table(find_verb(open_model(model, options), "encode")(file, **options), output)
+    save_table(find_method(open_model(model, options), "encode")(file, **options), output)
 
 
 @app.command(epilog="Example: lmtrain decode runs/btc tokens.csv -o rebuilt.csv")
@@ -72,7 +72,7 @@ def encode(model: Model, file: str, output: Output = None, **options: Any) -> No
 def decode(model: Model, file: str, output: Output = None, **options: Any) -> None:
     """Turn the output of encode back into candles."""
     protect([output], [file], [model])
-    save_table(find_verb(open_model(model, options), "decode")(file, **options), output)
+    save_table(find_method(open_model(model, options), "decode")(file, **options), output)
 
 
 @app.command(epilog="Example: lmtrain forecast runs/btc candles.csv --horizon 10 --plot forecast.png")
@@ -93,7 +93,7 @@ def forecast(
         raise UserError("Both tables would go to standard output. Give -o or --paths-output a file.")
     if plot:
         plot = check_picture_name(plot)
-    predict = find_verb(open_model(model, options, tokenizer), "forecast", method="predict")
+    predict = find_method(open_model(model, options, tokenizer), "forecast", method="predict")
     result = predict(file, times=times, **options)
     save_table(result.portfolio if "weights" in options else result.table, output)
     if paths_output:
@@ -115,7 +115,7 @@ def update(
 
     if str(output) == "-":
         raise UserError("An updated model is a folder, which standard output cannot take. Give -o a new folder's name.")
-    updated = find_verb(open_model(model, options, tokenizer), "update")(file, output, **options)
+    updated = find_method(open_model(model, options, tokenizer), "update")(file, output, **options)
     scores = updated.outcome["update"]
     print(json.dumps(scores))
     print(f"{describe_update(scores)}\nWrote {output}", file=sys.stderr)
@@ -136,7 +136,7 @@ def backtest(
     if plot:
         plot = check_picture_name(plot)
     protect([output, plot], scored_sources(loaded, file), [model, tokenizer])
-    result = find_verb(loaded, "backtest")(file, **options)
+    result = find_method(loaded, "backtest")(file, **options)
     report(json.dumps(result.metrics), output)
     print(result.summary, file=sys.stderr)
     if output:
@@ -149,7 +149,7 @@ def backtest(
 def features(model: Model, file: str, output: Output = None, tokenizer: Tokenizer = None, **options: Any) -> None:
     """Describe each candle by numbers that come from it and earlier candles alone."""
     protect([output], [file], [model, tokenizer])
-    save_table(find_verb(open_model(model, options, tokenizer), "features")(file, **options), output)
+    save_table(find_method(open_model(model, options, tokenizer), "features")(file, **options), output)
 
 
 def _write_figure(result: Any, plot: Path | None) -> None:

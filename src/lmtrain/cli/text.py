@@ -16,7 +16,7 @@ from lmtrain.cli.common import (
     Model,
     Output,
     app,
-    find_verb,
+    find_method,
     open_model,
     save_table,
     with_flags,
@@ -57,7 +57,7 @@ def generate(
     protect([output], [prompts], [model])
     if prompts is None:
         prompt = _or_standard_input(prompt)
-        pieces = find_verb(open_model(model, options), "generate", method="stream")(prompt, **options)
+        pieces = find_method(open_model(model, options), "generate", method="stream")(prompt, **options)
         if names_a_table(output):
             write_rows([{"prompt": prompt, "completion": "".join(pieces)}], output)
         else:
@@ -67,7 +67,7 @@ def generate(
         raise UserError("A prompt and --prompts both say what to continue. Give one of them.")
     path = None if prompts == "-" else user_path(prompts)
     lines = _lines_in(path)
-    texts = find_verb(open_model(model, options), "generate")(lines, **options)
+    texts = find_method(open_model(model, options), "generate")(lines, **options)
     rows = ({"prompt": line, "completion": text[len(line) :]} for line, text in zip(lines, texts, strict=True))
     write_rows(rows, output)
 
@@ -84,7 +84,7 @@ def chat(
 ) -> None:
     """Print the answer to a message. Without one, hold a conversation, with a message on each line of input."""
     loaded = open_model(model, options)
-    answer = find_verb(loaded, "chat", method="stream_chat")
+    answer = find_method(loaded, "chat", method="stream_chat")
     loaded.chat_tokenizer  # noqa: B018 (it refuses a model without a template, before the user has typed)
     texts = _typed_lines() if message is None else [_or_standard_input(message)]
     messages = []
@@ -102,7 +102,7 @@ def score(model: Model, file: str, output: Output = None, **options: Any) -> Non
     from lmtrain.text.corpus.sources import text_files
 
     protect([output], [file], [model], text_files)
-    write_table(find_verb(open_model(model, options), "score")(user_path(file), **options), output)
+    write_table(find_method(open_model(model, options), "score")(user_path(file), **options), output)
 
 
 @app.command(epilog='Example: lmtrain fill runs/plays "to be or <mask> to be"')
@@ -111,7 +111,7 @@ def fill(model: Model, text: str, output: Output = None, **options: Any) -> None
     """Put the likeliest token in place of each <mask>. The runners-up go to standard error."""
     protect([output], models=[model])
     loaded = open_model(model, options)
-    filled = find_verb(loaded, "fill")(text)
+    filled = find_method(loaded, "fill")(text)
     if names_a_table(output):
         write_rows([{"text": text, "filled": filled}], output)
     else:
@@ -128,7 +128,7 @@ def classify(model: Model, file: str, output: Output = None, **options: Any) -> 
     from lmtrain.text.corpus.sources import text_files
 
     protect([output], [file], [model], text_files)
-    save_table(find_verb(open_model(model, options), "classify")(user_path(file), **options), output)
+    save_table(find_method(open_model(model, options), "classify")(user_path(file), **options), output)
 
 
 @app.command(epilog="Example: lmtrain embed runs/tickets new.csv -o vectors.parquet")
@@ -140,7 +140,7 @@ def embed(model: Model, file: str, output: Output = None, **options: Any) -> Non
 
     protect([output], [file], [model], text_files)
     loaded = open_model(model, options)
-    texts = find_verb(loaded, "embed", method="texts_in")(user_path(file), **options)
+    texts = find_method(loaded, "embed", method="texts_in")(user_path(file), **options)
     write_vectors(texts, loaded.embed(texts), output)
 
 

@@ -13,7 +13,7 @@ from lmtrain.cli.common import (
     Model,
     Output,
     app,
-    find_verb,
+    find_method,
     open_model,
     with_flags,
     write_pieces,
@@ -47,7 +47,7 @@ def translate(
     encoding = options.pop("encoding", "utf-8")
     protect([output], [file if path else None], [model])
     loaded = open_model(model, options)
-    stream = find_verb(loaded, "translate", method="stream")
+    stream = find_method(loaded, "translate", method="stream")
     stream([], **options)  # This refuses a bad option before anyone types.
     if path is None and sys.stdin.isatty():
         print("Type a sentence on each line. Ctrl-D ends.", file=sys.stderr)

@@ -10,8 +10,8 @@ from typing import Any, ClassVar, Self, TypeVar
 
 import torch
 
-from lmtrain.core import hardware, local_paths
-from lmtrain.core.card import CARD_FILE, model_card
+from lmtrain.core import hardware
+from lmtrain.core.exports import CARD_FILE, model_card, with_paths, without_paths
 from lmtrain.core.upgrade import FORMAT_VERSION, upgrade
 from lmtrain.core.weights import NoLargerThan, load_weights, read_safetensors, write_safetensors
 from lmtrain.errors import UserError, as_user_error
@@ -44,9 +44,9 @@ Data = TypeVar("Data")
 
 
 class TrainedModel(ABC):
-    """What `lmtrain.load` returns: a network, the record of its training, and its task's verbs.
+    """What `lmtrain.load` returns: a network, the record of its training, and its task's methods.
 
-    A task writes `from_record`, `evaluate`, `describe` and its own verbs. The other methods suit any network that
+    A task writes `from_record`, `evaluate`, `describe` and its own methods. The other methods suit any network that
     has a `ModelConfig` as its `config`.
 
     Attributes:
@@ -54,14 +54,14 @@ class TrainedModel(ABC):
         network: The plain torch module, in evaluation mode.
         data: The data's settings and fingerprint, and what was fitted to it. Empty for another tool's folder.
         outcome: The experiment, the best step and its scores, once the run has ended.
-        device, precision: Where and how its verbs run.
+        device, precision: Where and how its methods run.
         location: A whole path or a hub name by which `lmtrain.load` finds these weights again.
     """
 
     kind: str
     location: str | None = None
     precision = "32-true"
-    takes_16_bits = False  # whether its verbs use `autocast`
+    takes_16_bits = False  # whether its methods use `autocast`
     published: ClassVar[Mapping[str, str]] = {}  # by kind, the models of other tools that it opens, in words
 
     def __init__(self, network: Any, data: dict[str, Any]) -> None:
@@ -124,7 +124,7 @@ class TrainedModel(ABC):
         return next((weight.device for weight in self.network.parameters()), torch.device("cpu"))
 
     def move(self, device: torch.device, precision: str) -> None:
-        """Make the verbs run on this device. The weights stay in float32, whatever the precision."""
+        """Make the methods run on this device. The weights stay in float32, whatever the precision."""
         if precision == "auto":
             precision = hardware.best_precision(device.type) if self.takes_16_bits else "32-true"
         if precision not in _PRECISIONS:
@@ -161,7 +161,7 @@ class TrainedModel(ABC):
         check_export_folder(folder, overwrite, "Name a new folder, or pass --overwrite (overwrite=True in Python).")
         with atomic_folder(folder, "config.json", _OPTIONAL_FILES) as temporary:
             self.save_network(temporary)
-            record = local_paths.hidden(self.record())
+            record = without_paths(self.record())
             write_json(temporary / RECORD_FILE, record)
             write_text(temporary / CARD_FILE, model_card(record))
         return folder
@@ -280,7 +280,7 @@ def read_versioned(path: Path) -> dict[str, Any]:
     content = read_json(path)
     check_version(content, path)
     if path.name == RECORD_FILE:  # it gets the whole paths of its data back, if this machine wrote it
-        content = local_paths.restored(content)
+        content = with_paths(content)
     return upgrade(content, path)
 
 

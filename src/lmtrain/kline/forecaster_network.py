@@ -23,7 +23,7 @@ from lmtrain.kline.forecasting.moves import symbol_rows, to_moves
 from lmtrain.kline.splits import Period
 from lmtrain.kline.windows import VOLUME
 from lmtrain.nn.block import Block, Stack
-from lmtrain.nn.fast.norm import RMSNorm
+from lmtrain.nn.tuned import RMSNorm
 
 # The rows of each seasonal table. A break is the pause before a candle: none, within a day, or longer.
 SEASONS = {"hour": 24, "weekday": 7, "hour_of_week": 168, "minute": 60, "five_minutes_of_day": 288, "break": 3}

@@ -18,7 +18,7 @@ from lmtrain.kline.upstream import folders
 from lmtrain.nn.attention import attend, rotate, rotation_at
 from lmtrain.nn.block import Block, HiddenLayer, Stack
 from lmtrain.nn.cache import Fork
-from lmtrain.nn.fast.norm import RMSNorm
+from lmtrain.nn.tuned import RMSNorm
 
 
 class KlinePredictor(nn.Module):

@@ -11,7 +11,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from lmtrain.core.card import CARD_FILE
+from lmtrain.core.exports import CARD_FILE
 from lmtrain.core.settings import build
 from lmtrain.core.stored import RECORD_FILE, read_record
 from lmtrain.core.weights import load_weights, weights_fingerprint

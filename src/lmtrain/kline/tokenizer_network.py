@@ -19,7 +19,7 @@ from lmtrain.kline.tokenizer_config import TokenizerConfig
 from lmtrain.kline.upstream import folders
 from lmtrain.nn.block import Block, Stack
 from lmtrain.nn.cache import Fork
-from lmtrain.nn.fast.folded import folded
+from lmtrain.nn.folded import folded
 
 _FOLD_FROM_WIDTH = 128  # a narrower network saves too little to repay the extra calls
 

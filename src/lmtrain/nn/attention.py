@@ -11,8 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lmtrain.nn.fast.linear import Linear
-from lmtrain.nn.fast.norm import NORM_EPS, RMSNorm
+from lmtrain.nn.tuned import NORM_EPS, Linear, RMSNorm
 
 Rotation = tuple[Tensor, Tensor]
 PLAIN_ATTENTION_UP_TO = 512  # tokens; its memory grows with their square

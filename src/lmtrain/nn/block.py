@@ -5,8 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lmtrain.nn.attention import Attention, Rotation, Scope, rotation_at
-from lmtrain.nn.fast.linear import Linear
-from lmtrain.nn.fast.norm import NORM_EPS, RMSNorm
+from lmtrain.nn.tuned import NORM_EPS, Linear, RMSNorm
 
 
 class HiddenLayer(nn.Module):

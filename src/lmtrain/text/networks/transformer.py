@@ -14,9 +14,8 @@ from torch.utils.checkpoint import checkpoint
 from lmtrain.nn.attention import Attention, Rotation, Scope, rotary_frequencies, rotation_at
 from lmtrain.nn.block import Block
 from lmtrain.nn.cache import Cache
-from lmtrain.nn.fast.linear import linear
-from lmtrain.nn.fast.norm import RMSNorm
 from lmtrain.nn.packing import Packed, Packing
+from lmtrain.nn.tuned import RMSNorm, linear
 from lmtrain.text.config import ClassicConfig, TextConfig, TransformerConfig
 
 Caches = defaultdict[int, Cache]  # by recursion. The first has every token, and a plain Transformer needs no other.

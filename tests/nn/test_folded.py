@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from lmtrain.nn.block import Block, Stack
-from lmtrain.nn.fast.folded import folded
+from lmtrain.nn.folded import folded
 
 
 @pytest.mark.parametrize(("bf16", "tolerance"), [(False, 1e-5), (True, 0.05)])

@@ -1,5 +1,5 @@
 import lmtrain
-from lmtrain.core.card import model_card
+from lmtrain.core.exports import model_card
 
 
 def test_an_exports_card_has_its_data_settings_and_scores(trained):

@@ -1,25 +1,60 @@
-"""Keeping a user's folders out of an export, which may be published.
+"""What an export says about itself: its model card, and a record that names none of the user's folders.
 
-The export gets bare file names. The whole paths go into the user's cache, so that on this machine `evaluate` still
-finds the training data.
+An export may be published, so it gets bare file names. The whole paths go into the user's cache, so that on this
+machine `evaluate` still finds the training data.
 """
 
 import os
+import textwrap
 from contextlib import suppress
 from pathlib import Path, PurePath
 from typing import Any
+
+import yaml
 
 from lmtrain.errors import UserError
 from lmtrain.files.digests import digest
 from lmtrain.files.paths import cache_folder
 from lmtrain.files.writing import read_json, write_json
 
+CARD_FILE = "README.md"
+CARD_HEADER = "---\nlibrary_name: lmtrain\n---"
+_FOR_PROGRAMS = ("marks", "updates", "token_counts", "cache_dir", "calibration", "copying", "sentences")
+
+
+def model_card(record: dict[str, Any]) -> str:
+    data = {name: value for name, value in record["data"].items() if name not in _FOR_PROGRAMS}
+    sections = {"Scores": record["outcome"], "Data": data, "Settings": record["model"]}
+    return "\n".join(
+        [
+            f"{CARD_HEADER}\n\n# {record['kind']}\n",
+            "Open this folder with `lmtrain.load(FOLDER)`, or name it to any command of `lmtrain`.\n",
+            *(f"## {title}\n\n{_as_block(content)}" for title, content in sections.items()),
+        ]
+    )
+
+
+def _as_block(content: dict[str, Any]) -> str:
+    """Format the content as an indented block, which keeps whatever it holds from being read as Markdown."""
+    content = _tidied(content)
+    if not content:
+        return "Not recorded.\n"
+    return textwrap.indent(yaml.safe_dump(content, sort_keys=False, allow_unicode=True), "    ")
+
+
+def _tidied(value: Any) -> Any:
+    if isinstance(value, dict):
+        tidied = {name: _tidied(part) for name, part in value.items()}
+        return {name: part for name, part in tidied.items() if part not in (None, {})}
+    return float(f"{value:.5g}") if isinstance(value, float) else value
+
+
 _PATH_SETTINGS = ("path", "_dir", "tokenizer")  # the ends of the names that hold a path, even if its file is gone
 # These parts of the data's record are taken from its content, where `/usr/bin` is a word and must stay one.
 _FITTED = {"labels", "majority", "sentences", "copying"}
 
 
-def hidden(record: dict[str, Any]) -> dict[str, Any]:
+def without_paths(record: dict[str, Any]) -> dict[str, Any]:
     """Return the record with each absolute path cut to its last part."""
     public = _without_folders(record)
     public["data"] |= {name: part for name, part in record["data"].items() if name in _FITTED}
@@ -30,7 +65,8 @@ def hidden(record: dict[str, Any]) -> dict[str, Any]:
     return public
 
 
-def restored(record: dict[str, Any]) -> dict[str, Any]:
+def with_paths(record: dict[str, Any]) -> dict[str, Any]:
+    """Undo `without_paths`, if this machine wrote the export."""
     with suppress(UserError):
         return record | read_json(_entry(record))
     return record

@@ -1,1 +1,0 @@
-"""Hand-tuned forms of common layers. Each is tested against its plain form."""
