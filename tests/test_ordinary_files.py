@@ -32,7 +32,7 @@ def test_candles(name):
 
 @examples("text")
 def test_text(name):
-    text = "\n".join(map("".join, read_documents(FOLDER / name, "text", "utf-8")))
+    text = "\n".join(map("".join, read_documents(FOLDER / name, "text", None)))
     assert [part for part in EXPECTED[name]["must"] if part not in text] == []
     assert [part for part in EXPECTED[name]["must_not"] if part in text] == []
 

@@ -1,4 +1,4 @@
-"""A form that one reader takes, all three take."""
+"""A form that one reader takes, all four take."""
 
 import bz2
 import gzip
@@ -19,6 +19,7 @@ from texts import sentences
 from lmtrain import UserError
 from lmtrain.files.text import split_at
 from lmtrain.kline import read_candles
+from lmtrain.text.classifier.corpus import read_labelled
 from lmtrain.text.corpus.sources import from_path, text_files
 
 
@@ -58,6 +59,8 @@ FORMS = {
     "rows.json": lambda table: json.dumps([list(table), *lists(table)]).encode(),
     "wrapped.json": lambda table: json.dumps({"errors": [], "result": {"data": table.to_dict("records")}}).encode(),
     "jq.json": lambda table: "\n".join(json.dumps(row, indent=2) for row in table.to_dict("records")).encode(),
+    "text.xls": lambda table: csv(table, sep="\t", quoting=1),
+    "workbook.csv": lambda table: saved(lambda file: workbook(table, file)),
     "a.parquet": lambda table: saved(table.to_parquet),
     "a.feather": lambda table: saved(table.to_feather),
     "a.xlsx": lambda table: saved(lambda file: workbook(table, file)),
@@ -91,7 +94,12 @@ def save(table, name, packing):
 
 
 def read_texts(path):
-    return ["".join(document) for document in from_path(path, "text", "utf-8")["train"].documents()]
+    return ["".join(document) for document in from_path(path, "text", None)["train"].documents()]
+
+
+def read_labels(path):
+    found = read_labelled(from_path(path, "text", None)["train"], "text", None)
+    return list(zip(found.texts, found.labels, strict=True))
 
 
 def random_sentences(rng):
@@ -108,6 +116,8 @@ def test_every_reader_takes_every_form(name):
         found = read_candles(save(candles.astype({"timestamps": str}), name, packing))
         pd.testing.assert_frame_equal(found, candles)
         assert read_texts(save(pd.DataFrame({"id": range(25), "text": texts}), name, packing)) == texts
+        tickets = pd.DataFrame({"id": range(25), "text": texts, "label": rng.choices(["süß", "new"], k=25)})
+        assert read_labels(save(tickets, name, packing)) == list(zip(texts, tickets["label"], strict=True))
         pairs = read_pairs(save(pd.DataFrame({"id": range(25), "de": texts, "en": others}), name, packing))
         assert pairs == {"train": [*zip(texts, others, strict=True)]}
 
@@ -153,7 +163,7 @@ def test_splitting_chunks_is_splitting_the_whole(seed):
         assert [*split_at(separator, chunks)] == parts[: None if parts[-1] else -1]
 
 
-@pytest.mark.parametrize("note", ["README.md", "readme_zh.txt", "LICENSE.txt"])
+@pytest.mark.parametrize("note", ["README.md", "readme_zh.txt", "LICENSE.txt", "NOTICE.txt", "_about.txt"])
 def test_a_note_does_not_hide_the_zip_beside_it(note):
     Path("a").mkdir()
     Path("a", note).write_text("About")
@@ -163,3 +173,27 @@ def test_a_note_does_not_hide_the_zip_beside_it(note):
         assert text_files("a") == [Path(expected)]
     Path("a/book.txt").write_text("Unpacked")
     assert {*text_files("a")} == {Path("a", note), Path("a/book.txt")}
+
+
+@pytest.mark.parametrize("name", ["a.zip", "download.csv"])
+@pytest.mark.parametrize("member", ["./a.csv", "/a.csv"])
+def test_a_zip_is_read_under_any_name_however_it_spells_its_members(name, member):
+    table = rounded_candles(5).assign(text=sentences(5), de="a b", en="c d")
+    with zipfile.ZipFile(name, "w") as archive:
+        archive.writestr(member, csv(table))
+    assert len(read_candles(name)) == len(read_texts(name)) == len(read_pairs(name)["train"]) == 5
+
+
+def test_a_table_that_is_named_like_a_note_is_data():
+    Path("a").mkdir()
+    for name in ("license_plates.csv", "notice.csv"):
+        Path("a", name).write_text("de,en\nja,yes\n")
+    Path("a/NOTICE.txt").write_text("About")
+    assert read_pairs("a") == {"train": [("ja", "yes")] * 2}
+
+
+def test_a_web_page_that_is_named_as_a_workbook_is_refused():
+    Path("a.xls").write_text("<html>\n<p>It is a page of the web</p>\n</html>\n")
+    for read in (read_candles, read_texts, read_pairs):
+        with pytest.raises(UserError, match=r"Cannot read a\.xls"):
+            read("a.xls")

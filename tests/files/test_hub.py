@@ -11,7 +11,7 @@ from texts import write
 
 import lmtrain
 from lmtrain import UserError
-from lmtrain.files.datasets import from_hub
+from lmtrain.files.hub import hub_dataset
 
 ROWS = [f"row {number}" for number in range(300)]
 
@@ -27,7 +27,7 @@ def _local_dataset(tmp_path, monkeypatch):
 
 
 def rows(split):
-    return list(from_hub("local", None, split)["train"][1]["text"])
+    return list(hub_dataset("local", None, split)["train"][1]["text"])
 
 
 @pytest.mark.parametrize(
@@ -36,7 +36,7 @@ def rows(split):
 def test_a_slice_is_streamed_and_stops_before_the_files_that_it_does_not_need(split, wanted):
     write("local/train-2.jsonl", "{ this would not parse")
     assert rows(f"train[{split}]") == wanted
-    first, again = (from_hub("local", None, f"train[{split}]")["train"][1]._fingerprint for _ in range(2))
+    first, again = (hub_dataset("local", None, f"train[{split}]")["train"][1]._fingerprint for _ in range(2))
     assert first == again
 
 

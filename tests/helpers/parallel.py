@@ -32,7 +32,7 @@ def write_aligned(stem, pairs, suffixes=(".de", ".en")):
     return str(stem)
 
 
-def read(path, source=None, target=None, encoding="utf-8"):
+def read(path, source=None, target=None, encoding=None):
     """Each split's pairs."""
     splits = from_path(path, Sides(source, target), encoding)
     return {split: list(zip(pairs.sources, pairs.targets, strict=True)) for split, pairs in splits.items()}

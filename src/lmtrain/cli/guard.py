@@ -1,4 +1,4 @@
-"""Keeping a verb's outputs off its inputs and its model."""
+"""Keeping a command's outputs off its inputs and its model."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -7,17 +7,21 @@ from pathlib import Path
 from typing import Any
 
 from lmtrain.errors import UserError
-from lmtrain.files.archives import ARCHIVE_SUFFIXES
 from lmtrain.files.output import check_outputs, check_table_name, followed
-from lmtrain.files.paths import find_files, user_path
+from lmtrain.files.paths import user_path
 
-_STORED = r".*\.(ckpt|safetensors|jinja)|(.*config|.*tokenizer|lmtrain|run|results|.*\.index)\.(json|yaml)|history\.csv"
+# The names of the files that a run or an export stores.
+_STORED = (
+    r".*\.(ckpt|safetensors|jinja)"
+    r"|(.*config|.*tokenizer|lmtrain|run|results|.*\.index)\.(json|yaml)"
+    r"|history\.csv"
+)
 
 
 def _candle_files(source: str) -> list[Path]:
-    from lmtrain.kline.candles.sources import SUFFIXES
+    from lmtrain.kline.candles.sources import candle_files  # slow to import
 
-    return find_files(source, (*SUFFIXES, *ARCHIVE_SUFFIXES))
+    return candle_files(source)
 
 
 def protect(
@@ -27,7 +31,7 @@ def protect(
     find: Callable[[str], list[Path]] = _candle_files,
 ) -> None:
     """Refuse outputs that would overwrite each other, a file of `models`, or one that `find` gives for `sources`."""
-    named = [*filter(None, outputs)]
+    named = [output for output in outputs if output]
     for output in named:
         check_table_name(output)
 
@@ -44,8 +48,9 @@ def protect(
 
 
 def _is_own_table(path: Path) -> bool:
-    """Whether it is a forecast of an earlier day, which a folder's readers skip and a verb may replace."""
-    from lmtrain.kline.candles.sources import Hints, open_sheets
+    """Whether it is a forecast of an earlier day, which a folder's readers skip and a command may replace."""
+    from lmtrain.kline.candles import Hints
+    from lmtrain.kline.candles.sources import open_sheets
 
     with suppress(UserError):
         return any(found.is_own_output for found in open_sheets(path, Hints()))
@@ -56,11 +61,11 @@ def _files_of_model(path: Path) -> list[Path]:
     """List what a run or an export stores. A user's own tables and pictures in its folder may be written again."""
     if path.is_file() and path.parent.name == "checkpoints":
         path = path.parent.parent
-    files = [*path.rglob("*")] if path.is_dir() else [path]
+    files = list(path.rglob("*")) if path.is_dir() else [path]
     return [file for file in files if file == path or re.fullmatch(_STORED, file.name)]
 
 
 def scored_sources(model: Any, file: str | None) -> list[str | None]:
-    """Return what a verb reads that takes the model's training data unless it is given a file."""
+    """Return what a command reads that takes the model's training data unless it is given a file."""
     named = [file] if file else [model.data.get(name) for name in ("path", "val_path", "test_path")]
     return [path for paths in named for path in (paths if isinstance(paths, list) else [paths])]

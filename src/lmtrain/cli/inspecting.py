@@ -36,12 +36,14 @@ def inspect(
     **options: Any,
 ) -> None:
     """Show how a file, folder or glob of candles, text or sentence pairs is read."""
-    for name in sorted(options.keys() - _FLAGS[kind].keys()):
+    foreign = options.keys() - _FLAGS[kind].keys()
+    if foreign:
+        name = min(foreign)
         other = next(other for other, flags in _FLAGS.items() if name in flags)
         raise UserError(f"--{name.replace('_', '-')} is not for {kind}. Leave it out, or give --as {other}.")
     if kind is Kind.candles:
         from lmtrain.kline.candles import Hints, read
-        from lmtrain.kline.candles.report import describe
+        from lmtrain.kline.candles.reader import describe
 
         protect([output], [file])
         reading = read(file, Hints(**options))
@@ -49,10 +51,10 @@ def inspect(
         if output:
             save_table(reading.candles, output)
         return
-    from lmtrain.text.corpus.survey import TextSurvey
-    from lmtrain.translation.corpus.survey import PairSurvey
+    from lmtrain.text.corpus.sources import TextSurvey
+    from lmtrain.translation.corpus.sources import PairSurvey
 
-    survey = (TextSurvey if kind is Kind.text else PairSurvey)(file, **options)
+    survey = TextSurvey(file, **options) if kind is Kind.text else PairSurvey(file, **options)
     protect([output], [file], find=lambda _: survey.files)
     report(survey.describe(), output)
     if output:

@@ -1,60 +1,99 @@
-"""Opening files wherever they lie: on disk, compressed, or in a zip, whose members have paths such as `a.zip/b.txt`."""
+"""Opening a file wherever it lies: on disk, compressed, or in a zip. Every reader opens its files here.
 
+A zip is a folder, whose members have paths such as `a.zip/b.txt`. A format is told by its first bytes, because a suffix
+may mislead: browsers unpack a download and keep its name. Limits keep a small file from filling the machine.
+"""
+
+import bz2
+import gzip
+import io
+import lzma
 import os
 import re
+import shutil
 import zipfile
+import zlib
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import lru_cache
 from pathlib import Path, PurePosixPath
-from typing import IO, Literal, NamedTuple
+from tempfile import TemporaryFile
+from typing import IO, Any
 
-from lmtrain.errors import UserError
-from lmtrain.files.compression import check_gain, check_size, decompressed, is_compressed, read_errors, seekable_copy
-from lmtrain.files.paths import COMPRESSIONS, StrPath, files_below, find_files, suffix_of, unpacked_name
+from lmtrain.errors import UserError, as_user_error
+from lmtrain.files.paths import COMPRESSIONS, files_below, is_note, suffix_of, unpacked_name
 
 ARCHIVE_SUFFIXES = (*COMPRESSIONS, ".zip")
-_NOTE = re.compile(r"(?i)readme([._-].*)?|(licen[cs]e|copying)([.-].*)?")
-_ZIP, _OLD_EXCEL = b"PK\3\4", b"\xd0\xcf\x11\xe0"
-_COLUMNAR = (b"PAR1", b"ARROW1", b"FEA1", b"\xff\xff\xff\xff")  # Parquet, Feather, its first version, Arrow's stream
+ZIP_START = b"PK\3\4"
+MOST_UNPACKED_BYTES = 2 * 10**9  # of a file that is held whole
+MOST_GAIN = 200  # prose and candles shrink 3 to 30 times
+_ANY_GAIN_BYTES = 50 * 10**6
+_BLOCK = 1 << 20
+_DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, NotImplementedError)
+_WORKBOOK_MEMBERS = {"[Content_Types].xml", "mimetype"}  # Excel's and OpenDocument's files are zips with one of these
+_ENCRYPTED = 1  # among a member's flags
 
 
-class OpenFile(NamedTuple):
-    """A file on disk or in an archive. It can be read until the next one is asked for."""
+def _open_zstandard(file: IO[bytes]) -> Any:
+    import pyarrow  # slow to import
 
-    file: IO[bytes]
-    name: str  # for messages
-    title: str  # its own name, with as much of its folder as tells it from the others
-    has_siblings: bool
-    format: Literal["text", "columnar", "workbook"] = "text"
+    return pyarrow.input_stream(file, compression="zstd")
+
+
+_DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
+    rb"\x1f\x8b": gzip.open,
+    rb"BZh[1-9](1AY&SY|\x17rE8P)": bz2.open,
+    rb"\xfd7zXZ\x00": lzma.open,
+    rb"\x28\xb5\x2f\xfd|\x50\x2a\x4d\x18": _open_zstandard,
+}
 
 
 @contextmanager
 def open_stored(path: Path) -> Iterator[IO[bytes]]:
     """Open a file, or a member of a zip, as it is stored."""
-    archive = None if path.exists() else next(filter(is_zip, path.parents), None)
-    with read_errors(path, *[KeyError] * bool(archive)):
-        file = _open_zip(archive).open(path.relative_to(archive).as_posix()) if archive else path.open("rb")
-    with read_errors(path), file:
-        if archive and is_compressed(file):
-            raise _nested_error(path)
-        yield file
+    archive_path = zip_around(path)
+    if archive_path is None:
+        with read_errors(path), path.open("rb") as file:
+            yield file
+        return
+    with read_errors(path, KeyError):
+        archive, members = _open_zip(archive_path)
+        member = archive.open(members[path.relative_to(archive_path).as_posix()])
+    with read_errors(path), member:
+        _refuse_nested_archive(member, path)
+        yield member
 
 
 @contextmanager
-def open_unpacked(path: Path, seekable: bool = False) -> Iterator[IO[bytes]]:
-    with open_stored(path) as stored, ExitStack() as copies:
-        file = decompressed(stored, path)
-        needs_copy = seekable and (file is not stored or not path.is_file())
-        yield copies.enter_context(seekable_copy(file, path)) if needs_copy else file
+def open_unpacked(path: Path, whole: bool = False) -> Iterator[IO[bytes]]:
+    """Open a file as a stream of what it holds.
+
+    A reader that will hold it `whole` gets a file in which it can seek, and a limit on the unpacked size.
+    """
+    with open_stored(path) as stored:
+        file = _decompressed(stored, path)
+        if not whole or (file is stored and path.is_file()):
+            yield file
+            return
+        with TemporaryFile() as copy:
+            shutil.copyfileobj(_Counted(file, lambda size: check_size(path, size)), copy, _BLOCK)
+            copy.seek(0)
+            yield copy
 
 
-def is_zip(path: Path) -> bool:
-    return path.suffix.lower() == ".zip" and path.is_file()
+def compressed(file: IO[bytes], suffix: str) -> AbstractContextManager[Any]:
+    """Return a stream that writes to the file in the compression that the suffix names, if it names one."""
+    if suffix in (".zst", ".zstd"):
+        import pyarrow  # slow to import
 
-
-def is_compressed_copy(file: Path, files: Collection[Path]) -> bool:
-    return unpacked_name(file.name) != file.name and file.with_name(unpacked_name(file.name)) in files
+        return pyarrow.output_stream(os.fdopen(os.dup(file.fileno()), "wb"), compression="zstd")  # it closes its file
+    if suffix == ".gz":
+        return gzip.GzipFile("", "wb", fileobj=file)  # without the name of our temporary file
+    if suffix == ".bz2":
+        return bz2.open(file, "wb")
+    if suffix == ".xz":
+        return lzma.open(file, "wb")
+    return nullcontext(file)
 
 
 def choose_files(
@@ -66,37 +105,58 @@ def choose_files(
     So a compressed copy of another file is left out, and zips and the suffixes of `last_resort` count only in a folder
     that has nothing else but a readme or a licence.
     """
-    found = _members(folder) if is_zip(folder) else files_below(folder)
+    found = members_of(folder) if is_zip(folder) else files_below(folder)
     if is_zip(folder) and len(found) == 1:
         return found, []
-    every = {*found}
+    every = set(found)
     distinct = [file for file in found if not is_compressed_copy(file, every)]
     chosen = choose([file for file in distinct if suffix_of(file) not in (".zip", *last_resort)])
-    if (notes := {file for file in chosen if _NOTE.fullmatch(file.name)}) == {*chosen}:
-        distinct = [member for file in distinct for member in (_members(file) if is_zip(file) else [file])]
-        if (others := choose([file for file in distinct if file not in notes])) or not chosen:
-            found, chosen = distinct, others
-    return chosen, sorted({*found} - {*chosen})
+    if all(map(is_note, chosen)):
+        unzipped = []
+        for file in distinct:
+            unzipped += members_of(file) if file.suffix.lower() == ".zip" and file.is_file() else [file]
+        others = choose([file for file in unzipped if file not in chosen])
+        if others or not chosen:
+            found, chosen = unzipped, others
+    return chosen, sorted(set(found) - set(chosen))
 
 
-def open_files(
-    patterns: StrPath | list[StrPath] | tuple[StrPath, ...], suffixes: tuple[str, ...]
-) -> Iterator[OpenFile]:
-    """Open each file of paths, folders or globs, unpacked. Of folders and zips, only those with one of the suffixes."""
-    patterns = patterns if isinstance(patterns, list | tuple) else [patterns]
-    paths = [path for pattern in patterns for path in find_files(pattern, (*suffixes, *ARCHIVE_SUFFIXES))]
-    paths = [path for path in paths if not path.name.startswith("~$")] or paths  # Excel's lock files
-    root = os.path.commonpath([path.absolute().parent for path in paths])  # AAA/data.csv is not BBB/data.csv
-    for path in paths:
-        if not path.is_file():
-            raise UserError(f"{path} is a pipe or a device, which can be read only once. Save it as a file first.")
-        with read_errors(path), path.open("rb") as file:
-            title = path.absolute().relative_to(root).as_posix()
-            yield from _unpack(OpenFile(file, str(path), title, len(paths) > 1), suffixes)
+def is_compressed_copy(file: Path, files: Collection[Path]) -> bool:
+    return unpacked_name(file.name) != file.name and file.with_name(unpacked_name(file.name)) in files
 
 
-def without_suffix(title: str, suffixes: tuple[str, ...]) -> str:
-    return title.rpartition(".")[0] if title.lower().endswith((*suffixes, *ARCHIVE_SUFFIXES)) else title
+def is_zip(path: Path) -> bool:
+    """Whether the path is a zip on disk, under any name. A workbook is none."""
+    if not path.is_file():
+        return False
+    if path.suffix.lower() == ".zip":
+        return True
+    with suppress(*_DAMAGE), path.open("rb") as file:  # a damaged file is refused when it is read
+        return file.read(len(ZIP_START)) == ZIP_START and not is_zipped_workbook(zipfile.ZipFile(file))
+    return False
+
+
+def is_zipped_workbook(archive: zipfile.ZipFile) -> bool:
+    return not _WORKBOOK_MEMBERS.isdisjoint(archive.namelist())
+
+
+def zip_around(path: Path) -> Path | None:
+    """Return the zip that the path leads into, if it does."""
+    if path.exists():
+        return None
+    return next(filter(is_zip, path.parents), None)
+
+
+def is_pipe(path: Path) -> bool:
+    """Whether the path is a pipe or a device, which can be read only once."""
+    return path.exists() and not path.is_file() and not path.is_dir()
+
+
+def members_of(path: Path) -> list[Path]:
+    """List the files in a zip, without hidden ones and names that would lead out of it."""
+    with read_errors(path):
+        _, members = _open_zip(path)
+    return sorted(path / name for name in members if not any(part.startswith(".") for part in name.split("/")))
 
 
 def checked_zip(file: IO[bytes], name: object) -> zipfile.ZipFile:
@@ -104,64 +164,83 @@ def checked_zip(file: IO[bytes], name: object) -> zipfile.ZipFile:
     archive = zipfile.ZipFile(file)
     check_gain(name, sum(member.file_size for member in archive.infolist()), file.seek(0, os.SEEK_END))
     file.seek(0)
-    if any(member.flag_bits & 1 for member in archive.infolist()):
+    if any(member.flag_bits & _ENCRYPTED for member in archive.infolist()):
         raise UserError(f"{name} needs a password. Unpack it first.")
     return archive
 
 
-def _open_zip(path: Path) -> zipfile.ZipFile:
+def read_errors(name: object, *others: type[Exception]) -> AbstractContextManager[None]:
+    """Explain the errors of reading or unpacking a damaged file."""
+    return as_user_error(f"Cannot read {name}", "Check the file, or copy it again.", *_DAMAGE, *others)
+
+
+def check_gain(name: object, size: int, packed_size: int) -> None:
+    if size > max(_ANY_GAIN_BYTES, MOST_GAIN * packed_size):
+        raise UserError(
+            f"{name} unpacks to over {MOST_GAIN} times its size, which is the limit past {_ANY_GAIN_BYTES / 1e6:g} MB. "
+            "Real data is far less repetitive. If it is what you mean, save it without compression."
+        )
+
+
+def check_size(name: object, size: int) -> None:
+    if size > MOST_UNPACKED_BYTES:
+        raise UserError(f"{name} unpacks to over {MOST_UNPACKED_BYTES / 1e9:g} GB, which is the limit. Divide it.")
+
+
+def nested_archive_error(path: Path) -> UserError:
+    return UserError(f"{path} is an archive inside an archive. Unpack it first.")
+
+
+def _open_zip(path: Path) -> tuple[zipfile.ZipFile, dict[str, zipfile.ZipInfo]]:
+    """Return the open zip, and its files by their names, without the `/` or `./` that some programs put first."""
     return _open_version_of_zip(path.absolute(), path.stat().st_mtime_ns, path.stat().st_size)
 
 
 @lru_cache(maxsize=2)  # reading the index again for each of many members would take quadratic time
-def _open_version_of_zip(path: Path, time: int, size: int) -> zipfile.ZipFile:
+def _open_version_of_zip(path: Path, time: int, size: int) -> tuple[zipfile.ZipFile, dict[str, zipfile.ZipInfo]]:
     with path.open("rb") as file:
         checked_zip(file, path)
-    return zipfile.ZipFile(path)
+    archive = zipfile.ZipFile(path)
+    files = [member for member in archive.infolist() if not member.is_dir()]
+    return archive, {str(PurePosixPath(member.filename.lstrip("/"))): member for member in files}
 
 
-def _members(path: Path) -> list[Path]:
-    with read_errors(path):
-        names = [PurePosixPath(member.filename) for member in _open_zip(path).infolist() if not member.is_dir()]
-    # This leaves out hidden files, and names that would lead out of the archive.
-    return sorted(path / name for name in names if not any(part[0] in "./" for part in name.parts))
+def _decompressed(file: IO[bytes], path: Path) -> IO[bytes]:
+    """Return a stream of what a buffered file holds. It is the file itself if that is not compressed."""
+    decompress = _decompressor(file)
+    if decompress is None:
+        return file
+    packed = _Counted(file)
+    counted = _Counted(decompress(packed), lambda size: check_gain(path, size, packed.count))
+    unpacked = io.BufferedReader(counted, _BLOCK)
+    _refuse_nested_archive(unpacked, path)
+    return unpacked
 
 
-def _unpack(outer: OpenFile, suffixes: tuple[str, ...], is_packed: bool = False) -> Iterator[OpenFile]:
-    """Go by the first bytes, because a suffix may mislead: some brokers' `.xls` is text."""
-    outer = outer._replace(title=unpacked_name(outer.title))
-    file, name, start = outer.file, outer.name, outer.file.read(6)
-    archive = checked_zip(file, name) if start.startswith(_ZIP) else None
-    file.seek(0)
-    if archive:
-        check_size(name, sum(member.file_size for member in archive.infolist()))
-    if start.startswith(_OLD_EXCEL) or (archive and {"[Content_Types].xml", "mimetype"} & {*archive.namelist()}):
-        yield outer._replace(format="workbook")
-    elif is_packed and (archive or is_compressed(file)):
-        raise _nested_error(name)
-    elif archive:
-        yield from _unzip(archive, outer, suffixes)
-    elif is_compressed(file):
-        with seekable_copy(decompressed(file, name), name) as unpacked:
-            yield from _unpack(outer._replace(file=unpacked), suffixes, is_packed=True)
-    else:
-        yield outer._replace(format="columnar" if start.startswith(_COLUMNAR) else "text")
+def _refuse_nested_archive(file: IO[bytes], path: Path) -> None:
+    if _decompressor(file):
+        raise nested_archive_error(path)
 
 
-def _nested_error(name: object) -> UserError:
-    return UserError(f"{name} is an archive inside an archive. Unpack it first.")
+def _decompressor(file: Any) -> Callable[[Any], Any] | None:
+    start = file.peek(10)
+    return next((decompress for magic, decompress in _DECOMPRESSORS.items() if re.match(magic, start)), None)
 
 
-def _unzip(archive: zipfile.ZipFile, outer: OpenFile, suffixes: tuple[str, ...]) -> Iterator[OpenFile]:
-    names = (name for name in archive.namelist() if not PurePosixPath(name).name.startswith("."))
-    members = sorted(name for name in names if name.lower().endswith((*suffixes, *ARCHIVE_SUFFIXES)))
-    if not members:
-        raise UserError(f"{outer.name} holds no {' or '.join(suffixes)} file.")
-    root = os.path.commonpath([PurePosixPath("/", member).parent for member in members])
-    stem = without_suffix(outer.title, suffixes)
-    for member in members:
-        own = Path(os.path.relpath(f"/{member}", root)).as_posix()
-        title = f"{stem}.zip" if len(members) == 1 else f"{stem}/{own}" if outer.has_siblings else own
-        with archive.open(member) as file:
-            inner = OpenFile(file, f"{outer.name}/{member}", title, len(members) > 1)
-            yield from _unpack(inner, suffixes, is_packed=True)
+class _Counted(io.RawIOBase):
+    """A stream that counts the bytes that are read from it, and has `check` approve of the count."""
+
+    def __init__(self, file: IO[bytes], check: Callable[[int], None] = lambda count: None) -> None:
+        self._file = file
+        self._check = check
+        self.count = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        block = self._file.read(len(buffer))
+        self.count += len(block)
+        self._check(self.count)
+        buffer[: len(block)] = block
+        return len(block)

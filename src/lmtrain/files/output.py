@@ -1,4 +1,7 @@
-"""Writing where a user says: to a file, through a link, into a pipe, or to standard output."""
+"""Writing where a user says: to a file, through a link, into a pipe, or to standard output.
+
+A table gets the format that the suffix of its name asks for.
+"""
 
 import errno
 import io
@@ -15,9 +18,17 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
 from lmtrain.errors import UserError, as_user_error
-from lmtrain.files.compression import compressed
+from lmtrain.files.archives import compressed
 from lmtrain.files.paths import suffix_of
 from lmtrain.files.writing import FORMULA_START, atomic_write
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+log = logging.getLogger(__name__)
+
+_EXCEL_ROWS, _EXCEL_CHARACTERS = 2**20 - 1, 2**15 - 1
+_ROWS_AT_ONCE = 10_000
 
 
 def is_standard_output(path: Path | None) -> bool:
@@ -73,9 +84,12 @@ def check_outputs(outputs: Iterable[Path | None], inputs: Callable[[], Iterable[
     for number, path in enumerate(files):
         if any(_is_same(path, other) for other in files[:number]):
             raise UserError(f"Two outputs would both be written to {path}. Give each its own name.")
-    if existing := [path for path in files if path.exists()]:
-        for source in inputs():
-            for path in (path for path in existing if _is_same(path, source)):
+    existing = [path for path in files if path.exists()]
+    if not existing:
+        return
+    for source in inputs():
+        for path in existing:
+            if _is_same(path, source):
                 raise UserError(f"Writing {path} would overwrite the input. Give the output another name.")
 
 
@@ -91,7 +105,8 @@ def check_picture_name(path: Path) -> Path:
 
 def write_picture(path: Path, figure: Any) -> None:
     """Save a matplotlib figure in the format that the suffix names."""
-    figure.savefig(content := io.BytesIO(), format=path.suffix[1:].lower())
+    content = io.BytesIO()
+    figure.savefig(content, format=path.suffix[1:].lower())
     with open_output(path) as file:
         file.write(content.getvalue())
 
@@ -105,7 +120,8 @@ def prepare_standard_streams() -> None:
         stream = getattr(sys, name)
         if stream is not None and stream is getattr(sys, f"__{name}__") and not stream.isatty():
             stream.flush()
-            buffer, by_line = io.BufferedWriter(_Pipe(stream.fileno())), stream.line_buffering or stream.write_through
+            buffer = io.BufferedWriter(_Pipe(stream.fileno()))
+            by_line = stream.line_buffering or stream.write_through
             setattr(sys, name, io.TextIOWrapper(buffer, stream.encoding, stream.errors, line_buffering=by_line))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
@@ -132,22 +148,13 @@ class _Pipe(io.FileIO):
             return len(content)
 
 
-if TYPE_CHECKING:
-    from pandas import DataFrame
-
-log = logging.getLogger(__name__)
-
-_EXCEL_ROWS, _EXCEL_CHARACTERS = 2**20 - 1, 2**15 - 1
-_ROWS_AT_ONCE = 10_000
-
-
 def check_table_name(path: Path | None) -> None:
     if path and suffix_of(path) in (".xls", ".xlsm", ".ods", ".zip"):
         raise UserError(f"{path} cannot be written in that format. End its name in one of {', '.join(_WRITERS)}.")
 
 
 def names_a_table(path: Path | None) -> bool:
-    """Whether a verb that gives plain text is asked for a table."""
+    """Whether a command that gives plain text is asked for a table."""
     check_table_name(path)
     return path is not None and suffix_of(path) in _WRITERS
 
@@ -181,7 +188,8 @@ def _write_delimited(table: "DataFrame", file: IO[bytes], delimiter: str) -> Non
     }
     formulas = {name: cells.str.match(FORMULA_START, na=False) for name, cells in texts.items()}
     safe = {str(name): cells.mask(formulas[name], "'" + cells) for name, cells in texts.items()}
-    if changed := sum(int(found.sum()) for name, found in formulas.items() if name != "symbol"):  # reading restores it
+    changed = sum(int(found.sum()) for name, found in formulas.items() if name != "symbol")  # reading restores it
+    if changed:
         log.warning(
             f"Put an apostrophe before {changed:,} text(s) that a spreadsheet would run as a formula. "
             "It stays when the file is read. To keep the texts as they are, write .jsonl or .parquet."
@@ -190,12 +198,16 @@ def _write_delimited(table: "DataFrame", file: IO[bytes], delimiter: str) -> Non
 
 
 def _write_json(rows: Iterable[Mapping[str, Any]], file: IO[bytes], is_array: bool) -> None:
-    file.write(b"[\n" * is_array)
+    if not is_array:
+        for row in rows:
+            file.write(f"{_dumps(row)}\n".encode())
+            file.flush()  # whoever reads a pipe may wait for this row before writing more
+        return
+    file.write(b"[\n")
     for number, row in enumerate(rows):
-        line = _dumps(row)
-        file.write((f",\n{line}" if is_array and number else line if is_array else f"{line}\n").encode())
-        file.flush()  # whoever reads a pipe may wait for this row before writing more
-    file.write(b"\n]\n" * is_array)
+        separator = ",\n" if number else ""
+        file.write(f"{separator}{_dumps(row)}".encode())
+    file.write(b"\n]\n")
 
 
 def _dumps(value: Any) -> str:
@@ -220,7 +232,8 @@ def _write_excel(table: "DataFrame", file: IO[bytes]) -> None:
     if len(table) > _EXCEL_ROWS:
         raise too_large
     options = {"constant_memory": True, "default_date_format": "yyyy-mm-dd hh:mm:ss"}
-    with xlsxwriter.Workbook(content := io.BytesIO(), options) as book:
+    content = io.BytesIO()
+    with xlsxwriter.Workbook(content, options) as book:
         sheet = book.add_worksheet()
         sheet.set_column(0, len(table.columns), 19)  # a narrower one shows a time as ###
         sheet.write_row(0, 0, table.columns)
@@ -228,13 +241,16 @@ def _write_excel(table: "DataFrame", file: IO[bytes]) -> None:
             for col, cell in enumerate(row.values()):
                 if getattr(cell, "tzinfo", None) or getattr(cell, "year", 1901) <= 1900:  # Excel's dates have neither
                     cell = cell.isoformat()
-                if (sheet.write_string if isinstance(cell, str) else sheet.write)(number, col, cell):
+                write = sheet.write_string if isinstance(cell, str) else sheet.write
+                error_code = write(number, col, cell)
+                if error_code:
                     raise too_large
     file.write(content.getvalue())
 
 
 def _write_feather(table: "DataFrame", file: IO[bytes]) -> None:
-    table.reset_index(drop=True).to_feather(content := io.BytesIO())
+    content = io.BytesIO()
+    table.reset_index(drop=True).to_feather(content)
     file.write(content.getvalue())
 
 

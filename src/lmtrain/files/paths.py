@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 import sys
 from collections.abc import Collection
 from pathlib import Path
@@ -12,6 +13,10 @@ StrPath = str | os.PathLike[str]
 
 COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst", ".zstd")
 _OUR_OWN = {"run.json", "lmtrain.json", "train.bin"}  # these mark a run, an export and a token cache
+_NOTE = re.compile(
+    r"(?i:readme.*|(_about|licen[cs]e|copying)([.-].*)?|(notice|changelog|citation)(\.(txt|md|rst))?)"
+    r"|LICEN[CS]E.*"  # in lower case, license_plates.csv is data
+)
 
 
 def user_path(path: StrPath) -> Path:
@@ -24,7 +29,7 @@ def cache_folder() -> Path:
 
 def absolute(path: str | None) -> str | None:
     """Make a path absolute for a stored record, where it must hold from any working folder."""
-    return path and str(user_path(path).absolute())
+    return str(user_path(path).absolute()) if path else path
 
 
 def find_files(pattern: StrPath, suffixes: Collection[str]) -> list[Path]:
@@ -53,12 +58,20 @@ def files_below(folder: Path) -> list[Path]:
     return sorted(found)
 
 
+def is_note(file: Path) -> bool:
+    """Whether the file is a readme, a licence or the like, which comes with a corpus and is about it."""
+    return bool(_NOTE.fullmatch(file.name))
+
+
 def listing(files: list[Path]) -> str:
     return first_few([file.name for file in files], 8)
 
 
 def unpacked_name(name: str) -> str:
-    return name.rpartition(".")[0] or name if name.lower().endswith(COMPRESSIONS) else name
+    """Return a file's name without the suffix of a compression."""
+    if not name.lower().endswith(COMPRESSIONS):
+        return name
+    return name.rpartition(".")[0] or name
 
 
 def suffix_of(path: Path) -> str:

@@ -41,7 +41,9 @@ class CorpusLocation:
 
     @property
     def paths(self) -> list[str]:
-        return [self.path] if isinstance(self.path, str) else self.path or []
+        if isinstance(self.path, str):
+            return [self.path]
+        return self.path or []
 
     def repeats(self, sizes: list[int]) -> list[float]:
         """Return how often a pass reads each corpus to give it its weight. The least repeated is read once."""
@@ -63,9 +65,9 @@ class CorpusLocation:
         settings = {setting.name: getattr(self, setting.name) for setting in fields(corpus_type)}
         settings |= {name: asdict(value) for name, value in settings.items() if is_dataclass(value)}  # type: ignore[arg-type]
         paths = {name: path for name, path in settings.items() if name.endswith(("path", "_dir"))}
-        return settings | {
-            name: [*map(absolute, one)] if isinstance(one, list) else absolute(one) for name, one in paths.items()
-        }
+        for name, path in paths.items():
+            settings[name] = list(map(absolute, path)) if isinstance(path, list) else absolute(path)
+        return settings
 
     def check_hub_settings(self) -> None:
         if self.weights is not None and (
@@ -83,7 +85,8 @@ class CorpusLocation:
 def not_held_out(files: list[Path], held_out: Collection[Path], path: object) -> list[Path]:
     """Return the files that are not among the held-out ones, and refuse to return none."""
     taken = {file.resolve() for file in held_out}
-    if not (rest := [file for file in files if file.resolve() not in taken]):
+    rest = [file for file in files if file.resolve() not in taken]
+    if not rest:
         raise UserError(
             f"{path} is held out as well, so nothing is left to train on. Name other files for one of them."
         )
@@ -96,7 +99,8 @@ def by_split(files: list[Path], suffixes: Collection[str]) -> dict[str, list[Pat
     Names must differ in the split alone, so that a story about a train is not taken for training data.
     """
     root = os.path.commonpath([file.absolute().parent for file in files])
-    labels = {file: label for file in files if (label := _label(file.absolute().relative_to(root), suffixes))}
+    found = {file: _label(file.absolute().relative_to(root), suffixes) for file in files}
+    labels = {file: label for file, label in found.items() if label}
     families = defaultdict(set)
     for split, family in labels.values():
         families[family].add(split)
@@ -110,7 +114,8 @@ def by_split(files: list[Path], suffixes: Collection[str]) -> dict[str, list[Pat
             held_out = listing([file for file, (split, _) in labels.items() if split != "train"])
             log.warning(f"These are read as training text: {held_out}. If they are held out, set data.val_path.")
         return {"train": files}
-    if others := sorted({*files}.difference(*splits.values())):
+    others = sorted(set(files).difference(*splits.values()))
+    if others:
         log.warning(f"Other files are named for the splits, so these are left out: {listing(others)}")
     return dict(splits)
 
@@ -126,7 +131,8 @@ def _label(path: Path, suffixes: Collection[str]) -> tuple[str, str] | None:
     """Return the first split that the path names, and the words around it, without numbers or suffixes."""
     for depth, part in enumerate(path.parts):
         words = [word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+", part)]
-        if len(named := {SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES}) == 1:
+        named = {SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES}
+        if len(named) == 1:
             rest = [word for word in words if word not in SPLIT_NAMES and f".{word}" not in (*suffixes, *_PACKED)]
             return named.pop(), "/".join([*path.parts[:depth], *rest])
     return None

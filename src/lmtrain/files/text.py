@@ -1,8 +1,13 @@
-"""Reading a file of text, plain or compressed, a piece at a time."""
+"""Turning a file's bytes into text, a piece at a time. Every reader decodes here, so all agree on a file's encoding.
+
+An encoding that the user names always wins. Otherwise UTF-8 is UTF-8, and chardet tells the others.
+"""
 
 import codecs
 import io
 import itertools
+import logging
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -10,33 +15,95 @@ from pathlib import Path
 from typing import IO
 
 from lmtrain.errors import UserError
-from lmtrain.files.archives import open_unpacked
-from lmtrain.files.compression import read_errors
+from lmtrain.files.archives import is_pipe, open_unpacked, read_errors
+from lmtrain.files.paths import listing
+
+log = logging.getLogger(__name__)
 
 CHUNK = 1 << 20
 LONGEST_LINE = 50 * 10**6  # characters, which is ten long novels
+_SEARCHED_BYTES = 16 * 10**6  # of a file, for lines that show its encoding
+_SAMPLE_BYTES = 200_000  # of such lines are enough
+# A column of prices in £ or ¥ is no language, and chardet would take its one sign for a letter of Thai.
+_FEW_SIGNS = 6  # different bytes beyond ASCII
+_ENCODINGS_OF_SIGNS = ("cp1252", "gb18030")
+_CERTAIN = ("utf-8", "utf-8-sig", "utf-16", "utf-32")  # the last three come from a byte-order mark
+_ENCODING_REMEDY = "name its encoding, as in data.encoding=cp1252 or data.encoding=utf-16 (--encoding to a command)"
 
 
-def read_chunks(path: Path, encoding: str, newline: str | None = None) -> Iterator[str]:
-    """Yield a file's text in chunks. `newline` is that of `open`: by default CRLF and CR become line feeds."""
-    with _decoding_errors(path, encoding), _open(path, encoding, newline) as file:
+def encoding_of(path: Path, named: str | None) -> str:
+    """Return the encoding in which to read the file. A pipe is UTF-8, as it cannot be looked at first."""
+    if named or is_pipe(path):
+        return named or "utf-8"
+    sample = _lines_beyond_ascii(path)
+    if _is_mostly_utf8(sample):
+        return "utf-8"
+    import chardet  # most files need none of it
+
+    is_wide = b"\0" in sample  # as UTF-16 is
+    has_few_signs = not is_wide and len(set(sample).difference(range(128))) <= _FEW_SIGNS
+    found = chardet.detect(
+        sample if is_wide else _without_repeats(sample),
+        encoding_era=chardet.EncodingEra.MODERN_WEB,  # without the code pages of DOS, old Macs and mainframes
+        include_encodings=_ENCODINGS_OF_SIGNS if has_few_signs else None,
+        prefer_superset=True,
+        compat_names=False,
+    )["encoding"]
+    if found is None:
+        raise binary_file_error(path)
+    return codecs.lookup(found).name
+
+
+def warn_of_guessed_encodings(files: Iterable[Path], named: str | None) -> None:
+    """Say which files are read in an encoding that nothing in them declares, as a wrong one would give no sign."""
+    if named:
+        return
+    guessed: dict[str, list[Path]] = {}
+    for file in files:
+        encoding = encoding_of(file, None)
+        if encoding not in _CERTAIN:
+            guessed.setdefault(encoding, []).append(file)
+    for encoding, alike in guessed.items():
+        log.warning(
+            f"Reading {listing(alike)} as {encoding}, which is a guess. If letters come out wrong, name the encoding "
+            "in data.encoding= (--encoding to a command)."
+        )
+
+
+@contextmanager
+def open_text(path: Path, encoding: str | None, newline: str | None = None, whole: bool = False) -> Iterator[IO[str]]:
+    """Open a file as text, and refuse a byte that does not decode, with its line.
+
+    `newline` is that of `open`: by default CRLF and CR become line feeds. `whole` is that of `open_unpacked`.
+    """
+    encoding = encoding_of(path, encoding)
+    with _decoding_errors(path, encoding), open_unpacked(path, whole) as file:
+        yield _decoded(file, encoding, newline)
+
+
+def read_chunks(path: Path, encoding: str | None, newline: str | None = None, whole: bool = False) -> Iterator[str]:
+    """Yield a file's text in chunks. The options are those of `open_text`."""
+    with open_text(path, encoding, newline, whole) as file:
         chunk = file.read(CHUNK)
-        if chunk.count("\0", 0, 512) > max(8, len(chunk[:512]) / 4):  # as in a tar, or UTF-16 without a BOM
+        start = chunk[:512]
+        if start.count("\0") > max(8, len(start) / 4):  # as in a tar, or UTF-16 without a BOM
             raise UnicodeError("it is full of NULs")
         while chunk:
             yield chunk
             chunk = file.read(CHUNK)
 
 
-def read_lines(path: Path | None, encoding: str) -> Iterator[str]:
+def read_lines(path: Path | None, encoding: str | None) -> Iterator[str]:
     """Yield the lines of a file, or of standard input as they come. Only a line feed ends a line."""
     if path:
+        warn_of_guessed_encodings([path], encoding)
         return split_at("\n", read_chunks(path, encoding, newline="\n"), path)
     return itertools.chain.from_iterable(read_waiting_lines(encoding))
 
 
-def read_waiting_lines(encoding: str) -> Iterator[list[str]]:
+def read_waiting_lines(encoding: str | None) -> Iterator[list[str]]:
     """Yield standard input as lists of the lines that have come, so that no line waits for a later one."""
+    encoding = encoding or "utf-8"
     line_ends = 0
 
     def chunks() -> Iterator[str]:
@@ -56,34 +123,42 @@ def split_at(
 ) -> Iterator[str]:
     """Split text that comes in chunks as `str.split` would, but with no empty part after a final separator."""
     held: list[str] = []  # the start of the current part, which is joined once, so that a long part takes linear time
-    size, rest = 0, ""
+    size = 0  # of what is held
+    rest = ""
     for chunk in chunks:
         *whole, rest = (rest + chunk).split(separator)
         if size + len(whole[0] if whole else rest) > longest:
             part = "line" if separator == "\n" else "paragraph"
             raise UserError(f"{name} has a {part} of over {longest:,} characters, which is the limit. Divide it.")
         if whole:
-            whole[0], held, size = "".join([*held, whole[0]]), [], 0
+            whole[0] = "".join([*held, whole[0]])
+            held.clear()
+            size = 0
             yield from whole
         settled = max(0, len(rest) - len(separator) + 1)  # what follows may be the start of a separator
         held.append(rest[:settled])
-        size, rest = size + settled, rest[settled:]
-    if last := "".join([*held, rest]):
+        size += settled
+        rest = rest[settled:]
+    last = "".join([*held, rest])
+    if last:
         yield last
 
 
 def peek(chunks: Iterable[str], size: int) -> tuple[str, Iterator[str]]:
     """Return the first `size` characters, and all the chunks."""
-    chunks, start = iter(chunks), ""
-    while len(start) < size and (chunk := next(chunks, "")):
+    chunks = iter(chunks)
+    start = ""
+    for chunk in chunks:
         start += chunk
+        if len(start) >= size:
+            break
     return start[:size], itertools.chain(filter(None, [start]), chunks)
 
 
 def excerpt(text: str, length: int = 200) -> str:
     """Return the start of a text as one line, with nothing in it that a terminal would act on."""
     shown = "".join(mark if mark.isprintable() else ascii(mark)[1:-1] for mark in text[:length])
-    return shown + "..." * (len(text) > length)
+    return f"{shown}..." if len(text) > length else shown
 
 
 def check_characters(text: str, where: str) -> str:
@@ -95,6 +170,47 @@ def check_characters(text: str, where: str) -> str:
     return text
 
 
+def _lines_beyond_ascii(path: Path) -> bytes:
+    """Return the file's first lines that are not plain ASCII. Rows of digits around them would drown their evidence."""
+    sample = b""
+    searched = 0
+    with open_unpacked(path) as file:
+        while chunk := file.read(_SAMPLE_BYTES):
+            if not chunk.isascii():
+                lines = chunk.splitlines(keepends=True)
+                sample += b"".join(line for line in lines if not line.isascii())
+                if b"\0" in chunk:  # UTF-16 and UTF-32 cannot be cut at a byte that looks like a line feed
+                    return sample if _is_mostly_utf8(sample) else chunk
+            searched += len(chunk)
+            if len(sample) >= _SAMPLE_BYTES or searched >= _SEARCHED_BYTES:
+                return sample
+    return sample + b"\n"  # so that the last byte is not taken for the start of a character that goes on
+
+
+def _without_repeats(sample: bytes) -> bytes:
+    """Keep the lines that show something new, or a currency sign on every row would outweigh the words of a header."""
+    seen: set[bytes] = set()
+    kept = []
+    for line in sample.splitlines(keepends=True):
+        runs = re.findall(rb"[\x80-\xff]+", line)
+        if not seen.issuperset(runs):
+            seen.update(runs)
+            kept.append(line)
+    return b"".join(kept)
+
+
+def _is_mostly_utf8(sample: bytes) -> bool:
+    """Whether it is UTF-8, even if damaged. A detector would find another encoding for that, and garble all of it."""
+    text = codecs.getincrementaldecoder("utf-8")("surrogateescape").decode(sample)
+    broken = len(re.findall("[\udc80-\udcff]", text))
+    sound = len(text) - len(text.encode("ascii", "ignore")) - broken
+    return broken <= sound or sample.startswith(codecs.BOM_UTF8)
+
+
+def binary_file_error(path: Path) -> UserError:
+    return UserError(f"{path} is a binary file, and of no format that can be read. If it is text, {_ENCODING_REMEDY}.")
+
+
 @contextmanager
 def _decoding_errors(path: Path | None, encoding: str) -> Iterator[None]:
     try:
@@ -102,30 +218,31 @@ def _decoding_errors(path: Path | None, encoding: str) -> Iterator[None]:
             yield
     except UnicodeError as error:
         where = ""
-        if path and not path.is_fifo() and isinstance(error, UnicodeDecodeError):  # a pipe cannot be read again
+        if path and not is_pipe(path) and isinstance(error, UnicodeDecodeError):
             where = f" in line {_first_bad_line(path, encoding):,}"
         raise UserError(
             f"{path or 'The input'} is not {encoding} text ({getattr(error, 'reason', error)}{where}). "
-            "If it is text, name its encoding, as in data.encoding=cp1252 or data.encoding=utf-16 "
-            "(--encoding to a verb). Unpack an archive first."
+            f"Mend it, or {_ENCODING_REMEDY}. Unpack an archive first."
         ) from None
-    except LookupError:
+    except LookupError as error:
+        if isinstance(error, IndexError | KeyError):  # a fault in the code that reads the text
+            raise
         raise UserError(f"There is no text encoding {encoding}. Name one such as utf-16, cp1252 or gbk.") from None
 
 
-@contextmanager
-def _open(path: Path, encoding: str, newline: str | None, errors: str = "strict") -> Iterator[IO[str]]:
-    encoding = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
-    with open_unpacked(path) as file:
-        yield io.TextIOWrapper(file, encoding, errors, newline)
+def _decoded(file: IO[bytes], encoding: str, newline: str | None, errors: str = "strict") -> IO[str]:
+    if codecs.lookup(encoding).name == "utf-8":
+        encoding = "utf-8-sig"  # which drops a byte-order mark, if there is one
+    return io.TextIOWrapper(file, encoding, errors, newline)
 
 
 def _first_bad_line(path: Path, encoding: str) -> int:
     """Find the line of the first undecodable byte by reading again. A decoder counts only within its buffer."""
     codecs.register_error("lmtrain.mark", lambda error: ("\udfff", error.end))
     line = 1
-    with _open(path, encoding, "\n", "lmtrain.mark") as file:
-        while chunk := file.read(CHUNK):
+    with open_unpacked(path) as file:
+        text = _decoded(file, encoding, "\n", "lmtrain.mark")
+        while chunk := text.read(CHUNK):
             before, found, _ = chunk.partition("\udfff")
             line += before.count("\n")
             if found:

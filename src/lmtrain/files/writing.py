@@ -1,4 +1,4 @@
-"""Writing files so that a crash never leaves half of one, and locking a folder."""
+"""Our own files: writing them so that a crash never leaves half of one, locking a folder, and reading settings."""
 
 import filecmp
 import itertools
@@ -73,7 +73,7 @@ def atomic_folder(folder: Path, key_file: str, optional: Iterable[str] = ()) -> 
             changed.add(key_file)
         for file in stale:
             file.unlink()
-        for name in sorted(changed, key=key_file.__eq__):
+        for name in sorted(changed, key=lambda name: name == key_file):  # the key file comes last
             (folder / name).parent.mkdir(exist_ok=True)
             (temporary / name).replace(folder / name)
 
@@ -97,7 +97,10 @@ def clear_temporaries(folder: Path) -> None:
 
 
 def _remove(path: Path) -> None:
-    shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
 
 
 @contextmanager
@@ -131,7 +134,8 @@ def check_nesting(content: Any, name: object) -> None:
             part.values() if isinstance(part, dict) else part for part in level if isinstance(part, dict | list)
         )
         below = (child for part in children for child in part if isinstance(child, dict | list))
-        if len(level := list(itertools.islice(below, _WIDEST))) == _WIDEST:
+        level = list(itertools.islice(below, _WIDEST))
+        if len(level) == _WIDEST:
             break
     if level:
         raise UserError(f"{name} is nested over {DEEPEST} deep or {_WIDEST:,} wide, which is the limit. Fix it.")

@@ -16,13 +16,12 @@ from lmtrain.core.stored import check_version
 from lmtrain.core.upgrade import FORMAT_VERSION
 from lmtrain.core.weights import weights_fingerprint
 from lmtrain.errors import UserError
-from lmtrain.files.compression import read_errors
+from lmtrain.files.archives import read_errors
 from lmtrain.kline.candles import CHANNELS, Hints, Source, read
-from lmtrain.kline.candles.numbers import read_numbers
 from lmtrain.kline.candles.sheets import Sheet
-from lmtrain.kline.candles.sources import open_sheets
+from lmtrain.kline.candles.sources import open_sheets, with_source_index
+from lmtrain.kline.candles.table import read_numbers
 from lmtrain.kline.candles.times import in_timezone, read_times
-from lmtrain.kline.candles.writing import with_source_index
 from lmtrain.kline.tokenizer_network import KlineTokenizer
 from lmtrain.kline.windows import WindowSpec, make_valid, unscale, warn_of_tiny_prices
 
@@ -37,7 +36,8 @@ def encode(network: KlineTokenizer, spec: WindowSpec, source: Source, hints: Hin
     warn_of_tiny_prices(candles)
     window, position = np.divmod(candles.groupby("symbol", sort=False).cumcount().to_numpy(), spec.length)
     values = candles[CHANNELS].to_numpy(np.float64)
-    tokens, scaling = np.empty((len(values), 2), np.int64), np.empty((len(values), len(MEANS + STDS)))
+    tokens = np.empty((len(values), 2), np.int64)
+    scaling = np.empty((len(values), len(MEANS + STDS)))
     clipped = 0
     for rows in _batches(position, spec):
         scaled = spec.scale(values[rows])
@@ -74,11 +74,14 @@ def _decode(network: KlineTokenizer, spec: WindowSpec, tokens: pd.DataFrame) -> 
 
 def _read_tokens(network: KlineTokenizer, sheet: Sheet, hints: Hints) -> pd.DataFrame:
     """Read and check the sheet's rows, and sort them into their windows."""
-    texts, numbers = ["symbol", "timestamps", "tokenizer"], ["s1", "s2", *_PLACE, *MEANS, *STDS, "format_version"]
-    rows, remedy = [[cell.lower() for cell in row] for row in sheet.head], "Decode a table that `lmtrain encode` wrote."
+    texts = ["symbol", "timestamps", "tokenizer"]
+    numbers = ["s1", "s2", *_PLACE, *MEANS, *STDS, "format_version"]
+    rows = [[cell.lower() for cell in row] for row in sheet.head]
+    remedy = "Decode a table that `lmtrain encode` wrote."
     header = next((number for number, row in enumerate(rows) if "s1" in row), 0)
     labels = rows[header] if rows else []
-    if missing := [name for name in (*texts[1:], *numbers) if name not in labels]:
+    missing = [name for name in (*texts[1:], *numbers) if name not in labels]
+    if missing:
         raise UserError(f"{sheet.name} has no column {', '.join(missing)}. {remedy}")
     if not any(map(any, rows[header + 1 :])):
         raise UserError(f"{sheet.name} holds no tokens. {remedy}")

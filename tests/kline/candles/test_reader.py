@@ -13,7 +13,7 @@ from lmtrain import UserError
 from lmtrain.files.output import write_table
 from lmtrain.kline import candles, read_candles
 from lmtrain.kline.candles.cleaning import SPLIT_REMEDY
-from lmtrain.kline.candles.delimited import TextSheet
+from lmtrain.kline.candles.sheets import TextSheet
 
 
 @pytest.mark.parametrize("seed", range(120))

@@ -10,7 +10,7 @@ from dialects import FIRST, HEADER, rounded_candles
 from pandas.testing import assert_frame_equal
 
 from lmtrain import UserError
-from lmtrain.files import compression
+from lmtrain.files import archives
 from lmtrain.kline import read_candles
 
 CLEAN = rounded_candles(96, "000001")
@@ -109,7 +109,7 @@ def test_a_character_may_straddle_the_end_of_the_sample_for_the_encoding():
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_damaged_and_oversized_files_are_refused(monkeypatch, content, message):
-    monkeypatch.setattr(compression, "MOST_UNPACKED_BYTES", 10**6)
+    monkeypatch.setattr(archives, "MOST_UNPACKED_BYTES", 10**6)
     Path("a.csv").write_bytes(content)
     with pytest.raises(UserError, match=message):
         read_candles("a.csv")

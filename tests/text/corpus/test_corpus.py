@@ -10,9 +10,8 @@ from texts import documents, random_string, sentences, write
 
 from lmtrain import UserError
 from lmtrain.text.corpus import prepare as corpus
-from lmtrain.text.corpus import spool
-from lmtrain.text.corpus.line_filter import LineFilter
-from lmtrain.text.corpus.prepare import Corpus
+from lmtrain.text.corpus import token_files
+from lmtrain.text.corpus.prepare import Corpus, LineFilter
 from lmtrain.text.corpus.token_files import TokenFile
 
 
@@ -37,7 +36,7 @@ def test_documents_stay_whole_where_there_are_many():
 @pytest.mark.parametrize("seed", range(8))
 def test_packing_loses_nothing_wherever_the_cuts_fall(seed, monkeypatch):
     rng = random.Random(seed)
-    monkeypatch.setattr(spool, "PIECE", 32)
+    monkeypatch.setattr(token_files, "PIECE", 32)
     texts = [random_string(rng, rng.choice([1, 30, 500])) for _ in range(rng.choice([3, 30]))]
     found = documents(jsonl(texts), test_ratio=0.2)
     assert "".join(found["train"] + found["val"] + found["test"]) == "".join(texts)
@@ -45,7 +44,7 @@ def test_packing_loses_nothing_wherever_the_cuts_fall(seed, monkeypatch):
 
 
 def test_tokens_do_not_depend_on_the_size_of_the_pieces(text_file, monkeypatch):
-    monkeypatch.setattr(spool, "PIECE", 64)
+    monkeypatch.setattr(token_files, "PIECE", 64)
     prepared = Corpus(text_file, cache_dir="cache").prepare()
     tokens = prepared.splits["train"][slice(1, -1)].tolist()
     assert tokens == prepared.tokenizer.encode(prepared.tokenizer.decode(tokens))
@@ -80,7 +79,7 @@ def test_a_cells_lines_lose_their_carriage_returns():
 
 
 def test_each_rule_drops_and_counts_its_own_lines(monkeypatch):
-    monkeypatch.setattr(spool, "PIECE", 16)
+    monkeypatch.setattr(token_files, "PIECE", 16)
     dropped = {
         "blank": " ",
         "min_chars": "a b",

@@ -70,6 +70,10 @@ def test_a_doubtful_table_names_the_setting():
     assert read(named, "3") == ["how do you do", "very well thanks"]
 
 
+def test_a_title_with_a_comma_may_stand_above_a_single_column():
+    assert read(write("a.csv", ["Export,2024", "text", *sentences(3)])) == sentences(3)
+
+
 def test_nested_fields():
     assert read(lines_of({"a": {"b": {"Text": "x"}}}, {"a": None}, {"a": {"b": {"text": "y"}}})) == ["x", "", "y"]
     tweet = {"body": "hello", "tags": [{"text": "x"}, {"text": "y"}]}

@@ -30,9 +30,7 @@ def save_as(name, texts):
 
 
 def read(path, **settings):
-    return [
-        "".join(document) for document in readers.read_documents(Path(path), "text", settings.get("encoding", "utf-8"))
-    ]
+    return ["".join(document) for document in readers.read_documents(Path(path), "text", settings.get("encoding"))]
 
 
 @pytest.mark.parametrize(
@@ -70,6 +68,7 @@ def test_a_file_means_the_same_however_it_was_saved(saved_as, named, newline):
         ("a.jsonl", '{"text": "café"}\n\n{"Text": "thé"}', ["café", "thé"]),
     ]:
         assert read(write(name, text.replace("\n", newline), saved_as), encoding=named) == expected
+        assert read(name) == expected
 
 
 def test_each_file_of_a_folder_or_glob_is_a_document():
@@ -171,8 +170,8 @@ def test_an_unreachable_hub_is_named_with_a_way_on(monkeypatch):
     [
         ("a.txt", b"", "no text in a.txt"),
         ("a.csv", b"text\n", "no text in a.csv"),
-        ("a.txt", b"caf\xe9 au lait", "a.txt is not utf-8 text.*data.encoding="),
-        ("a.txt", "tea".encode("utf-16"), "data.encoding=utf-16"),
+        ("a.txt", b"th\xc3\xa9, caf\xe9 au lait", "a.txt is not utf-8 text.*data.encoding="),
+        ("a.txt", random.Random(0).randbytes(3000), "binary file.*data.encoding=utf-16"),
         ("a.txt.gz", gzip.compress(b"tea" * 99, mtime=0)[:-9], "Cannot read a.txt.gz"),
         ("a.jsonl", b'{"text": "a"}\n\n{"text": "b', "Line 3 of a.jsonl is not JSON"),
         ("a.jsonl", b'{"text": "a"}\n{"body": "b"}', "Line 2 of a.jsonl has no column 'text'; it has 'body'"),
@@ -183,11 +182,12 @@ def test_an_unreachable_hub_is_named_with_a_way_on(monkeypatch):
         ("a.txt", "a cup of tea".encode("utf-16-le"), "full of NULs"),
         ("a.tsv", b'id\ttext\n1\t"so\n2\tb\n3\tend"', "line 2 of a.tsv: a quote at the start"),
         ("a.csv", b"id,body\n1,a", "it has 'id', 'body'.*data.text_column="),
-        ("a.csv", b'id,text\n1,"a\nb"\n2,one, two', "Line 4 of a.csv has 3 fields, not 2"),
-        ("a.csv", b"text,id\nbroken\nline,1", "Line 2 of a.csv has 1 fields, not 2"),
+        ("a.csv", b'id,text\n1,"a\nb"\n2,one, two', "Line 4 of a.csv has 3 columns, not 2"),
+        ("a.csv", b"text,id\nbroken\nline,1", "Line 2 of a.csv has 1 column, not 2"),
         ("a.csv", b'id,text\n1,"open\n2,b\n', "row from line 2 of a.csv"),
         ("a.parquet", b"PAR1", "Cannot read a.parquet as Parquet"),
     ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_bad_file_is_refused_with_its_cause(name, content, message):
     Path(name).write_bytes(content)

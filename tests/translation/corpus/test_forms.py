@@ -90,6 +90,11 @@ def test_sgml_is_aligned_by_its_ids(seed):
     assert read("wmt") == read(source) == read("wmt/news-ende") == {"train": pairs}
 
 
+def test_a_sentence_about_languages_is_no_header_with_commas():
+    pairs = [("English, German and more", "Englisch, Deutsch und mehr"), *made(0, ["{}, too"])[1]]
+    assert read(write("a.tsv", map("\t".join, pairs))) == {"train": pairs}
+
+
 def test_a_table_named_for_its_languages():
     _, pairs = made(0)
     for name in ("a/corpus.en-de", "b/corpus.en-de.tsv"):

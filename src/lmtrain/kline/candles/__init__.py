@@ -1,9 +1,8 @@
 """Candle files as people have them, read into one clean table.
 
-A source gives sheets of cells (`sources`, `sheets`, `delimited`). A sheet's first rows give its `header` and its
-`layout`, by the `names` of its columns or else by their values (`evidence`). Its cells become `numbers`, `symbols` and
-`times` (`time_columns`), and so a `series`. The `reader` joins those (`joining`), cleans them (`cleaning`), and keeps
-`findings` to `report`.
+A source gives `sheets` of cells (`sources`). A sheet's first rows give its `layout`, by the `names` of its columns and
+the user's `hints`. The cells below are a `table`, whose numbers and `times` make a `series`. The `reader` joins those,
+and `cleaning` sorts them and reports what looks wrong.
 """
 
 from lmtrain.kline.candles.hints import Hints

@@ -1,18 +1,61 @@
 """Sorting candles, dropping duplicates, and reporting those that look wrong."""
 
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 import pandas as pd
 
 from lmtrain.errors import UserError
-from lmtrain.kline.candles.findings import Findings
 from lmtrain.kline.candles.hints import setting
 from lmtrain.kline.candles.names import CHANNELS, PRICES
 
+_SHOWN = 5
+
 MOST_CLASHES = 0.05
 SPLIT_RATIO = 1.4  # the smallest usual share split is 3 for 2
-SPLIT_REMEDY = "data.adjust=true, or --adjust to a verb, applies an Adj Close column"
+SPLIT_REMEDY = "data.adjust=true, or --adjust to a command, applies an Adj Close column"
 _HOUR = 3600 * 10**6
 _DAY = 24 * _HOUR
+
+
+class Findings:
+    """Warnings about what the reader dropped or doubted: one line of each kind, however many files and rows."""
+
+    def __init__(self) -> None:
+        self.dropped = 0
+        self._counts: Counter[str] = Counter()
+        self._places: dict[str, list[tuple[str, Any]]] = defaultdict(list)
+
+    def add(self, finding: str, name: str, rows: Sequence[Any] | Any = (None,), dropped: bool = False) -> None:
+        """Record a finding about rows, or about a whole file.
+
+        Its text has `{}` for the count and `(s)` for a plural.
+        """
+        if len(rows):
+            if dropped:
+                self.dropped += len(rows)
+            self._counts[finding] += len(rows)
+            self._places[finding] += [(name, row) for row in rows[: _SHOWN - len(self._places[finding])]]
+
+    def extend(self, other: "Findings") -> None:
+        self.dropped += other.dropped
+        self._counts += other._counts
+        for finding, places in other._places.items():
+            self._places[finding] = (self._places[finding] + places)[:_SHOWN]
+
+    def lines(self) -> list[str]:
+        return [self._line(finding, count) for finding, count in self._counts.items()]
+
+    def _line(self, finding: str, count: int) -> str:
+        by_file: dict[str, list[str]] = defaultdict(list)
+        for name, row in self._places[finding]:
+            by_file[name] += [] if row is None else [f"row {row}"]
+        places = "; ".join(", ".join([name, *rows]) for name, rows in by_file.items())
+        more = f", and {count - _SHOWN:,} more" if count > _SHOWN else ""
+        text = finding.replace("{}", f"{count:,}").replace("(s)", "s" if count > 1 else "")
+        return f"{text}: {places}{more}."
 
 
 class TooManyClashes(UserError):
@@ -26,7 +69,10 @@ class Cleaner:
     """
 
     def __init__(self, candles: pd.DataFrame, names: list[str], starts: np.ndarray, findings: Findings) -> None:
-        self.candles, self.names, self.starts, self.findings = candles, names, starts, findings
+        self.candles = candles
+        self.names = names
+        self.starts = starts
+        self.findings = findings
         self.symbols = candles["symbol"].factorize()[0].astype(np.int32)
         self.times = candles["timestamps"].array.asi8
         self.clashes = 0
@@ -34,9 +80,10 @@ class Cleaner:
     def cleaned(self) -> pd.DataFrame:
         steps = np.diff(self.symbols)
         in_order = ((steps > 0) | ((steps == 0) & (np.diff(self.times) > 0))).all()
-        order = (
-            np.arange(len(self.times)) if in_order else self._drop_duplicates(np.lexsort((self.times, self.symbols)))
-        )
+        if in_order:
+            order = np.arange(len(self.times))
+        else:
+            order = self._drop_duplicates(np.lexsort((self.times, self.symbols)))
         order = self._drop_halts(order)
         candles = self.candles if in_order and len(order) == len(self.times) else self.candles.iloc[order]
         follows = np.diff(self.symbols[order]) == 0
@@ -56,7 +103,7 @@ class Cleaner:
         halted = (halted & ~np.isin(self.symbols, self.symbols[low < 0]))[order]  # 0 is a price like any for a spread
         if halted.all():
             raise UserError(f"{self.names[0]} holds no candles: all its prices are 0.")
-        self._report("Dropped {} row(s) with prices of 0, as in a halt of trading", order[halted])
+        self._report("Dropped {} row(s) with prices of 0, as in a halt of trading", order[halted], dropped=True)
         return order[~halted]
 
     def _drop_duplicates(self, order: np.ndarray) -> np.ndarray:
@@ -64,7 +111,7 @@ class Cleaner:
         same_time = order[np.append(same, False) | np.insert(same, 0, False)]
         rows = self.candles.iloc[same_time].set_axis(same_time)
         repeats = rows.duplicated()
-        self._report("Dropped {} exact repeat(s) of an earlier row", rows.index[repeats].to_numpy())
+        self._report("Dropped {} exact repeat(s) of an earlier row", rows.index[repeats].to_numpy(), dropped=True)
         # Past the volume, the other values break a tie, so that the order of the rows never does.
         rows = rows[~repeats].sort_values(["volume", *CHANNELS[::-1]], ascending=False, kind="stable")
         kept_for = rows.assign(position=rows.index).groupby(["symbol", "timestamps"])["position"].transform("first")
@@ -74,8 +121,11 @@ class Cleaner:
             raise self._too_many_clashes_error(kept_for)
         for dropped, kept_position in kept_for.items():
             (name, row), (other_name, other_row) = self._file_and_row(dropped), self._file_and_row(kept_position)
-            kept = f"{row} for {f'{other_name}, ' * (other_name != name)}row {other_row}"
-            self.findings.add("Dropped {} candle(s) for one at the same time with no less volume", name, [kept])
+            other_file = "" if other_name == name else f"{other_name}, "
+            kept = f"{row} for {other_file}row {other_row}"
+            self.findings.add(
+                "Dropped {} candle(s) for one at the same time with no less volume", name, [kept], dropped=True
+            )
         return order[~np.isin(order, np.concatenate([repeats.index[repeats], kept_for.index]))]
 
     def _too_many_clashes_error(self, kept_for: pd.Series) -> TooManyClashes:
@@ -94,11 +144,11 @@ class Cleaner:
     def _file_and_row(self, position: int) -> tuple[str, int]:
         return self.names[self._file_of(position)], self.candles.index[position]
 
-    def _report(self, finding: str, positions: np.ndarray) -> None:
+    def _report(self, finding: str, positions: np.ndarray, dropped: bool = False) -> None:
         positions = np.sort(positions)
         files, firsts = np.unique(self._file_of(positions), return_index=True)
         for file, some in zip(files, np.split(positions, firsts[1:]), strict=False):
-            self.findings.add(finding, self.names[file], self.candles.index[some])
+            self.findings.add(finding, self.names[file], self.candles.index[some], dropped)
 
 
 def period(times: np.ndarray, follows: np.ndarray) -> int | None:

@@ -16,8 +16,8 @@ _CHOICES = {"date_order": ("dmy", "mdy", "ymd"), "decimal": ("point", "comma")}
 
 
 def setting(name: str, value: str) -> str:
-    """Spell a setting for a message, both as it is given in training and as a verb's flag."""
-    return f"data.{name}={value} (--{name.replace('_', '-')} to a verb)"
+    """Spell a setting for a message, both as it is given in training and as a command's flag."""
+    return f"data.{name}={value} (--{name.replace('_', '-')} to a command)"
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,13 @@
-"""Which column is which, as far as the header and the first candles can say."""
+"""Where a sheet's header is and which column is which, as far as the names and the first candles can say."""
 
+import itertools
 import re
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from lmtrain.errors import UserError
-from lmtrain.kline.candles.header import Header, find_header
+from lmtrain.files.tables import CLEAR_HEADER, NO_HEADER, Row, find_header
 from lmtrain.kline.candles.hints import SKIP, Hints, setting
 from lmtrain.kline.candles.names import (
     CHANNELS,
@@ -12,17 +15,51 @@ from lmtrain.kline.candles.names import (
     is_adjusted_close,
     is_bare_time,
     is_end,
+    is_exchange,
+    is_part_of_symbol,
+    is_setting,
     is_start,
     name_of,
     role_of,
+    words_of,
 )
-from lmtrain.kline.candles.numbers import looks_like_number
-from lmtrain.kline.candles.sheets import Sheet
-from lmtrain.kline.candles.symbols import is_exchange, is_part_of_symbol, is_setting
-from lmtrain.kline.candles.times import counts_time, looks_like_clock, looks_like_time, looks_like_written_time
+from lmtrain.kline.candles.sheets import HEAD_ROWS, Sheet
+from lmtrain.kline.candles.table import BLANKS, looks_like_number
+from lmtrain.kline.candles.times import (
+    counts_time,
+    is_serial,
+    looks_like_clock,
+    looks_like_time,
+    looks_like_written_time,
+)
 
 RoleColumns = dict[str, int]  # of each role's column
 ADJUSTED = "adjusted close"  # a role only where the user asks to adjust
+
+
+class NoCandles(UserError):
+    """Nothing in the sheet resembles a candle or its header."""
+
+
+@dataclass
+class Header:
+    first_row: int  # of the candles
+    labels: Row  # all empty where there is no header
+    sample: list[Row]  # the first candles
+    by_symbol: dict[str, list[int]] = field(default_factory=dict)  # the columns, where a second row names symbols
+
+    def cells(self, col: int) -> list[str]:
+        return [row[col] for row in self.sample if col < len(row) and row[col] not in BLANKS]
+
+    def mostly(self, col: int, test: Callable[[str], object]) -> bool:
+        cells = self.cells(col)
+        return sum(bool(test(cell)) for cell in cells) > len(cells) / 2
+
+    def listing(self, cols: list[int] | None = None) -> str:
+        if not any(self.labels):
+            return f"{len(self.labels)} without names"
+        shown = (cols or range(len(self.labels)))[:20]
+        return ", ".join(f"{col + 1} {self.labels[col][:30]!r}" for col in shown)
 
 
 @dataclass
@@ -40,26 +77,117 @@ class Layout:
 
     @property
     def texts(self) -> list[int]:
-        return [
-            *dict.fromkeys(col for col in (*self.times, *self.starts, self.clock, *self.symbols) if col is not None)
-        ]
+        cols = (*self.times, *self.starts, self.clock, *self.symbols)
+        return list(dict.fromkeys(col for col in cols if col is not None))
 
     @property
     def numbers(self) -> list[int]:
-        return sorted({col for cols in self.series.values() for col in cols.values()} | {*self.undecided})
+        return sorted({col for cols in self.series.values() for col in cols.values()} | set(self.undecided))
 
 
 def find_layout(sheet: Sheet, hints: Hints, second_symbol: str | None = None) -> Layout:
     named = hints.named_columns()
     skipped = named.pop(SKIP, [])
-    return _Columns(sheet.name, find_header(sheet, named), named, skipped, bool(hints.adjust)).layout(second_symbol)
+    return _Columns(sheet.name, _read_header(sheet, named), named, skipped, bool(hints.adjust)).layout(second_symbol)
+
+
+def _read_header(sheet: Sheet, named: dict[str, list[str]]) -> Header:
+    """Find the header and the first candle. `named` holds the column names that the user gave to some roles."""
+    rows = sheet.head
+    given = {tuple(words_of(name)): role for role, names in named.items() for name in names if not name.isdigit()}
+
+    def score(number: int) -> int:
+        """The row that names the most roles is the header."""
+        row = rows[number]
+        roles = {given.get(tuple(words_of(cell))) or role_of(cell) for cell in row} - {None}
+        is_closes = roles == {"close"} and len(row) == 2  # beside a column of times with any name
+        names_prices = len(roles) > 1 and not roles.isdisjoint(PRICES)
+        return CLEAR_HEADER + len(roles) if is_closes or names_prices else NO_HEADER
+
+    candles = (number for number, row in enumerate(rows) if _is_candle(row))
+    first, second = next(candles, len(rows)), next(candles, len(rows))  # the first may be a title that has figures
+    top = find_header(rows[:second], score)
+    if top is not None:
+        first = next((number for number in range(top + 1, len(rows)) if _has_data(rows[number])), len(rows))
+    if first == len(rows):
+        raise _no_candles_error(sheet, has_header=top is not None)
+    sample = [row for row in rows[first:] if any(map(looks_like_number, row))][:50]
+    if top is None:
+        while first and len(rows[first - 1]) == len(rows[first]) and _has_data(rows[first - 1]):
+            first -= 1
+        return Header(first, [""] * len(rows[first]), sample)
+
+    names = rows[top]
+    pairs = [(_unmerged(names), below) for below in rows[top + 1 : first]]
+    above = rows[top - 1] if top else []
+    may_name_symbols = len(above) == len(names) and (not above[0] or role_of(above[0]) == "symbol" or all(above))
+    if may_name_symbols:  # a title would fill its first cell and leave others empty
+        pairs.append((names, _unmerged(above)))
+    for labels, symbols in pairs:
+        by_symbol = _by_symbol(labels, symbols)
+        if by_symbol and "symbol" not in map(role_of, names):
+            return Header(first, labels, sample, by_symbol)
+    return Header(first, names, sample)
+
+
+def _is_candle(row: Row) -> bool:
+    numbers = sum(map(looks_like_number, row))
+    return numbers >= len(PRICES) and (any(map(looks_like_time, row)) or (numbers > len(PRICES) and is_serial(row[0])))
+
+
+def _has_data(row: Row) -> bool:
+    numbers = Counter(filter(looks_like_number, row))
+    is_tickers = min(numbers.values(), default=0) >= len(PRICES)  # as 7203, once for each price
+    return any(map(looks_like_written_time, row)) or (numbers.total() > 1 and not is_tickers) or _is_candle(row)
+
+
+def _unmerged(row: Row) -> Row:
+    """Repeat the text of each merged cell across the columns that it spans."""
+    unmerged = []
+    last = ""
+    for cell in row:
+        last = cell or last
+        unmerged.append(last)
+    return unmerged
+
+
+def _by_symbol(labels: Row, symbols: Row) -> dict[str, list[int]]:
+    """Group the columns by the symbol above or below them. Return nothing unless each symbol has all four prices."""
+    groups: dict[str, list[int]] = {}
+    for col, (label, symbol) in enumerate(zip(labels, itertools.chain(symbols, itertools.repeat("")), strict=False)):
+        is_trailing = not symbol and label in labels[:col]  # an empty column, taken for part of a merged cell
+        if role_of(label) in CHANNELS and not is_trailing:
+            groups.setdefault(symbol, []).append(col)
+    # One column may hold the rows' titles: Price, Ticker.
+    groups = {one: cols for one, cols in groups.items() if cols != [0] and role_of(one) != "symbol"}
+    if not all(any(map(str.isalnum, symbol)) for symbol in groups):  # a row of units, with dashes or blanks
+        return {}
+    whole = ({role_of(labels[col]) for col in cols} >= set(PRICES) for cols in groups.values())
+    return groups if all(whole) else {}
+
+
+def _no_candles_error(sheet: Sheet, has_header: bool) -> UserError:
+    start = next((" ".join(row)[:80] for row in sheet.head if any(row)), None)
+    where = f" in its first {HEAD_ROWS} rows" if len(sheet.head) >= HEAD_ROWS else ""
+    beginning = "is empty" if start is None else f"starts with {start!r}"
+    error = UserError if has_header or sum(map(_has_data, sheet.head)) > 5 else NoCandles
+    return error(
+        f"{sheet.name} holds no candles{where}. It {beginning}. "
+        "Each row needs a time, and the open, high, low and close, in cells of their own. "
+        "To inspect another kind of file, give --as text or --as pairs."
+    )
 
 
 class _Columns:
+    """Gives a header's columns their roles: first those that the user named, and then the `free` ones."""
+
     def __init__(
         self, name: str, header: Header, named: dict[str, list[str]], skipped: list[str], adjusts: bool
     ) -> None:
-        self.name, self.header, self.labels, self.adjusts = name, header, header.labels, adjusts
+        self.name = name
+        self.header = header
+        self.labels = header.labels
+        self.adjusts = adjusts
         self.taken = {
             role: [self._find_column(one) for one in columns if one != SKIP] for role, columns in named.items()
         }
@@ -72,7 +200,7 @@ class _Columns:
         if "timestamps" not in self.taken:
             layout.starts = [col for col in self.free if self._may_be_start(col, layout.times[0])]
         free = [col for col in self.free if col not in layout.texts]
-        names_prices = bool(self.taken.keys() & {*PRICES})
+        names_prices = bool(self.taken.keys() & set(PRICES))
         if self.header.by_symbol and not names_prices:
             layout.series = {symbol: self._channels(cols) for symbol, cols in self.header.by_symbol.items()}
             return layout
@@ -99,7 +227,8 @@ class _Columns:
         for col in (col for col in self.free if col not in (*layout.texts, *layout.numbers)):
             is_named = is_part_of_symbol(self.labels[col])
             if is_named or (layout.symbols and (col in candidates or self._is_words(col))):
-                spare[name := self.labels[col] or str(col + 1)] = col
+                name = self.labels[col] or str(col + 1)
+                spare[name] = col
                 layout.spare_words[name] = is_named
         if second in spare:
             layout.symbols.insert(0 if is_exchange(second) else 1, spare[second])
@@ -118,12 +247,14 @@ class _Columns:
         """Return the columns whose names match the role best, or those that the user named for it."""
         if role in self.taken:
             return self.taken[role]
-        names = {col: name for col in cols if (name := name_of(self.labels[col])) and name.role == role}
+        known = {col: name_of(self.labels[col]) for col in cols}
+        names = {col: name for col, name in known.items() if name and name.role == role}
         ranks = {col: (name.is_adjusted, name.rank, bool(name.qualifier)) for col, name in names.items()}
         return [col for col in names if ranks[col] == min(ranks.values())]
 
     def _times(self) -> tuple[list[int], int | None]:
-        mostly, found = self.header.mostly, self._best_matches("timestamps", self.free)
+        mostly = self.header.mostly
+        found = self._best_matches("timestamps", self.free)
         others = [] if "timestamps" in self.taken else [col for col in self.free if col not in found]
         clocks = [col for col in found if mostly(col, looks_like_clock)]
         times = [col for col in found if col not in clocks]
@@ -150,7 +281,8 @@ class _Columns:
         return mostly(col, looks_like_written_time) or (is_earlier_epoch and counts_time(self.header.cells(col)))
 
     def _is_clock(self, col: int, date: int) -> bool:
-        label, mostly = self.labels[col], self.header.mostly
+        label = self.labels[col]
+        mostly = self.header.mostly
         if abs(col - date) != 1 and role_of(label) != "timestamps":
             return False
         if label.lower() == "hour":

@@ -1,4 +1,4 @@
-"""What people call the columns of a candle file."""
+"""What people call the columns of a candle file, and what stands where a symbol could without being one."""
 
 import re
 import unicodedata
@@ -51,6 +51,14 @@ _DERIVED = re.compile(
 )
 _WHEN = "(time|timestamp|date|ts|dt|at|period|interval|window|bucket|bar|candle|kline|时间|日期)"
 
+_INTERVAL = (
+    r"(?:PERIOD_)?(?:M|H|D|W|MN)\d{1,2}|\d{1,3}[ _-]?(?:s|sec|m|min|minute|h|hr|hour|d|day|w|wk|week|mo|month)s?"
+)
+_SETTING_WORDS = "daily|weekly|monthly|hourly|minute|hour|day|true|false|USD|USDT"
+_SETTING = re.compile(f"{_INTERVAL}|{_SETTING_WORDS}", re.IGNORECASE)
+_EXCHANGES = {"exchange", "market", "venue", "mic", "交易所", "市场"}
+_SYMBOL_PARTS = {*_EXCHANGES, "series", "class", "board", "segment", "quote", "currency", "expiry"}
+
 
 class Name(NamedTuple):
     role: str
@@ -75,7 +83,7 @@ def name_of(label: str) -> Name | None:
     for whole in ("".join(words), "".join(plain)):
         if whole in _RANKED:
             return Name(*_RANKED[whole])
-    known = {_RANKED[word] for word in plain if _RANKED.get(word, ("", 1))[1] == 0}
+    known = {(role, rank) for role, rank in filter(None, map(_RANKED.get, plain)) if rank == 0}
     others = [word for word in plain if _RANKED.get(word) not in known]
     if len(known) != 1 or len(others) > 2 or any(map(_DERIVED.fullmatch, others)):
         return None
@@ -112,4 +120,24 @@ def _other_words(label: str) -> list[str]:
 
 
 def role_of(label: str) -> str | None:
-    return name.role if (name := name_of(label)) else None
+    name = name_of(label)
+    return name.role if name else None
+
+
+def is_setting(cell: str) -> bool:
+    """Whether the cell is a setting of a download, such as `H1` or `USD`."""
+    return bool(_SETTING.fullmatch(cell))
+
+
+def is_exchange(label: str) -> bool:
+    return not _EXCHANGES.isdisjoint(words_of(label))
+
+
+def is_part_of_symbol(label: str) -> bool:
+    return not _SYMBOL_PARTS.isdisjoint(words_of(label)) and set(words_of(label)) <= {
+        *_SYMBOL_PARTS,
+        "id",
+        "code",
+        "name",
+        "date",
+    }

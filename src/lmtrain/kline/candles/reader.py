@@ -1,9 +1,14 @@
-"""A person's candles as one clean table."""
+"""A person's candles as one clean table, and the report on it that `lmtrain inspect` prints.
+
+It reads each sheet, names the symbols of the files that name none, and joins and cleans them all.
+"""
 
 import logging
+import re
 from collections import defaultdict
-from contextlib import suppress
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -11,23 +16,32 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from lmtrain.errors import UserError, refuses_unknown_options
-from lmtrain.files.compression import read_errors
-from lmtrain.kline.candles.cleaning import Cleaner, TooManyClashes
-from lmtrain.kline.candles.findings import Findings
-from lmtrain.kline.candles.header import NoCandles
+from lmtrain.errors import UserError, first_few, refuses_unknown_options
+from lmtrain.files.archives import read_errors
+from lmtrain.kline.candles.cleaning import Cleaner, Findings, TooManyClashes, period
 from lmtrain.kline.candles.hints import Hints
-from lmtrain.kline.candles.joining import stem_of, symbols_for
-from lmtrain.kline.candles.layout import Layout, find_layout
+from lmtrain.kline.candles.layout import Layout, NoCandles, find_layout
 from lmtrain.kline.candles.names import COLUMNS, PRICES, role_of
 from lmtrain.kline.candles.series import Series, read_series
 from lmtrain.kline.candles.sources import FoundSheet, Source, is_path, open_sheets
 from lmtrain.kline.candles.table import Table
-from lmtrain.kline.candles.times import AmbiguousDates, in_timezone
+from lmtrain.kline.candles.times import MONTHS, AmbiguousDates, in_timezone
 
 log = logging.getLogger(__name__)
 
+
 _MOST_TRIES = 4
+
+_MONTH = rf"(?<![a-z])(?:{'|'.join(f'{month[:3]}(?:{month[3:]})?' for month in MONTHS)})(?![a-z])"
+_YEAR = r"(?:19|20)\d\d"
+_DATE = (
+    rf"(?<!\d)(?:\d\d?[-_.]\d\d?[-_.]{_YEAR}|{_YEAR}(?:[-_./]?[01]?\d(?:[-_./]?[0-3]?\d(?:[-_T]?\d{{4,6}})?)?)?)(?!\d)"
+)
+_PART = r"\(\d+\)|(?<![a-z])(?:part|chunk|page|day|week|sheet|q)[-_ ]?\d+|(?<![^-_ ])\d{1,3}$|(?<![a-z])copy$"
+_PIECE = re.compile(rf"(?:{_DATE}|{_MONTH}|{_PART})[-_. /]*", re.IGNORECASE)
+
+_MOST_SYMBOLS = 20
+_UNITS = {"year": 365 * 86_400, "month": 30 * 86_400, "week": 7 * 86_400, "day": 86_400, "hour": 3600, "minute": 60}
 
 
 @dataclass
@@ -41,9 +55,9 @@ class Reading:
         """Log the findings as warnings, and return the candles."""
         for line in self.findings.lines():
             log.warning(line)
-        if unused := [*dict.fromkeys(name[:30] for sheet in self.sheets for name in sheet["unused"])]:
-            more = f" and {len(unused) - 12:,} more" if len(unused) > 12 else ""
-            log.warning(f"Columns that are not used: {', '.join(map(repr, unused[:12]))}{more}.")
+        unused = list(dict.fromkeys(repr(name[:30]) for sheet in self.sheets for name in sheet["unused"]))
+        if unused:
+            log.warning(f"Columns that are not used: {first_few(unused, 12)}.")
         return self.candles
 
 
@@ -70,7 +84,7 @@ def read_candles(
             to skip one.
         date_order: `dmy`, `mdy` or `ymd`.
         decimal: The decimal mark, `point` or `comma`.
-        encoding: The text encoding, such as `big5`.
+        encoding: The text encoding, such as `big5`. By default it is detected.
         symbol: The symbol of files that name none.
         timezone: The market's own zone, such as `America/New_York`, for epochs and for times with an offset.
         adjust: Whether to scale all prices as the column `Adj Close` scales the close.
@@ -82,11 +96,8 @@ def read_candles(
     Example:
         >>> read_candles("download.csv", date_order="dmy").tail()
     """
-    return (
-        read(path, Hints(columns, date_order, decimal, encoding, symbol, timezone, adjust))
-        .log_and_get_candles()
-        .reset_index(drop=True)
-    )
+    hints = Hints(columns, date_order, decimal, encoding, symbol, timezone, adjust)
+    return read(path, hints).log_and_get_candles().reset_index(drop=True)
 
 
 def read(source: Source, hints: Hints) -> Reading:
@@ -97,19 +108,28 @@ def read(source: Source, hints: Hints) -> Reading:
     """
     spare: dict[str, bool] = {}
     try:
-        reading, refusal = _read(source, hints, spare), None
-    except TooManyClashes as error:
-        refusal = error
-    for column in sorted(spare, key=lambda column: not spare[column])[:_MOST_TRIES]:
-        if refusal or (reading.clashes and spare[column]):
-            with suppress(UserError):
-                other = _read(source, hints, {}, second_symbol=column)
-                has_histories = other.candles["symbol"].nunique() <= len(other.candles) / 2
-                if (spare[column] or has_histories) if refusal else other.clashes < reading.clashes / 2:
-                    return other
-    if refusal:
-        raise refusal
+        reading = _read(source, hints, spare)
+    except TooManyClashes:
+        for column, other in _with_second_symbols(source, hints, spare):
+            has_histories = other.candles["symbol"].nunique() <= len(other.candles) / 2
+            if spare[column] or has_histories:
+                return other
+        raise
+    if reading.clashes:
+        named: dict[str, bool] = {column: is_named for column, is_named in spare.items() if is_named}
+        for _, other in _with_second_symbols(source, hints, named):
+            if other.clashes < reading.clashes / 2:
+                return other
     return reading
+
+
+def _with_second_symbols(source: Source, hints: Hints, spare: dict[str, bool]) -> Iterator[tuple[str, Reading]]:
+    """Read again with each spare column as part of the symbol, first those whose names say that they are."""
+    for column in sorted(spare, key=lambda column: not spare[column])[:_MOST_TRIES]:
+        try:
+            yield column, _read(source, hints, {}, second_symbol=column)
+        except UserError:
+            continue
 
 
 def _read(source: Source, hints: Hints, spare: dict[str, bool], second_symbol: str | None = None) -> Reading:
@@ -124,8 +144,10 @@ def _read(source: Source, hints: Hints, spare: dict[str, bool], second_symbol: s
     sheets = [
         {"name": part.name, "form": part.form, "origins": one.origins, "unused": one.unused} for part, one in series
     ]
-    names, starts = [part.name for part, _ in series], np.cumsum([0, *(len(one.candles) for _, one in series)])
-    candles, is_one_sheet = pd.concat([one.candles[COLUMNS] for _, one in series]), len(parts) == 1
+    names = [part.name for part, _ in series]
+    starts = np.cumsum([0, *(len(one.candles) for _, one in series)])
+    candles = pd.concat([one.candles[COLUMNS] for _, one in series])
+    is_one_sheet = len(parts) == 1
     del parts, series  # they hold a second copy of the candles
     cleaner = Cleaner(candles, names, starts, findings)
     candles = cleaner.cleaned()
@@ -170,7 +192,8 @@ def _read_parts(
         spare |= layout.spare_words
         with read_errors(sheet.name, pa.ArrowException):
             table = sheet.table(layout.header.first_row, layout.header.labels, layout.texts, layout.numbers)
-        parts.append(part := _Part(sheet.name, sheet.form, found.title, found.tab, found.symbol))
+        part = _Part(sheet.name, sheet.form, found.title, found.tab, found.symbol)
+        parts.append(part)
         try:
             part.read(table, layout, hints, sheet.separator, findings)
         except AmbiguousDates as ambiguity:
@@ -181,9 +204,10 @@ def _read_parts(
     # A day's file may not show the order of its dates, where the next week's does.
     orders: dict[str, set[str]] = defaultdict(set)
     for part in parts:
-        orders[stem_of(part.title)] |= {one.date_order for one in part.series if one.date_order}
+        orders[_stem_of(part.title)] |= {one.date_order for one in part.series if one.date_order}
     for part, table, layout, separator, refusal_of_dates in ambiguous:
-        if len(shown := orders[stem_of(part.title)]) != 1:
+        shown = orders[_stem_of(part.title)]
+        if len(shown) != 1:
             raise refusal_of_dates
         part.read(table, layout, replace(hints, date_order=min(shown)), separator, findings)
         findings.add(f"Read the dates of {{}} file(s) as {min(shown)}, like those of the same name", part.name)
@@ -192,7 +216,7 @@ def _read_parts(
 
 def _skip(found: FoundSheet, refusal: UserError, findings: Findings) -> UserError:
     """Pass over a file of notes. Among JSON files, that is any without candles, such as a list of splits."""
-    is_metadata = found.sheet.form == "JSON" and not {*PRICES} & {*map(role_of, found.sheet.head[0])}
+    is_metadata = found.sheet.form == "JSON" and not set(PRICES) & set(map(role_of, found.sheet.head[0]))
     if not (found.may_be_notes and (isinstance(refusal, NoCandles) or (is_metadata and any(found.sheet.head[0])))):
         raise refusal
     if any(map(any, found.sheet.head)):
@@ -210,13 +234,16 @@ def _name_symbols(parts: list[_Part], source: Source, hints: Hints) -> None:
         if part.symbol is not None:
             if len(part.series) > 1 or ("symbol" in first.candles and first.candles["symbol"].nunique() > 1):
                 raise UserError(f"{part.name} holds several symbols. Give it by itself, and not under a symbol's key.")
-            first.candles["symbol"], first.origins["symbol"] = part.symbol, "its key"
+            first.candles["symbol"] = part.symbol
+            first.origins["symbol"] = "its key"
         elif "symbol" not in first.candles:
-            by_tab = part.tab and len(tabs[part.title]) > 1
-            titles.append(f"{part.title}/" * (len(tabs) > 1) + str(part.tab) if by_tab else part.title)
+            if not part.tab or len(tabs[part.title]) == 1:
+                titles.append(part.title)
+            else:
+                titles.append(f"{part.title}/{part.tab}" if len(tabs) > 1 else part.tab)
             nameless.append(first)
     whole = _name_of_whole(Path(source).absolute()) if is_path(source) else "series"
-    for one, symbol in zip(nameless, symbols_for(titles, [one.candles for one in nameless], whole), strict=True):
+    for one, symbol in zip(nameless, _symbols_for(titles, [one.candles for one in nameless], whole), strict=True):
         one.candles["symbol"] = pd.Series([hints.symbol or symbol]).repeat(len(one.candles)).array
         one.origins["symbol"] = "the setting" if hints.symbol else "the name of the file or sheet"
 
@@ -224,3 +251,83 @@ def _name_symbols(parts: list[_Part], source: Source, hints: Hints) -> None:
 def _name_of_whole(path: Path) -> str:
     """Return the name of the folder or archive, for files whose own names are just dates."""
     return next(place for place in (path, *path.parents) if place.exists()).stem or "series"
+
+
+def _stem_of(title: str) -> str:
+    """Strip dates and part numbers: `BTCUSDT-1m-2025-01-01` gives `BTCUSDT-1m`, and `AAPL (2)` gives `AAPL`."""
+    return _PIECE.sub("", title).strip("-_. /")
+
+
+def _symbols_for(titles: list[str], candles: list[pd.DataFrame], fallback: str) -> list[str]:
+    """Name each file's symbol. Files share one if their names have one stem and their candles never clash."""
+    symbols = list(titles)
+    groups = defaultdict(list)
+    for number, title in enumerate(titles):
+        groups[_stem_of(title)].append(number)
+    for stem, numbers in groups.items():
+        in_order = sorted((candles[number] for number in numbers), key=lambda part: part["timestamps"].min())
+        if len({titles[number] for number in numbers}) > 1 and all(map(_continues, pairwise(in_order))):
+            for number in numbers:
+                symbols[number] = stem or fallback
+    return symbols
+
+
+def _continues(pair: tuple[pd.DataFrame, pd.DataFrame]) -> bool:
+    start = pair[1]["timestamps"].min()
+    end = min(part["timestamps"].max() for part in pair)
+    if start > end:
+        return True
+    shared = pd.concat([part.loc[part["timestamps"].between(start, end), ["timestamps", "open"]] for part in pair])
+    return len(shared.drop_duplicates(keep=False)) <= 0.05 * len(shared)  # by the open, which a later download keeps
+
+
+def describe(reading: Reading) -> str:
+    """Say which column became which, what each symbol spans, and what was dropped or doubted."""
+    candles, findings = reading.candles, reading.findings
+    lines = _describe_sheets(reading.sheets)
+    by_symbol = candles.groupby("symbol", sort=False)["timestamps"]
+    rows = [
+        {
+            "symbol": symbol,
+            "candles": f"{len(times):,}",
+            "period": _period(times),
+            "from": times.iloc[0],
+            "to": times.iloc[-1],
+        }
+        for _, (symbol, times) in zip(range(_MOST_SYMBOLS), by_symbol, strict=False)
+    ]
+    lines += [pd.DataFrame(rows).astype(str).to_string(index=False)]
+    if by_symbol.ngroups > _MOST_SYMBOLS:
+        lines += [f"and {by_symbol.ngroups - _MOST_SYMBOLS:,} more symbols"]
+    zone = candles["timestamps"].dt.tz
+    times = f"in {zone}" if zone else "as written"
+    lines += ["", f"Candles: {len(candles):,}. Rows dropped: {findings.dropped:,}. Times are {times}."]
+    lines += [f"Warning: {line}" for line in findings.lines()]
+    return "\n".join("".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in line) for line in lines)
+
+
+def _describe_sheets(sheets: list[dict]) -> list[str]:
+    """Describe how each sheet was read. Those that were read alike share a description."""
+    alike: dict[tuple, dict[str, None]] = {}
+    for sheet in sheets:
+        columns = [f"  {role:11}<- {sheet['origins'][role]}" for role in COLUMNS]
+        if sheet["unused"]:
+            columns.append(f"  not used: {', '.join(sheet['unused'])[:300]}")
+        alike.setdefault((sheet["form"], *columns), {})[sheet["name"]] = None
+    lines = []
+    for (form, *columns), (first, *others) in alike.items():
+        more = f" and {len(others):,} more" if others else ""
+        lines += [f"{first}{more}: {form}", *columns, ""]
+    return lines
+
+
+def _period(times: pd.Series) -> str:
+    step = period(times.array.asi8, np.ones(len(times) - 1, bool))
+    return "" if step is None else period_in_words(step)
+
+
+def period_in_words(microseconds: int) -> str:
+    seconds = microseconds / 1e6
+    unit, length = next((item for item in _UNITS.items() if seconds >= 0.92 * item[1]), ("second", 1))
+    count = round(seconds / length) if length >= _UNITS["month"] else round(seconds / length, 3)
+    return f"1 {unit}" if count == 1 else f"{count:g} {unit}s"

@@ -1,8 +1,13 @@
-"""A column of times in any usual spelling. Those with an offset, and epochs, come out in UTC; the others as written."""
+"""A column of times in any usual spelling. Those with an offset, and epochs, come out in UTC; the others as written.
+
+The whole column decides: it shows the order of day and month, and whether digits are a date, an epoch, or a
+spreadsheet's count of days from 1900.
+"""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from datetime import date
 from decimal import Decimal
 from itertools import pairwise
 from typing import Any
@@ -13,11 +18,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lmtrain.errors import UserError
-from lmtrain.kline.candles.dates import MONTHS, likeliest_readings
-from lmtrain.kline.candles.epochs import NUMBER, SERIAL, in_microseconds, is_serial, read_epochs, read_serial_dates
 from lmtrain.kline.candles.hints import setting
 from lmtrain.kline.candles.table import Table
 
+MONTHS = (
+    *("january", "february", "march", "april", "may", "june"),
+    *("july", "august", "september", "october", "november", "december"),
+)
 _MONTH = "|".join(month[:3] for month in MONTHS)
 _DATE = rf"\d{{4}} ?[-/.年 ] ?\d\d?(?:[-/.月 ]|$)|\d\d?([-/. ])\d\d?\1\d\d(?:\d\d)?\b|(?:{_MONTH})[a-z]*[-/. ,]*\d"
 _LOOKS_WRITTEN = re.compile(rf"(?:\w+,? )?(?:\d\d?\w{{0,2}}[-/. ]*)?(?:{_DATE})|\d{{8}}[ T_-]\d", re.IGNORECASE)
@@ -33,13 +40,28 @@ _OFFSETS = {"Z": 0, "UTC": 0, "GMT": 0, "EST": -5, "EDT": -4, "CDT": -5, "PST": 
 _OFFSETS |= {"EET": 2, "EEST": 3, "HKT": 8, "SGT": 8, "JST": 9, "KST": 9}
 _NOT_A_TIME = "is not a time. Correct it or remove the row; times can look like 2024-01-31 09:30:00"
 
+_MONTH_NUMBERS = {name[:length]: number for number, name in enumerate(MONTHS, 1) for length in range(3, 10)}
+_WEEKDAY = r"\b(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*|(?:星期|周|週)[一二三四五六日天]"
+_NOISE = re.compile(rf"{_WEEKDAY}|(?<=\d)(?:st|nd|rd|th)\b|\b(?:of|at)\b|[年月日号]|(?<=\d)t$")
+_CENTURY_TURNS_AT = 50  # a year of two digits is 1950 to 2049
+
+Readings = dict[str, list[date | None]]
+
+_NUMBER = r"-?\d+(?:\.\d+)?(?:[eE]\+?\d+)?"
+# These are 1973 and 2100, in seconds. Between them, the size of an epoch tells its unit.
+_FIRST_EPOCH, _LAST_EPOCH = 10**8, 4_102_444_800
+_SERIAL = r"(?:[1-4]\d|5[0-4])\d{3}(?:[.,]\d+)?"  # the days of 1927 to 2050
+_DAY = 86_400 * 10**6
+_SERIAL_OF_1970 = 25_569
+
 
 class AmbiguousDates(UserError):
     """Every date reads in more than one order."""
 
 
 def looks_like_written_time(cell: str) -> bool:
-    if re.fullmatch(NUMBER, cell := cell.strip()):  # most are prices or volumes
+    cell = cell.strip()
+    if re.fullmatch(_NUMBER, cell):  # most are prices or volumes
         return bool(re.fullmatch(r"(18|19|20)\d\d\.(0?[1-9]|1[0-2])", cell))
     return bool(_LOOKS_WRITTEN.match(cell))
 
@@ -53,6 +75,10 @@ def looks_like_clock(cell: str) -> bool:
     return bool(re.fullmatch(rf"(0 days )?{_CLOCK}\s*{_ZONE}|\d{{1,6}}|{_SHARE_OF_DAY}", cell.strip()))
 
 
+def is_serial(cell: str) -> bool:
+    return bool(re.fullmatch(_SERIAL, cell))
+
+
 def counts_time(cells: list[str]) -> bool:
     """Whether the cells are epochs, dates in digits or a spreadsheet's dates, in the steady order of candles."""
     is_epoch = all(re.fullmatch(r"(\d{9,10}|\d{12,13}|\d{16}|\d{19})(\.0+)?", cell) for cell in cells)
@@ -60,7 +86,8 @@ def counts_time(cells: list[str]) -> bool:
         return False
     steps = [after - before for before, after in pairwise(Decimal(cell.replace(",", ".")) for cell in cells)]
     steps = [step for step in steps if step]
-    one_way = max(sum(step > 0 for step in steps), sum(step < 0 for step in steps)) >= 0.9 * len(steps) > 1
+    rises = sum(step > 0 for step in steps)
+    one_way = len(steps) > 1 and max(rises, len(steps) - rises) >= 0.9 * len(steps)
     return one_way and (not is_epoch or all(step % 5 == 0 for step in steps))  # ids rise too, but by any step
 
 
@@ -101,7 +128,8 @@ def in_timezone(times: pd.Series, timezone: str | None) -> pd.Series:
 
 def _midnights_as_written(text: pd.Series, times: pd.Series) -> pd.Series:
     """Return the local dates if every cell is a midnight with an offset, or else the times without their zone."""
-    times, midnight = times.dt.tz_localize(None), r"(?:^|[ T])00:00(?::00(?:\.0+)?)? ?(?:[A-Z]|\+|-\d)"
+    times = times.dt.tz_localize(None)
+    midnight = r"(?:^|[ T])00:00(?::00(?:\.0+)?)? ?(?:[A-Z]|\+|-\d)"
     if not re.search(midnight, text.iloc[0]) or not text.str.contains(midnight).all():
         return times
     return (times + pd.Timedelta(hours=13)).dt.normalize()  # offsets run from -10 to +13 hours
@@ -114,14 +142,15 @@ def _from_text(table: Table, col: int, order: str | None) -> tuple[pd.Series, st
             if looks_like_written_time(text.iloc[0]):
                 return pa.array(text).cast(pa.timestamp("us", zone)).to_pandas().set_axis(text.index), None
     text = table.with_ascii_digits(col)
-    if (rounded := text.str.fullmatch(r"\d(?:[.,]\d{0,5})?[eE]\+?\d+")).mean() > 0.5:
+    rounded = text.str.fullmatch(r"\d(?:[.,]\d{0,5})?[eE]\+?\d+")
+    if rounded.mean() > 0.5:
         table.refuse(rounded, col, "was rounded by a spreadsheet. Export the file again, and do not save it there")
-    if text.str.fullmatch(SERIAL).mean() > 0.5 and not text.str.fullmatch(r"\d{6}").any():
-        return read_serial_dates(table, col, text), None
-    if text.str.fullmatch(NUMBER).mean() > 0.5:
+    if text.str.fullmatch(_SERIAL).mean() > 0.5 and not text.str.fullmatch(r"\d{6}").any():
+        return _read_serial_dates(table, col, text), None
+    if text.str.fullmatch(_NUMBER).mean() > 0.5:
         whole = text.str.removesuffix(".0")
         if whole.str.fullmatch(rf"{_COMPACT}|\d{{6}}|[0-3]\d[0-3]\d(?:19|20)\d\d").mean() <= 0.5:
-            return read_epochs(table, col, text), None
+            return _read_epochs(table, col, text), None
         text = whole
     parts = _split(_with_separators(text))
     days, order = _days(table, col, parts["date"] + parts["year"], order)
@@ -147,7 +176,7 @@ def _with_separators(text: pd.Series) -> pd.Series:
 def _with_colons(clocks: pd.Series) -> pd.Series:
     """Add colons to a column such as 930 and 1500, 93000 and 150000, 9 and 15, or 0.375 and 0.625."""
     if clocks.str.fullmatch(_SHARE_OF_DAY).all():
-        of_day = in_microseconds(clocks.str.replace(",", ".").astype(float), clocks)
+        of_day = _in_microseconds(clocks.str.replace(",", ".").astype(float), clocks)
         return pd.Series(of_day.astype("M8[us]"), clocks.index).dt.strftime("%H:%M:%S.%f")
     if not clocks.str.fullmatch(r"\d{1,6}").all():
         return clocks
@@ -168,7 +197,7 @@ def _each_distinct(text: pd.Series, read: Callable[[str], Any], dtype: str) -> p
 
 def _days(table: Table, col: int, text: pd.Series, order: str | None) -> tuple[pd.Series, str | None]:
     codes, distinct = text.factorize()
-    readings = likeliest_readings(list(distinct), order)
+    readings = _likeliest_readings(list(distinct), order)
     days = {name: np.array(dates, "M8[us]")[codes] for name, dates in readings.items()}
     (order, first), *others = days.items()
     if others:
@@ -188,8 +217,12 @@ def _time_of_day(clock: str) -> int | None:
     """Parse a time of day into microseconds, or None if it is not one."""
     hour, minute, second, fraction = (*re.findall(r"\d+", clock), "0", "0", "0", "0")[:4]
     hours = int(hour)
-    if half := re.search("[ap上下]", clock.lower()):
-        hours = hours % 12 + 12 * (half[0] in "p下") if hours <= 12 or half[0] in "p下" else 99
+    if re.search("[p下]", clock.lower()):  # the afternoon
+        hours = hours % 12 + 12
+    elif re.search("[a上]", clock.lower()):
+        if hours > 12:
+            return None
+        hours %= 12
     seconds = (hours * 60 + int(minute)) * 60 + int(second)
     if max(int(minute), int(second)) > 59 or seconds > 86_400:
         return None
@@ -207,9 +240,109 @@ def _in_utc(table: Table, col: int, times: pd.Series, zones: pd.Series) -> pd.Se
 
 def _from_zone(times: pd.Series, zone: str) -> pd.Series:
     with suppress(KeyError, ValueError):
-        if not (found := re.fullmatch(rf"([A-Z]*)\s*(?:([+-])(\d\d?):?(\d\d)?)?(?:{_ZONE_NAME})?", zone)):
+        found = re.fullmatch(rf"([A-Z]*)\s*(?:([+-])(\d\d?):?(\d\d)?)?(?:{_ZONE_NAME})?", zone)
+        if not found:
             return times.dt.tz_localize(zone.strip(), ambiguous="NaT", nonexistent="NaT").dt.tz_convert(None)
         name, sign, hours, minutes = found.groups("0")
-        shift = (-1 if sign == "-" else 1) * (60 * int(hours) + int(minutes))
-        return times - np.timedelta64(60 * _OFFSETS[name or "Z"] if sign == "0" else shift, "m")
+        if sign not in ("+", "-"):
+            return times - np.timedelta64(_OFFSETS[name or "Z"], "h")
+        offset = np.timedelta64(60 * int(hours) + int(minutes), "m")
+        return times - offset if sign == "+" else times + offset
     return times.mask(times.notna())
+
+
+def _likeliest_readings(texts: Sequence[str], order: str | None) -> Readings:
+    """Parse distinct dates in each order that fits the most of them. Several results mean ambiguity."""
+    fields = [re.findall(r"\d+|[^\W\d_]+", _NOISE.sub(" ", text.lower())) for text in texts]
+    readings = {
+        name: [_date(parts, name) for parts in fields] for name in ([order] if order else ("dmy", "mdy", "ymd"))
+    }
+    fewest = min(dates.count(None) for dates in readings.values())
+    readings = {name: dates for name, dates in readings.items() if dates.count(None) == fewest}
+    if "ymd" in readings and len(readings) > 1:  # 15/03/24: days that are taken for years jump back each month
+        turns = {name: _turns(dates) for name, dates in readings.items()}
+        year_first, year_last = turns.pop("ymd"), min(turns.values())
+        if year_first == year_last and len(texts) > 2 and all(re.fullmatch(r"\s*\d{6}\s*", text) for text in texts):
+            year_first, year_last = (_is_yearly(readings[name]) for name in ("ymd", min(turns)))
+        if year_first != year_last:
+            readings = {name: dates for name, dates in readings.items() if (name == "ymd") == (year_first < year_last)}
+    distinct = {tuple(dates): name for name, dates in readings.items()}  # orders that agree are one reading
+    return {name: list(dates) for dates, name in distinct.items()}
+
+
+def _turns(dates: list[date | None]) -> int:
+    rises = [before < after for before, after in pairwise(filter(None, dates))]
+    return sum(before != after for before, after in pairwise(rises))
+
+
+def _is_yearly(dates: list[date | None]) -> bool:
+    """Whether these are one day of each year, as the days of a month are if misread. Yearly candles are at its turn."""
+    days = {(one.month, one.day) for one in dates if one}
+    return len(days) <= 2 < len({one.year for one in dates if one}) and days.isdisjoint({(1, 1), (12, 31)})
+
+
+def _date(parts: list[str], order: str) -> date | None:
+    if len(parts) == 1:
+        parts = _cut_digits(parts[0], order)
+    if len(parts) == 2 and 4 in (len(part) for part in parts if part.isdigit()):  # a month, as its first day
+        parts = [*sorted(parts, key=lambda part: not (part.isdigit() and len(part) == 4)), "1"]
+    if len(parts) != 3:
+        return None
+    if len(parts[0]) == 4 and parts[0].isdigit():
+        order = "ymd"
+    elif parts[0] in _MONTH_NUMBERS:
+        order = "mdy"
+    elif parts[1] in _MONTH_NUMBERS and order == "mdy":
+        order = "dmy"
+    year, month, day = (parts[order.index(letter)] for letter in "ymd")
+    with suppress(ValueError, OverflowError):
+        century = {2: 2000 if int(year) < _CENTURY_TURNS_AT else 1900, 4: 0}.get(len(year))
+        if century is not None and len(day) <= 2:
+            return date(century + int(year), _MONTH_NUMBERS.get(month) or int(month), int(day))
+    return None
+
+
+def _cut_digits(digits: str, order: str) -> list[str]:
+    if len(digits) == 8 and re.fullmatch(r"(18|19|20)\d\d(0\d|1[0-2])\d\d", digits):
+        return [digits[:4], digits[4:6], digits[6:]]
+    if len(digits) == 6 or (len(digits) == 8 and digits[4:6] in ("19", "20") and order != "ymd"):
+        return [digits[:2], digits[2:4], digits[4:]]
+    return []
+
+
+def _read_serial_dates(table: Table, col: int, text: pd.Series) -> pd.Series:
+    table.refuse(~text.str.fullmatch(_SERIAL), col, "is not a spreadsheet's date, as the other times are. Correct it")
+    days = text.str.replace(",", ".").astype(float)
+    steps = np.diff(np.unique(days))
+    if len(steps) and np.median(steps) > 31 and np.median(steps) % 30 == 0:  # these are the seconds of a day
+        table.refuse(days > 0, col, "is no date. Add a column of dates")
+    return pd.Series((_in_microseconds(days, text) - _SERIAL_OF_1970 * _DAY).astype("M8[us]"), text.index)
+
+
+def _in_microseconds(days: pd.Series, text: pd.Series) -> np.ndarray:
+    """Convert days, rounding to the coarsest unit that their written decimals allow: 0.3958 is half past nine."""
+    decimals = text.str.replace(r"^\d*[.,]?", "", regex=True).str.len().max()
+    exact = days.to_numpy() * _DAY
+    slack = max(_DAY / 10.0 ** min(decimals, 20), 1000)
+    units = (3600 * 10**6, 60 * 10**6, 10**6, 1000)
+    unit = next(unit for unit in units if (abs(exact - np.round(exact / unit) * unit) <= slack).all())
+    return np.round(exact / unit).astype(np.int64) * unit
+
+
+def _read_epochs(table: Table, col: int, text: pd.Series) -> pd.Series:
+    """Parse epochs into UTC times. Each cell has its own unit, as files that were joined may mix them."""
+    table.refuse(~text.str.fullmatch(_NUMBER), col, "is not an epoch, as the other times are. Correct it")
+    is_whole = text.str.fullmatch(r"-?\d{1,18}|[1-8]\d{18}").all()
+    values = text.astype("int64[pyarrow]" if is_whole else "float64[pyarrow]").to_numpy()
+    sizes = np.abs(values)
+    per_second = 1000 ** np.searchsorted([1e11, 1e14, 1e17], sizes, side="right")
+    odd = (sizes / per_second < _FIRST_EPOCH) | (sizes / per_second > _LAST_EPOCH)
+    if odd.sum() > 3 and not odd[sizes.argmax()]:  # a history that runs through 1970
+        per_second = per_second.max()
+    else:
+        problem = "is no date, and no epoch from 1973 to 2100. Correct it or remove the row"
+        table.refuse(odd, col, problem)
+    seconds, rest = np.divmod(values, per_second)
+    fraction = rest * 10**6 // per_second if is_whole else np.round(rest * 10**6 / per_second)
+    microseconds = seconds.astype(np.int64) * 10**6 + fraction.astype(np.int64)
+    return pd.Series(microseconds.astype("M8[us]"), text.index).dt.tz_localize("UTC")

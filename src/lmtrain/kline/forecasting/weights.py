@@ -33,12 +33,16 @@ def read_weights(given: Weights, known: Iterable[str], encoding: str | None = No
             raise UserError(f"{given} holds several tables. Give the weights a file of their own.")
     symbol, weight = map(int, table.cells.columns)
     table = table.filtered(~((table.text(symbol) == "") & table.blank(weight)))
-    symbols, weights, known = table.symbols(symbol), table.text(weight).map(_share).astype(float), set(known)
+    symbols = table.symbols(symbol)
+    weights = table.text(weight).map(_share).astype(float)
+    known = set(known)
     table.refuse(weights.isna(), weight, "is not a weight. Write a share, as 0.25 or 25%")
     table.refuse(symbols.duplicated(), symbol, "comes twice. Give it one weight")
-    for unknown in symbols[~symbols.isin(known)]:
-        raise UserError(f"{table.name}: there are no candles of {unknown} to forecast.{suggestion(unknown, known)}")
-    if not 0 < (gross := weights.abs().sum()) <= _MOST_LEVERAGE:
+    for name in symbols:
+        if name not in known:
+            raise UserError(f"{table.name}: there are no candles of {name} to forecast.{suggestion(name, known)}")
+    gross = weights.abs().sum()
+    if not 0 < gross <= _MOST_LEVERAGE:
         raise UserError(f"{table.name}: the weights come to {gross:g} times the capital. Write shares, as 0.25 or 25%.")
     return weights.set_axis(symbols)[lambda shares: shares != 0]
 

@@ -11,7 +11,9 @@ from lmtrain.files.text import check_characters
 Message = dict[str, Any]  # a `role` and a `content`, and whatever else a template may read, such as `tool_calls`
 
 _LISTS = ("messages", "conversations", "conversation")
-_QUESTIONS, _DETAILS, _ANSWERS = ("prompt", "instruction"), ("input", "context"), ("completion", "output", "response")
+_QUESTIONS = ("prompt", "instruction")
+_DETAILS = ("input", "context")
+_ANSWERS = ("completion", "output", "response")
 _ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")}
 _ROLES |= {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant", "observation": "tool"}
 _FORMS = "Give messages, conversations, prompt and completion, or instruction, input and output."
@@ -24,7 +26,7 @@ class Conversation(NamedTuple):
 
 def is_chat(names: Iterable[str]) -> bool:
     """Whether a record with these fields is in one of the forms of a conversation."""
-    fields = {*map(_field, names)}
+    fields = set(map(_field, names))
     return not fields.isdisjoint(_LISTS) or not (fields.isdisjoint(_QUESTIONS) or fields.isdisjoint(_ANSWERS))
 
 
@@ -44,7 +46,8 @@ def read_conversation(record: Any, where: str) -> Conversation:
     def first(names: tuple[str, ...]) -> Any:
         return next((fields[name] for name in names if name in fields), "")
 
-    if turns := first(_LISTS):
+    turns = first(_LISTS)
+    if turns:
         turns = _parsed(turns)
     else:
         question, details = first(_QUESTIONS), first(_DETAILS)
@@ -83,7 +86,8 @@ def _as_turns(role: str, value: Any) -> list[Any]:
 
 def _message(turn: Mapping[str, Any], where: str) -> Message:
     message = {_field(name): value for name, value in turn.items() if value is not None}
-    role, content = message.pop("from", message.get("role")), message.pop("value", message.get("content"))
+    role = message.pop("from", message.get("role"))
+    content = message.pop("value", message.get("content"))
     if _field(role) not in _ROLES:
         raise UserError(f"{where} has a message with the role {role}. Use system, user, assistant or tool.")
     if isinstance(content, list) and all(isinstance(part, Mapping) and "text" in part for part in content):

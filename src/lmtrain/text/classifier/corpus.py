@@ -15,7 +15,7 @@ from lmtrain.files.splits import SPLITS, CorpusLocation
 from lmtrain.files.text import check_characters
 from lmtrain.text.classifier import sample
 from lmtrain.text.corpus import sources
-from lmtrain.text.corpus.fields import alike_columns, texts_of
+from lmtrain.text.corpus.readers import alike_columns, texts_of
 from lmtrain.text.corpus.sources import Source
 
 log = logging.getLogger(__name__)
@@ -42,12 +42,15 @@ class Labelled:
 
 
 def read_labelled(source: Source, text_column: str, label_column: str | None) -> Labelled:
-    found, column = Labelled([], [], source.name), label_column
+    found = Labelled([], [], source.name)
+    column = label_column
     for (where, record), text in zip(source.records(), texts_of(source.records(), text_column), strict=True):
         if not isinstance(record, Mapping):
             raise UserError(f"{where} has no label. Give a table with a column of texts and one of labels.")
-        column = column if column in record else _find_label_column(record, text_column, column, where)
-        if (label := _label(record[column], where)) and text.strip():
+        if column not in record:
+            column = _find_label_column(record, text_column, column, where)
+        label = _label(record[column], where)
+        if label and text.strip():
             found.texts.append(text)
             found.labels.append(label)
         else:
@@ -63,17 +66,18 @@ def _find_label_column(record: Mapping[str, Any], text_column: str, column: str 
         found = [name for usual in _LABEL_NAMES for name in alike_columns(others, usual)] or others
     else:
         found = alike_columns(others, column) or alike_columns(others, f"column {column}")
-        found = found or ([*record][int(column) - 1 :][:1] if column.isdecimal() and int(column) else [])
+        if not found and column.isdecimal() and 1 <= int(column) <= len(record):
+            found = [list(record)[int(column) - 1]]
     if len(found) != 1:
         problem = f"has no column {column!r}" if column else "does not show which column holds the labels"
-        raise UserError(f"{where} {problem}; it has {', '.join(map(brief, [*record][:12]))}. {_REMEDY}")
+        raise UserError(f"{where} {problem}; it has {', '.join(map(brief, list(record)[:12]))}. {_REMEDY}")
     return found[0]
 
 
 def _label(cell: Any, where: str) -> str:
     if isinstance(cell, list | dict):
         raise UserError(f"{where} has the label {brief(cell)}. Give each text one label, as a word or a number.")
-    if cell is None or cell != cell:
+    if cell is None or cell != cell:  # only NaN differs from itself
         return ""
     label = check_characters(" ".join(str(cell).split()), where)
     return label.removesuffix(".0") if label.removesuffix(".0").lstrip("-").isdecimal() else label  # as pandas saves 1
@@ -102,7 +106,7 @@ class LabelledCorpus(CorpusLocation):
 
     text_column: str = "text"
     label_column: str | None = None
-    encoding: str = "utf-8"
+    encoding: str | None = None
     val_ratio: ShareBelowOne = 0.1
     test_ratio: ShareBelowOne = 0.1
     held_out_texts: Count = 500  # the most that either ratio takes
@@ -129,7 +133,7 @@ class LabelledCorpus(CorpusLocation):
         return {split: splits[split] for split in SPLITS if split in splits}
 
     def _check_labels(self, train: Labelled) -> None:
-        labels = [*dict.fromkeys(train.labels)]
+        labels = list(dict.fromkeys(train.labels))
         if not 2 <= len(labels) <= min(MOST_LABELS, len(train) / 2):
             raise UserError(
                 f"The {len(train):,} training texts of {train.origin} have {len(labels):,} different labels, as in "
@@ -138,9 +142,11 @@ class LabelledCorpus(CorpusLocation):
 
 
 def _spell_labels_alike(parts: Collection[Labelled]) -> None:
-    counts, spellings = Counter(label for part in parts for label in part.labels), dict[str, str]()
+    counts = Counter(label for part in parts for label in part.labels)
+    spellings: dict[str, str] = {}
     for label, _ in counts.most_common():
-        if (usual := spellings.setdefault(label_key(label), label)) != label:
+        usual = spellings.setdefault(label_key(label), label)
+        if usual != label:
             log.warning(f"The label {label!r} is read as {usual!r}.")
     for part in parts:
         part.labels = [spellings[label_key(label)] for label in part.labels]
@@ -148,9 +154,10 @@ def _spell_labels_alike(parts: Collection[Labelled]) -> None:
 
 def _without_leaks(splits: dict[str, Labelled]) -> dict[str, Labelled]:
     """Keep each text in the last split that has it, so that the test split stays as it was given."""
-    taken, kept = set[str](), {}
+    taken: set[str] = set()
+    kept = {}
     for split, part in reversed(splits.items()):
-        keys = [*map(text_key, part.texts)]
+        keys = list(map(text_key, part.texts))
         kept[split] = part[(index for index, key in enumerate(keys) if key not in taken)]
         kept[split].leaked = len(part) - len(kept[split])
         if not len(kept[split]):
@@ -161,12 +168,14 @@ def _without_leaks(splits: dict[str, Labelled]) -> dict[str, Labelled]:
 
 def _hold_out(texts: Labelled, size: float) -> tuple[Labelled, Labelled]:
     """Take about `size` texts, with each label in its share. Repeats go together, and each label stays in training."""
-    repeats, by_label = defaultdict[str, list[int]](list), defaultdict[str, list[list[int]]](list)
+    repeats: dict[str, list[int]] = defaultdict(list)
+    by_label: dict[str, list[list[int]]] = defaultdict(list)
     for index, text in enumerate(texts.texts):
         repeats[text_key(text)].append(index)
     for key in sorted(repeats, key=lambda key: (zlib.crc32(key.encode()), key)):  # whatever the order of the rows
         by_label[min(texts.labels[index] for index in repeats[key])].append(repeats[key])
-    held, owed = set[int](), 0.0
+    held: set[int] = set()
+    owed = 0.0
     for _, groups in sorted(by_label.items()):
         owed += size * sum(map(len, groups)) / len(texts)
         for group in groups[1:]:
@@ -175,5 +184,7 @@ def _hold_out(texts: Labelled, size: float) -> tuple[Labelled, Labelled]:
                 owed -= len(group)
         owed = min(owed, 0.5)  # or the next label would make up for one that cannot spare its share
     rest, taken = texts[(index for index in range(len(texts)) if index not in held)], texts[sorted(held)]
-    rest.leaked, taken.origin, taken.blank = texts.leaked, "", 0
+    rest.leaked = texts.leaked
+    taken.origin = ""
+    taken.blank = 0
     return rest, taken

@@ -13,7 +13,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from lmtrain.core.settings import Count, Natural, Positive, ShareBelowOne
+from lmtrain.core.settings import Count, Natural, Positive, Share, ShareBelowOne
 from lmtrain.errors import UserError
 from lmtrain.files.digests import digest, file_digest
 from lmtrain.files.splits import SPLITS, CorpusLocation
@@ -23,18 +23,72 @@ from lmtrain.text import tokenizer
 from lmtrain.text.chat.conversations import Conversation
 from lmtrain.text.chat.token_files import conversations_of, deal_out, write_chats
 from lmtrain.text.corpus import sample, sources
-from lmtrain.text.corpus.line_filter import LineFilter
 from lmtrain.text.corpus.readers import Document
 from lmtrain.text.corpus.sources import Source
-from lmtrain.text.corpus.spool import Spool
-from lmtrain.text.corpus.token_cache import cached
-from lmtrain.text.corpus.token_files import TokenFile, write_tokens
+from lmtrain.text.corpus.token_files import Spool, TokenFile, cached, write_tokens
 from lmtrain.text.model_tokenizer import for_chats, open_tokenizer
 from lmtrain.text.tokenizer import TextTokenizer, Words
 
 log = logging.getLogger(__name__)
 
 Mode = Literal["packed", "lines", "documents", "chats"]
+
+
+@dataclass(frozen=True)
+class LineFilter:
+    """The rules that drop a line. None turns a rule off. A line counts against the first rule that it breaks."""
+
+    min_chars: Natural | None = None
+    max_chars: Count | None = None
+    min_spaces: Natural | None = None
+    bad_starts: list[str] | None = None  # in any case
+    max_full_stops: Share | None = None  # of the characters
+    unique_prefix: Count | None = None  # drop a line whose first so many characters came before
+    min_tokens: Natural | None = None  # both counts include the end token
+    max_tokens: Count | None = None
+    max_examples: Count | None = None  # in the training split
+
+    def filter_lines(self, lines: Iterable[str], seen: set[str], dropped: Counter[str]) -> Iterator[str]:
+        """Apply the rules that need no tokenizer."""
+        for line in lines:
+            rule = self._broken_rule(line.strip(), seen)
+            if rule:
+                dropped[rule] += 1
+            else:
+                yield line.removesuffix("\r")  # which a JSON or Parquet cell may hold
+
+    def broken_token_rule(self, tokens: int, kept_for_training: int) -> str | None:
+        if tokens < (self.min_tokens or 0):
+            return "min_tokens"
+        if self.max_tokens and tokens > self.max_tokens:
+            return "max_tokens"
+        return "max_examples" if self.max_examples and kept_for_training >= self.max_examples else None
+
+    def report(self, dropped: dict[str, int]) -> str:
+        """List every rule in force, with the number of lines that it dropped."""
+        rules = {rule: value for rule, value in vars(self).items() if value is not None}
+        counts = [f"{dropped.get(rule, 0):,} by {rule}={value}" for rule, value in rules.items()]
+        return ", ".join([f"{dropped.get('blank', 0):,} blank", *counts])
+
+    def _broken_rule(self, line: str, seen: set[str]) -> str | None:
+        if not line:
+            return "blank"
+        if len(line) < (self.min_chars or 0):
+            return "min_chars"
+        if self.max_chars and len(line) > self.max_chars:
+            return "max_chars"
+        if self.min_spaces and line.count(" ") < self.min_spaces:
+            return "min_spaces"
+        if self.bad_starts and line.lower().startswith(tuple(map(str.lower, self.bad_starts))):
+            return "bad_starts"
+        if self.max_full_stops is not None and line.count(".") / len(line) > self.max_full_stops:
+            return "max_full_stops"
+        if self.unique_prefix:
+            prefix = line[: self.unique_prefix]
+            if prefix in seen:
+                return "unique_prefix"
+            seen.add(prefix)
+        return None
 
 
 @dataclass
@@ -53,7 +107,7 @@ class Corpus(CorpusLocation):
     """Every setting that decides the tokens."""
 
     text_column: str = "text"
-    encoding: str = "utf-8"
+    encoding: str | None = None
 
     val_ratio: ShareBelowOne = 0.1
     test_ratio: ShareBelowOne = 0.0
@@ -91,17 +145,20 @@ class Corpus(CorpusLocation):
 
         def build(folder: Path) -> dict[str, Any]:
             log.info(f"Turning {found['train'].name} into tokens")
-            notes = (self._build_chats if has_mask else self._build)(folder, found, given)
+            notes = self._build_chats(folder, found, given) if has_mask else self._build(folder, found, given)
             if digests != {split: source.digest() for split, source in found.items()}:
                 raise UserError("The text changed while it was being read. Run again once it is complete.")
             return notes
 
-        unused = ("path", "val_path", "test_path", "cache_dir", "tokenizer", *(() if has_mask else ("context",)))
+        unused = {"path", "val_path", "test_path", "cache_dir", "tokenizer"}
+        if not has_mask:  # only conversations are cut to the context before they are stored
+            unused.add("context")
         settings = {name: value for name, value in self.settings_of(Corpus).items() if name not in unused}
-        inputs = [digests, settings, given and (given.definition, given.conventions)]
+        given_tokenizer = (given.definition, given.conventions) if given else None
+        inputs = [digests, settings, given_tokenizer]
         folder, notes = cached(self.cache_dir, inputs, build)
         kept = (folder / tokenizer.FILE).read_text("utf-8"), notes.pop("conventions")
-        stored = given if given and kept == (given.definition, given.conventions) else open_tokenizer(*kept)
+        stored = given if given and kept == given_tokenizer else open_tokenizer(*kept)
         names = notes.pop("splits")
         splits = {split: TokenFile(folder / f"{split}.bin", stored.size, stored.end, has_mask) for split in names}
         return PreparedCorpus(folder, stored, splits, {split: source.name for split, source in found.items()}, **notes)
@@ -161,7 +218,8 @@ class Corpus(CorpusLocation):
             with TemporaryFile(dir=folder) as scratch:
                 turns = ([f"{turn['role']}\n{turn['content']}"] for _, chat in chats("train") for turn in chat.messages)
                 given = self._train_tokenizer(Spool.write(scratch, turns))
-        chosen, losses = for_chats(given), Counter[str]()
+        chosen = for_chats(given)
+        losses: Counter[str] = Counter()
         splits = [split for split in SPLITS if split in found or split in ratios]
         files = {
             split: write_chats(folder / f"{split}.bin", chats(split), chosen, self.context, losses) for split in splits
@@ -171,7 +229,8 @@ class Corpus(CorpusLocation):
         return _finish(folder, chosen, files, content + chosen.template_source, losses)  # type: ignore[operator]
 
     def _hold_out(self, spools: dict[str, Spool]) -> dict[str, Spool]:
-        size, whole = spools["train"].size, self.mode != "packed"
+        size = spools["train"].size
+        whole = self.mode != "packed"
         for split, ratio in (("test", self.test_ratio), ("val", self.val_ratio)):
             if split not in spools and (ratio or split == "val"):
                 wanted = min(ratio * size, self.held_out_megabytes * 1e6, spools["train"].size)
@@ -185,7 +244,8 @@ class Corpus(CorpusLocation):
         return {split: spools[split] for split in SPLITS if split in spools}
 
     def _train_tokenizer(self, spool: Spool) -> TextTokenizer:
-        if not (texts := list(spool.sample(self.tokenizer_megabytes * 1e6, self.tokenizer_min_chars))):
+        texts = list(spool.sample(self.tokenizer_megabytes * 1e6, self.tokenizer_min_chars))
+        if not texts:
             raise UserError(
                 f"No document has over {self.tokenizer_min_chars} characters, so the tokenizer has nothing to learn "
                 "from. Lower data.tokenizer_min_chars."
@@ -197,22 +257,27 @@ class Corpus(CorpusLocation):
 
         def keep(tokens: int) -> bool:
             nonlocal kept
-            if self.mode == "lines" and (rule := self.filter.broken_token_rule(tokens, kept)):
+            rule = self.filter.broken_token_rule(tokens, kept) if self.mode == "lines" else None
+            if rule:
                 dropped[rule] += 1
                 return False
-            kept += split == "train"
+            if split == "train":
+                kept += 1
             return True
 
         return keep
 
     def _refuse_empty(self, amount: int, name: str, dropped: Counter[str]) -> None:
-        if not amount and (rules := dropped.keys() - {"blank"}):
+        if amount:
+            return
+        rules = dropped.keys() - {"blank"}
+        if rules:
+            worst = max(rules, key=lambda rule: dropped[rule])
             raise UserError(
-                f"The filter left no line of {name}. Loosen data.filter.{max(rules, key=dropped.__getitem__)}, which "
+                f"The filter left no line of {name}. Loosen data.filter.{worst}, which "
                 f"dropped the most, or set it to null.\nLines dropped: {self.filter.report(dropped)}"
             )
-        if not amount:
-            raise UserError(f"There is no text in {name}. Name a file that holds some.")
+        raise UserError(f"There is no text in {name}. Name a file that holds some.")
 
 
 def _finish(

@@ -16,13 +16,15 @@ _PACKAGES = ("asyncio", "collections", "email", "http", "importlib", "json", "lo
 
 def python_documentation() -> list[str]:
     """Return a document for each topic and module, with a line for each paragraph of prose."""
-    library, pages = Path(sysconfig.get_path("stdlib")), dict(topics)
+    library = Path(sysconfig.get_path("stdlib"))
+    pages = dict(topics)
     for folder in ("", *_PACKAGES):
         for path in (library / folder).glob("[!_]*.py" if not folder else "*.py"):
             docstrings = _DOCSTRING.findall(path.read_text("utf-8", errors="replace"))
             pages[f"{folder}/{path.name}"] = "\n\n".join(map(inspect.cleandoc, docstrings))
 
-    documents, seen = [], set[str]()
+    documents = []
+    seen: set[str] = set()
     for name in sorted(pages, key=lambda name: hashlib.sha256(name.encode()).digest()):  # so the last tenth is typical
         paragraphs = dict.fromkeys(map(_unwrap, pages[name].strip().split("\n\n")))
         # Topics quote each other at length, which would put the validation text into training.

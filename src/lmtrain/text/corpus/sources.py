@@ -1,4 +1,7 @@
-"""Where text comes from: files, a `datasets` folder or the hub, each sorted into the splits that it has."""
+"""Where text comes from: files, a `datasets` folder or the hub, each sorted into the splits that it has.
+
+`TextSurvey` shows a source to the user, for `lmtrain inspect --as text`.
+"""
 
 import hashlib
 import logging
@@ -11,21 +14,21 @@ from pathlib import Path
 from typing import Any
 
 from lmtrain.errors import UserError
-from lmtrain.files import datasets
+from lmtrain.files import hub
 from lmtrain.files.archives import choose_files, is_zip
 from lmtrain.files.digests import file_digest
-from lmtrain.files.json_rows import numbered
-from lmtrain.files.paths import StrPath, find_files, suffix_of, user_path
-from lmtrain.files.records import SIDE_FILES, dataset_records
+from lmtrain.files.paths import StrPath, find_files, is_note, suffix_of, user_path
+from lmtrain.files.records import SIDE_FILES, dataset_records, encoded_files, numbered
 from lmtrain.files.splits import SPLITS, CorpusLocation, by_split, not_held_out, pick
-from lmtrain.text.chat.conversations import is_chat
+from lmtrain.files.text import excerpt, peek, warn_of_guessed_encodings
+from lmtrain.text.chat.conversations import as_plain_text, is_chat, read_conversation
 from lmtrain.text.corpus import readers
-from lmtrain.text.corpus.fields import alike_columns, find_column
-from lmtrain.text.corpus.readers import Document
+from lmtrain.text.corpus.readers import Document, alike_columns, find_column
 
 log = logging.getLogger(__name__)
 
-_NOTES = ("readme", "license", "licence", "notice", "changelog", "citation")
+_SHOWN = 3  # documents, by `inspect`
+_LONGEST_FILE_NAME = 255  # bytes
 
 
 @dataclass
@@ -59,7 +62,7 @@ class Source:
 
     @property
     def is_one_text(self) -> bool:
-        return [readers.format_of(file) for file in self.files] == [".txt"]
+        return len(self.files) == 1 and not any(map(readers.is_table, self.files))
 
 
 def from_texts(name: str, texts: Collection[Any]) -> Source:
@@ -72,21 +75,22 @@ def from_texts(name: str, texts: Collection[Any]) -> Source:
 
 
 def from_path(
-    path: StrPath, column: str, encoding: str, without: Collection[Path] = (), keeps_blanks: bool = False
+    path: StrPath, column: str, encoding: str | None, without: Collection[Path] = (), keeps_blanks: bool = False
 ) -> dict[str, Source]:
     """Return the text at a path, by split. Text that names no splits is all `train`."""
-    if datasets.is_saved(user_path(path)):
-        return _from_dataset(datasets.from_disk(user_path(path)), column, _digest_saved)
+    if hub.is_saved_dataset(user_path(path)):
+        return _from_dataset(hub.saved_dataset(user_path(path)), column, _digest_saved)
     files = not_held_out(text_files(path), without, path)
     groups = by_split(files, readers.SUFFIXES)
+    warn_of_guessed_encodings(encoded_files(file for group in groups.values() for file in group), encoding)
     return {split: _from_files(group, column, encoding, keeps_blanks) for split, group in groups.items()}
 
 
 def from_hub(name: str, subset: str | None, split: str | None, column: str) -> dict[str, Source]:
-    return _from_dataset(datasets.from_hub(name, subset, split), column, lambda part: part._fingerprint)
+    return _from_dataset(hub.hub_dataset(name, subset, split), column, lambda part: part._fingerprint)
 
 
-def sources_at(location: CorpusLocation, column: str, encoding: str) -> dict[str, Source]:
+def sources_at(location: CorpusLocation, column: str, encoding: str | None) -> dict[str, Source]:
     """Return the splits that the settings name. Without a path or a hub name, there is no `train`."""
     location.check_hub_settings()
     held_out = {
@@ -94,7 +98,8 @@ def sources_at(location: CorpusLocation, column: str, encoding: str) -> dict[str
     }
     if location.hub and not location.path:
         return from_hub(location.hub, location.subset, location.split, column) | held_out
-    taken, corpora = [file for source in held_out.values() for file in source.files], []
+    taken = [file for source in held_out.values() for file in source.files]
+    corpora = []
     for path in location.paths:
         parts = from_path(path, column, encoding, without=taken)
         corpora.append(parts | {"train": pick(parts, "train", path)})
@@ -117,14 +122,14 @@ def _joined(parts: list[Source]) -> Source:
 
 
 def source_of(
-    source: Any, encoding: str, column: str, keeps_blanks: bool = False, keeps_records: bool = False
+    source: Any, encoding: str | None, column: str, keeps_blanks: bool = False, keeps_records: bool = False
 ) -> Source:
-    """Return what a verb is given: a path, a string of several lines, a table, or a list of texts or conversations.
+    """Return what a command is given: a path, a string of several lines, a table, or a list of texts or conversations.
 
     A table gives its column of text without the missing cells, unless those or its other columns are kept.
     """
     longest_name = max(map(len, os.fsencode(source).split(b"/"))) if isinstance(source, str) else 0
-    if isinstance(source, str) and ("\n" in source or longest_name > 255):  # so it cannot be a path
+    if isinstance(source, str) and ("\n" in source or longest_name > _LONGEST_FILE_NAME):  # so it cannot be a path
         return from_texts("the string", [source])
     if isinstance(source, str | os.PathLike):
         parts = from_path(source, column, encoding, keeps_blanks=keeps_blanks)
@@ -132,17 +137,22 @@ def source_of(
         if len(parts) > 1:
             log.info(f"Scoring {found.name}")
         return found
-    columns = (
-        source if isinstance(source, Mapping) else getattr(source, "columns", getattr(source, "column_names", None))
-    )
+    columns = _column_names(source)
     if columns is not None and (keeps_records or (is_chat(columns) and not alike_columns(map(str, columns), column))):
         rows = zip(*(_cells(source[name]) for name in columns), strict=True)
         return from_texts("the table", [dict(zip(map(str, columns), row, strict=True)) for row in rows])
-    if columns is not None:  # a dict, a DataFrame or a Dataset
+    if columns is not None:
         source = source[find_column(map(str, columns), column, "The table")]
-    return from_texts(
-        "the texts", _cells(source.dropna() if hasattr(source, "dropna") and not keeps_blanks else source)
-    )
+    if hasattr(source, "dropna") and not keeps_blanks:
+        source = source.dropna()
+    return from_texts("the texts", _cells(source))
+
+
+def _column_names(table: Any) -> Any:
+    """Return the names in a dict, a DataFrame or a Dataset, and None for anything else."""
+    if isinstance(table, Mapping):
+        return list(table)
+    return getattr(table, "columns", getattr(table, "column_names", None))
 
 
 def _cells(column: Any) -> list[Any]:
@@ -152,7 +162,8 @@ def _cells(column: Any) -> list[Any]:
 
 def text_files(path: StrPath) -> list[Path]:
     """Return the files of text that a file, a glob, a folder or a zip stands for."""
-    folder, suffixes = user_path(path), readers.SUFFIXES
+    folder = user_path(path)
+    suffixes = readers.SUFFIXES
     if not (folder.is_dir() or is_zip(folder)):
         return [one for file in find_files(path, suffixes) for one in (text_files(file) if is_zip(file) else [file])]
     files, left_out = choose_files(
@@ -160,29 +171,32 @@ def text_files(path: StrPath) -> list[Path]:
     )
     if not files:
         raise UserError(f"The folder {folder} holds no {', '.join(suffixes)} file. Name a file or a glob instead.")
-    if others := Counter(suffix_of(file) or "with no suffix" for file in left_out):
+    if left_out:
+        others = Counter(suffix_of(file) or "with no suffix" for file in left_out)
         counts = ", ".join(f"{count:,} {suffix}" for suffix, count in sorted(others.items()))
         log.warning(f"Files of {folder} that are left out: {counts}. A glob reads files of any name.")
     return files
 
 
-def _from_files(files: list[Path], column: str, encoding: str, keeps_blanks: bool = False) -> Source:
+def _from_files(files: list[Path], column: str, encoding: str | None, keeps_blanks: bool = False) -> Source:
     read = partial(readers.read_documents, column=column, encoding=encoding, keeps_blanks=keeps_blanks)
     return Source(
         name=str(files[0]) + (f" and {len(files) - 1:,} more" if len(files) > 1 else ""),
         documents=lambda: (document for file in files for document in read(file)),
         digest=lambda: _digest_files(files),
-        records=lambda: (row for file in files for row in readers.read_rows_of(file, column, encoding)),
+        records=lambda: (row for file in files for row in readers.read_records(file, column, encoding)),
         files=files,
-        members=[_from_files([file], column, encoding) for file in files if len(files) > 1 and not _is_notes(file)],
+        members=[
+            _from_files([file], column, encoding) for file in files if len(files) > 1 and not _is_prose_note(file)
+        ],
     )
 
 
-def _is_notes(file: Path) -> bool:
-    return readers.format_of(file) == ".txt" and file.name.lower().startswith(_NOTES)
+def _is_prose_note(file: Path) -> bool:
+    return is_note(file) and not readers.is_table(file)
 
 
-def _from_dataset(parts: datasets.Parts, column: str, digest: Callable[[Any], str]) -> dict[str, Source]:
+def _from_dataset(parts: hub.Parts, column: str, digest: Callable[[Any], str]) -> dict[str, Source]:
     return {
         split: Source(
             name,
@@ -199,8 +213,65 @@ def _digest_saved(part: Any) -> str:
 
 
 def _digest_files(files: list[Path]) -> str:
-    return _digest(" ".join(readers.format_of(path) + file_digest(path) for path in files))
+    """Digest the files' content, with the suffixes that decide how it is read."""
+    suffixes = (suffix_of(path) if readers.is_table(path) else ".txt" for path in files)
+    return _digest(" ".join(suffix + file_digest(path) for suffix, path in zip(suffixes, files, strict=True)))
 
 
 def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
+
+
+class TextSurvey:
+    """What `lmtrain inspect --as text` shows and writes."""
+
+    def __init__(self, path: str, text_column: str = "text", encoding: str | None = None) -> None:
+        found = from_path(path, text_column, encoding)
+        self.column = text_column
+        self.splits = {split: found[split] for split in SPLITS if split in found}
+
+    @property
+    def files(self) -> list[Path]:
+        return [file for source in self.splits.values() for file in source.files]
+
+    def describe(self) -> str:
+        return "\n\n".join(self._describe(split, source) for split, source in self.splits.items())
+
+    def rows(self) -> Iterator[dict[str, Any]]:
+        for source in self.splits.values():
+            if self._is_all_chats(source):
+                chats = (read_conversation(record, where) for where, record in source.records())
+                yield from ({"text": as_plain_text(chat), "messages": chat.messages} for chat in chats if chat.messages)
+            else:
+                yield from ({"text": text} for text in map("".join, source.documents()) if text)
+
+    def _is_all_chats(self, source: Source) -> bool:
+        return source.holds_chats(self.column) and not all(source.chats_and_text())
+
+    def _describe(self, split: str, source: Source) -> str:
+        documents = empty = characters = 0
+        examples = []
+        for document in source.documents():
+            start, chunks = peek(document, 1000)
+            if not start:
+                empty += 1
+                continue
+            documents += 1
+            characters += sum(map(len, chunks))
+            if documents <= _SHOWN:
+                examples.append(f"  {documents}: {excerpt(start)}")
+        if not documents:
+            raise UserError(f"There is no text in {source.name}. Name a file that holds some.")
+        title = source.name if len(self.splits) == 1 else f"{source.name} ({split})"
+        kind = "Conversations" if self._is_all_chats(source) else "Documents"
+        counts = f"{kind}: {documents:,}. Characters: {characters:,}. Dropped as empty: {empty:,}."
+        return "\n".join([excerpt(title, 1000), *examples, counts, *self._unused(source)])
+
+    def _unused(self, source: Source) -> list[str]:
+        _, record = next(source.records(), ("", None))
+        names = list(record) if isinstance(record, Mapping) else []
+        used = alike_columns(names, self.column)
+        if not used:
+            return []
+        unused = ", ".join(name for name in names if name and name not in used)
+        return [f"Columns that are not used: {excerpt(unused)}."] if unused else []

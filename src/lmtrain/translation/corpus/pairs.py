@@ -69,11 +69,14 @@ def fingerprint(splits: dict[str, Pairs]) -> str:
 def hold_out(pairs: Pairs, sizes: dict[str, int], excluded: set[bytes]) -> dict[str, Pairs]:
     """Take up to so many pairs for each split, by a hash of the source, so all its translations go the same way."""
     identities = list(map(sentence_hash, pairs.sources))
-    counts, room, owners = Counter(identities), dict(sizes), {}
+    counts = Counter(identities)
+    room = dict(sizes)
+    owners = {}
     for source in sorted(counts.keys() - excluded):
         if not any(room.values()):
             break
-        if split := next((split for split, left in room.items() if left >= counts[source]), None):
+        split = next((split for split, left in room.items() if left >= counts[source]), None)
+        if split:
             owners[source] = split
             room[split] -= counts[source]
     splits = np.array([owners.get(source, "train") for source in identities])

@@ -1,41 +1,87 @@
-"""From files or a dataset to rows of two sentences. Where line feeds end lines nothing else does, or pairs shift."""
+"""From files or a dataset to rows of two sentences: aligned files, tables, translation memories and WMT's SGML.
 
+In a table it finds the header, and tells the columns of sentences from those of ids and scores.
+"""
+
+import html
 import itertools
 import logging
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from xml.etree import ElementTree
 
-from lmtrain.errors import UserError, brief
-from lmtrain.files import delimited
-from lmtrain.files.delimited import LOOK_AHEAD, TITLE_ROWS
+from lmtrain.errors import UserError, as_user_error, brief
+from lmtrain.files.archives import open_unpacked
 from lmtrain.files.paths import suffix_of, unpacked_name
-from lmtrain.files.records import RECORD_FORMATS, Records, as_cells, read_records
-from lmtrain.files.text import check_characters, read_lines
-from lmtrain.translation.corpus.markup import SGML_SUFFIXES, sgml_segments, tmx_records
+from lmtrain.files.records import RECORD_SUFFIXES, Records, numbered
+from lmtrain.files.tables import (
+    CLEAR_HEADER,
+    LOOK_AHEAD,
+    NO_HEADER,
+    WEAK_HEADER,
+    Grid,
+    Roles,
+    Row,
+    aligned_lines,
+    is_blank,
+    read_table,
+)
+from lmtrain.files.text import check_characters
 from lmtrain.translation.corpus.sides import REMEDY, Sides, index_of, language_or_role
 
 log = logging.getLogger(__name__)
 
-TABLES = (".tsv", ".csv", ".tab", ".tmx", *RECORD_FORMATS)
+
+TABLES = (".tsv", ".csv", ".tab", ".tmx", *RECORD_SUFFIXES)
 _ID = re.compile(r"(?=[!-~]*\d)[!-~]+|[\d\s.,:/'-]+")  # or a score, or a date
 _KEY = re.compile(r"\w+://\S+|[!-~]*[-_/:.#@][!-~]*[A-Za-z]")  # as `doc-a` is
 # It ends as one, or has four words, or six characters of a script without spaces. Tatoeba's credit is none.
 _SENTENCE = re.compile(r"(?!CC-BY)(.*[.!?…。！？।؟]\W*$|(\S+\s+){3}\S|.*[\u0e00-\u0eff\u3040-\u9fff]{6})")  # noqa: RUF001
 
 Reading = tuple[str, Iterator[tuple[str, str]]]  # the direction in words, and the rows
-Rows = Iterator[tuple[str, list[str]]]  # each after the words that locate it
+_LONGEST_ANY_TITLE = 4  # rows of several cells, above a header that names two languages
+
+SGML_SUFFIXES = (".sgm", ".sgml", ".xml")
+_FORMATTING = {"bpt", "ept", "it", "ph", "ut"}  # these hold the codes of the original document, and no words
+_DEEPEST = 50
 
 
-def read_aligned(files: Mapping[str, Path], where: str, sides: Sides, encoding: str) -> Reading:
+@dataclass
+class _TwoSides(Roles):
+    sides: Sides
+    is_joined_lines = True
+
+    def are_named(self, names: Row) -> bool:
+        return _names_sides(names, self.sides)
+
+    def header_score(self, rows: list[Row], number: int) -> int:
+        row = _bare_names(rows[number], self.sides)
+        below = [other for other in rows[number + 1 : LOOK_AHEAD] if len(other) == len(row)]
+        if len(row) < 2 or not _is_header(row, below, self.sides):
+            return NO_HEADER
+        if number <= _LONGEST_ANY_TITLE and _names_two_sides(row):
+            return CLEAR_HEADER
+        # Below other rows it must name every column, or a broken pair above it would pass for a title.
+        return WEAK_HEADER if number == 0 or all(map(str.strip, row[1:])) else NO_HEADER
+
+    def cells(self, row: Any, where: str) -> Row:
+        if not isinstance(row, list) or any(isinstance(cell, dict | list) for cell in row):
+            raise UserError(f"{where} holds {brief(row)}, which is not a list of texts. Fix or delete it.")
+        return [check_characters(cell, where) for cell in super().cells(row, where)]
+
+
+def read_aligned(files: Mapping[str, Path], where: str, sides: Sides, encoding: str | None) -> Reading:
     is_sgml = {side: suffix_of(file) in SGML_SUFFIXES and side != suffix_of(file)[1:] for side, file in files.items()}
     names = sorted(files, key=lambda side: (not (is_sgml[side] and re.search(r"[-_.]src\.", files[side].name)), side))
     chosen = [names[index] for index in sides.choose(names, where)]
     source, target = (files[name] for name in chosen)
     texts = [
-        sgml_segments(files[side], encoding) if is_sgml[side] else _lines(files[side], encoding) for side in chosen
+        _sgml_segments(files[side], encoding) if is_sgml[side] else aligned_lines(files[side], encoding)
+        for side in chosen
     ]
     if isinstance(texts[0], dict) and isinstance(texts[1], dict) and texts[0].keys() == texts[1].keys():
         texts[1] = {place: texts[1][place] for place in texts[0]}  # the documents may be in another order
@@ -50,28 +96,11 @@ def read_aligned(files: Mapping[str, Path], where: str, sides: Sides, encoding: 
     return " -> ".join(chosen), zip(sources, targets, strict=True)
 
 
-def read_table(path: Path, sides: Sides, encoding: str) -> Reading:
+def read_pair_table(path: Path, sides: Sides, encoding: str | None) -> Reading:
     if suffix_of(path) == ".tmx":
-        return from_records(tmx_records(path), sides)
-    if suffix_of(path) in RECORD_FORMATS:
-        records = read_records(path, encoding, lambda names: _names_sides(names, sides))
-        start = list(itertools.islice(records, 1))
-        if not any(isinstance(row, list) for _, row in start):
-            return from_records(itertools.chain(start, records), sides)
-        return _from_rows(itertools.starmap(_cells, itertools.chain(start, records)), path, sides, "Fix or delete it.")
-    head = [] if path.is_fifo() else [*itertools.islice(_csv_lines(path, encoding), LOOK_AHEAD)]  # a pipe reads once
-    is_misnamed = any("\t" not in line and _names_two_sides(re.split("[,;|]", line)) for line in head[:1])
-    if suffix_of(path) == ".csv" or is_misnamed:
-        delimiter = delimited.guess_delimiter(head, "\t;,|")
-        numbered_rows = delimited.read_rows(_csv_lines(path, encoding), path, delimiter)
-        remedy = 'Put a text that holds the delimiter in "quotes".'
-    else:
-        remedy = "Give each line a source, a tab and a target, with no tab inside either."
-        if head and delimited.has_csv_quoting(_csv_lines(path, encoding)):
-            numbered_rows = delimited.read_rows(_csv_lines(path, encoding), path, "\t", skip_spaces=False)
-        else:
-            numbered_rows = enumerate((line.split("\t") for line in _lines(path, encoding)), 1)
-    return _from_rows(((f"Line {line:,} of {path}", row) for line, row in numbered_rows), path, sides, remedy)
+        return from_records(_tmx_records(path), sides)
+    table = read_table(path, encoding, _TwoSides(sides))
+    return _from_grid(table, path, sides) if isinstance(table, Grid) else from_records(table, sides)
 
 
 def languages_in_name(path: Path) -> tuple[str, ...]:
@@ -80,84 +109,52 @@ def languages_in_name(path: Path) -> tuple[str, ...]:
     return found.groups()[:2] if found and found[1] != found[2] else ()
 
 
-def _lines(path: Path, encoding: str) -> Iterator[str]:
-    lines = read_lines(path, encoding)
-    start = list(itertools.islice(lines, 2))
-    if len(start) == 1 and start[0].strip().count("\r") > 1:  # as an old Mac, and Excel on any, saves it
-        return iter(start[0].removesuffix("\r").split("\r"))
-    return itertools.chain(start, lines)
-
-
-def _csv_lines(path: Path, encoding: str) -> Iterator[str]:
-    return (line.removesuffix("\r").replace("\r", " ") + "\n" for line in _lines(path, encoding))  # a CR ends no row
-
-
-def _cells(where: str, row: Any) -> tuple[str, list[str]]:
-    if not isinstance(row, list) or any(isinstance(cell, dict | list) for cell in row):
-        raise UserError(f"{where} holds {brief(row)}, which is not a list of texts. Fix or delete it.")
-    return where, [check_characters(cell, where) for cell in as_cells(row)]
-
-
-def _from_rows(rows: Rows, path: Path, sides: Sides, remedy: str) -> Reading:
-    rows = itertools.dropwhile(lambda row: not "".join(row[1]).strip() or delimited.is_delimiter_hint(row[1]), rows)
-    if not (start := list(itertools.islice(rows, LOOK_AHEAD))):
+def _from_grid(grid: Grid, path: Path, sides: Sides) -> Reading:
+    if not grid.head:
         return "", iter(())
-    start = start[_title_rows([_bare_names(row, sides) for _, row in start], sides) :]
-    where, first = start[0]
-    if all(re.fullmatch('".*"', cell.strip()) for _, row in start for cell in row):
+    has_header = grid.header is not None
+    top = grid.header or 0  # without a header there is no telling a title from a broken pair
+    start = grid.head[top:LOOK_AHEAD]
+    width = len(start[0])
+    if all(re.fullmatch('".*"', cell.strip()) for row in start for cell in row):
         log.warning(f"The quotes around every cell of {path} are read as text. If they are not, save it as a .csv.")
-    if (width := len(first)) < 2:
+    if width < 2:
         raise UserError(
-            f"{where} has 1 column, and a pair needs 2. {remedy} Delete any title above the rows, or add a header. "
-            "If this is one side, name the files as in corpus.de and corpus.en, and give their stem."
+            f"{grid.where(top)} has 1 column, and a pair needs 2. {grid.advice} Delete any title above the rows, or "
+            "add a header. If this is one side, name the files as in corpus.de and corpus.en, and give their stem."
         )
-    below = [row for _, row in start[1:] if len(row) == width]
-    has_header = _is_header(header := _bare_names(first, sides), below, sides)
-    ids = _id_columns(below if has_header else [first, *below])
-    names = header if has_header else _names_without_header(path, width, ids, sides)
-    source, target = sides.choose(names, path if has_header else f"{path} (no header)", ids)
-    if not (has_header or (sides.source and sides.target)):
-        _check_lone_words([first, *below], source, target, path)
-
-    def pairs() -> Iterator[tuple[str, str]]:
-        for where, row in itertools.chain(start[has_header:], rows):
-            if not "".join(row).strip():
-                yield "", ""
-            elif len(row) < width or "".join(row[width:]).strip():
-                columns = f"{len(row)} column{'s' * (len(row) > 1)}"
-                raise UserError(f"{where} has {columns}, not {width}. {remedy}")
-            else:
-                yield row[source], row[target]
-
-    return f"{'column ' * names[source].isdecimal()}{names[source].strip()} -> {names[target].strip()}", pairs()
+    sample = [row for row in start if len(row) == width]
+    if has_header:
+        names = _bare_names(start[0], sides)
+        source, target = sides.choose(names, path, _id_columns(sample[1:]))
+        rows = grid.rows(top + 1, width)
+    else:
+        ids = _id_columns(sample)
+        names = _names_without_header(path, width, ids, sides)
+        source, target = sides.choose(names, f"{path} (no header)", ids)
+        if not (sides.source and sides.target):
+            _check_lone_words(sample, source, target, path)
+        rows = itertools.dropwhile(lambda one: is_blank(one[1]), grid.rows(0, width))
+    pairs = (("", "") if is_blank(row) else (row[source], row[target]) for _, row in rows)
+    direction = f"{names[source].strip()} -> {names[target].strip()}"
+    return f"column {direction}" if names[source].isdecimal() else direction, pairs
 
 
-def _bare_names(row: list[str], sides: Sides) -> list[str]:
+def _bare_names(row: Row, sides: Sides) -> list[str]:
     """Take the quotes off a row of names, which may have them where the rows below do not. `"Yes"` keeps its own."""
     bare = [re.sub('^"([^"]*)"$', r"\1", cell.strip()) for cell in row]
     is_quoted = all(name != cell.strip() for name, cell in zip(bare, row, strict=True) if name)
     return bare if is_quoted and (_names_sides(bare, sides) or re.fullmatch("[a-z0-9_]+", "".join(bare))) else row
 
 
-def _title_rows(rows: list[list[str]], sides: Sides) -> int:
-    """Count the rows above the header. Without a header there is no telling a title from a broken pair."""
-    for number, row in enumerate(rows[: TITLE_ROWS + 1]):
-        filled = [sum(bool(cell.strip()) for cell in above) for above in rows[:number]]
-        below = [other for other in rows[number + 1 :] if len(other) == len(row)]
-        is_below_title = max(filled, default=0) < 2 <= len(row) and all(map(str.strip, row[1:]))
-        if (is_below_title or (number < 5 and _names_two_sides(row))) and _is_header(row, below, sides):
-            return number
-    return 0
-
-
-def _id_columns(rows: list[list[str]]) -> list[int]:
+def _id_columns(rows: list[Row]) -> list[int]:
     """Return the columns of ids and scores, empty ones, and those that repeat a language's code or a few labels."""
     columns = _columns(rows)
     has_two_texts = sum(_mostly(_SENTENCE.match, cells) for cells in columns) > 1
 
     def is_ids(cells: list[str]) -> bool:
         if len(columns) > 2 and len(cells) > 1:
-            is_few = len({*cells}) <= min(len(cells) / 2, max(3, len(cells) / 5))
+            is_few = len(set(cells)) <= min(len(cells) / 2, max(3, len(cells) / 5))
             if _mostly(_KEY.fullmatch, cells) or (has_two_texts and is_few and not _mostly(_SENTENCE.match, cells)):
                 return True
         commonest, repeats = Counter(cells).most_common(1)[0] if cells else ("", 0)
@@ -167,15 +164,15 @@ def _id_columns(rows: list[list[str]]) -> list[int]:
     return [index for index, cells in enumerate(columns) if is_ids(cells)]
 
 
-def _columns(rows: list[list[str]]) -> list[list[str]]:
-    return [[*filter(None, map(str.strip, column))] for column in zip(*rows, strict=True)]
+def _columns(rows: list[Row]) -> list[Row]:
+    return [list(filter(None, map(str.strip, column))) for column in zip(*rows, strict=True)]
 
 
 def _mostly(test: Callable[[str], object], cells: list[str]) -> bool:
     return sum(bool(test(cell[:100])) for cell in cells) >= 0.7 * len(cells) > 0
 
 
-def _check_lone_words(rows: list[list[str]], source: int, target: int, path: Path) -> None:
+def _check_lone_words(rows: list[Row], source: int, target: int, path: Path) -> None:
     """Refuse to pair lone words with sentences beside further sentences: they may be ids, or a dictionary's words."""
     columns = _columns(rows)
     texts = {index for index, cells in enumerate(columns) if _mostly(_SENTENCE.match, cells)}
@@ -202,11 +199,11 @@ def _names_sides(names: list[str], sides: Sides) -> bool:
     return "translation" in names or _names_two_sides(names) or any(index_of(side, names) is not None for side in given)
 
 
-def _names_two_sides(row: list[str]) -> bool:
-    return len({*map(language_or_role, row)} - {None}) >= 2
+def _names_two_sides(row: Row) -> bool:
+    return len(set(map(language_or_role, row)) - {None}) >= 2
 
 
-def _is_header(row: list[str], below: list[list[str]], sides: Sides) -> bool:
+def _is_header(row: Row, below: list[Row], sides: Sides) -> bool:
     below = [other for other in below if any(other)]
     if len(below) > 1 and any(
         language_or_role(cell) and {cell} == {other[index] for other in below} for index, cell in enumerate(row)
@@ -222,7 +219,8 @@ def _is_header(row: list[str], below: list[list[str]], sides: Sides) -> bool:
 
 def from_records(records: Records, sides: Sides) -> Reading:
     records = ((where, _languages(where, record)) for where, record in records)
-    if not (start := list(itertools.islice(records, LOOK_AHEAD))):
+    start = list(itertools.islice(records, LOOK_AHEAD))
+    if not start:
         return "", iter(())
     names = list(start[0][1])
     ids = _id_columns([[brief(record.get(name)) for name in names] for _, record in start])
@@ -252,3 +250,62 @@ def _text(where: str, record: Mapping[str, Any], key: str) -> str:
     if type(record[key]) not in (str, int):
         raise UserError(f"{where} holds {brief(record[key])} as {key!r}, which is not text. Fix or delete it.")
     return check_characters(str(record[key]), where)
+
+
+def _tmx_records(path: Path) -> Records:
+    """Return each unit's text by language, with the memory's source first. XML names its own encoding."""
+    units = []
+    source = ""
+    kinds = ElementTree.ParseError, ValueError, LookupError
+    with open_unpacked(path) as file, as_user_error(f"Cannot read {path} as TMX", "Export it again.", *kinds):
+        for _, element in ElementTree.iterparse(file):
+            if _tag(element) == "header":
+                source = element.get("srclang", "").lower()
+            elif _tag(element) == "tu":
+                variants = [one for one in element if _tag(one) == "tuv"]
+                units.append({_language(one): "".join(map(_words, one.findall("{*}seg"))) for one in variants})
+                element.clear()
+    languages = sorted(dict.fromkeys(language for unit in units for language in unit), key=lambda one: one != source)
+    return numbered((dict.fromkeys(languages) | unit for unit in units), path)
+
+
+def _sgml_segments(path: Path, encoding: str | None) -> dict[tuple[str, str, int], str]:
+    """Return the sentences by their document and number. Of several reference translations, the first is taken.
+
+    These files are not well-formed XML: they leave `&` and `<` bare.
+    """
+    parts = re.split(r"(?i)<(/?(?:doc|seg))\b([^<>]*)>", "\n".join(aligned_lines(path, encoding)))
+    segments = {}
+    seen: Counter[tuple[str, str]] = Counter()  # of each document's ids, which may repeat
+    first_systems: dict[str, str] = {}  # whose translation of each document came first
+    document = system = ""
+    for tag, attributes, text in zip(parts[1::3], parts[2::3], parts[3::3], strict=True):
+        if tag.lower() == "doc":
+            document, system = _attribute("docid", attributes), _attribute("sysid", attributes)
+        elif tag.lower() == "seg" and first_systems.setdefault(document, system) == system:
+            place = (document, _attribute("id", attributes))
+            seen[place] += 1
+            segments[*place, seen[place]] = re.sub(r"&#?\w{1,8};", lambda entity: html.unescape(entity[0]), text)
+    if not segments:
+        raise UserError(f"{path} has no <seg> of a sentence. Give SGML as WMT writes it, or a sentence on each line.")
+    return segments
+
+
+def _attribute(name: str, attributes: str) -> str:
+    found = re.search(rf"""(?i)\b{name} ?= ?("[^"]*"|'[^']*'|\S+)""", attributes[:1000])
+    return found[1].strip("\"'") if found else ""
+
+
+def _tag(element: ElementTree.Element) -> str:
+    return element.tag.rpartition("}")[2]
+
+
+def _language(variant: ElementTree.Element) -> str:
+    return next((value for name, value in variant.items() if name.endswith("lang")), "").lower()
+
+
+def _words(element: ElementTree.Element, depth: int = 0) -> str:
+    if depth > _DEEPEST:
+        raise ValueError("its tags are nested too deeply")
+    inner = ("" if _tag(child) in _FORMATTING else _words(child, depth + 1) for child in element)
+    return (element.text or "") + "".join(text + (child.tail or "") for text, child in zip(inner, element, strict=True))

@@ -15,7 +15,8 @@ _ORDINALS |= {"twelve": "twelfth", "twenty": "twentieth", "thirty": "thirtieth"}
 
 def dates_in_words(count: int = 10_000) -> list[dict[str, str]]:
     """Generate the pairs. The words come in the opposite order to the digits, so a model needs attention."""
-    rng, start = random.Random(0), datetime(1950, 1, 1)
+    rng = random.Random(0)
+    start = datetime(1950, 1, 1)
     times = [start + timedelta(minutes=int(rng.random() * 36_524 * 24 * 60)) for _ in range(count)]
     return [{"digits": f"{time:%Y-%m-%d %H:%M}", "words": in_words(time)} for time in times]
 
@@ -31,5 +32,7 @@ def in_words(time: datetime) -> str:
 
 
 def _number(number: int) -> str:
+    if number < 20:
+        return _NUMBERS[number]
     tens, units = divmod(number, 10)
-    return _NUMBERS[number] if number < 20 else _TENS[tens - 2] + (f"-{_NUMBERS[units]}" if units else "")
+    return f"{_TENS[tens - 2]}-{_NUMBERS[units]}" if units else _TENS[tens - 2]

@@ -9,7 +9,7 @@ from lmtrain.errors import UserError
 
 log = logging.getLogger(__name__)
 
-REMEDY = "Name the sides in data.source_lang= and data.target_lang= (--source-lang and --target-lang to a verb)"
+REMEDY = "Name the sides in data.source_lang= and data.target_lang= (--source-lang and --target-lang to a command)"
 _ROLES = ("source", "target")
 # These tell a header from a first pair, and a side from an id or a score. Any other name works when it is given.
 _SYNONYMS = """
@@ -66,18 +66,20 @@ class Sides:
     def _find_indices(self, names: Sequence[str], where: object, ids: Sequence[int]) -> tuple[int, int]:
         found = ", ".join(repr(name[:30]) for name in names[:12]) or "none"
         chosen_indices: dict[int, int] = {}  # of side 0, the source, and of side 1
-        known = {
-            side: index for side, name in enumerate(self.known_names) if (index := _alike(name, names)) is not None
-        }
+        alike = [_alike(name, names) for name in self.known_names]
+        known = {side: index for side, index in enumerate(alike) if index is not None}
         for side, name in enumerate((self.source, self.target)):
-            if name and name.isdecimal() and side in known and not self._is_first:
+            if not name:
+                continue
+            given = _given(name, names)
+            if name.isdecimal() and side in known and not self._is_first:
                 # A number counted the first file's columns, and these may be in another order.
                 chosen_indices[side] = known[side]
-            elif name and (index := _given(name, names)) is not None:
-                chosen_indices[side] = index
-            elif name:
+            elif given is not None:
+                chosen_indices[side] = given
+            else:
                 raise UserError(f"{where} has no {name!r}; it has {found}. {REMEDY}, or number them from 1.")
-        if len({*chosen_indices.values()}) < len(chosen_indices):
+        if len(set(chosen_indices.values())) < len(chosen_indices):
             raise UserError(f"The source and the target are the same side of {where}; it has {found}. {REMEDY}.")
 
         def free(candidates: Iterable[int]) -> list[int]:
@@ -94,7 +96,8 @@ class Sides:
             if free([index]):
                 chosen_indices.setdefault(side, index)
         for candidates in (range(len(names)), likely, [index for index in range(len(names)) if index not in ids]):
-            if len(rest := free(candidates)) == 2 - len(chosen_indices):
+            rest = free(candidates)
+            if len(rest) == 2 - len(chosen_indices):
                 chosen_indices |= zip(sorted({0, 1} - chosen_indices.keys()), rest, strict=True)
         if len(chosen_indices) < 2:
             raise UserError(f"Cannot tell the source and the target of {where}; it has {found}. {REMEDY}.")
@@ -102,7 +105,8 @@ class Sides:
 
 
 def _language(name: str) -> str | None:
-    return None if (found := language_or_role(name)) in _ROLES else found
+    found = language_or_role(name)
+    return None if found in _ROLES else found
 
 
 def _given(name: str, names: Sequence[str]) -> int | None:

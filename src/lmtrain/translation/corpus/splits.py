@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 from lmtrain.core.settings import Count, ShareBelowOne
 from lmtrain.errors import UserError
-from lmtrain.files import datasets
-from lmtrain.files.json_rows import numbered
+from lmtrain.files import hub
 from lmtrain.files.paths import user_path
+from lmtrain.files.records import numbered
 from lmtrain.files.splits import SPLITS, CorpusLocation, pick
 from lmtrain.translation.corpus import sample, sources
-from lmtrain.translation.corpus.file_names import files_of
 from lmtrain.translation.corpus.pairs import Pairs, hold_out, mixed, sentence_hash
 from lmtrain.translation.corpus.sides import Sides
+from lmtrain.translation.corpus.sources import files_of
 
 
 @dataclass(eq=False)
@@ -21,7 +21,7 @@ class Corpus(CorpusLocation):
 
     source_lang: str | None = None
     target_lang: str | None = None
-    encoding: str = "utf-8"
+    encoding: str | None = None
     val_ratio: ShareBelowOne = 0.05
     test_ratio: ShareBelowOne = 0.05
     held_out_pairs: Count = 1000  # the most that either ratio takes
@@ -48,22 +48,24 @@ class Corpus(CorpusLocation):
         held_out = {split: mixed(parts) for split, parts in found.items() if parts} | given
         taken = {sentence_hash(source) for part in held_out.values() for source in part.sources}
         trains = [corpus["train"].without(taken) for corpus in corpora]
-        if empty := [train.origin for train in trains if not len(train)]:
+        empty = [train.origin for train in trains if not len(train)]
+        if empty:
             raise UserError(f"Every source of {empty[0]} is held out as well, so it has nothing to train on.")
-        return held_out | {"train": mixed(trains, self.repeats([*map(len, trains)]))}
+        return held_out | {"train": mixed(trains, self.repeats(list(map(len, trains))))}
 
     def _main(self, path: str, sides: Sides) -> dict[str, Pairs]:
         if path:
             others = map(user_path, self.held_out_paths.values())
-            taken = [file for other in others if not datasets.is_saved(other) for file in files_of(other, sides)]
+            taken = [file for other in others if not hub.is_saved_dataset(other) for file in files_of(other, sides)]
             parts = sources.from_path(path, sides, self.encoding, without=taken)
             return parts | {"train": pick(parts, "train", path)}
         if self.hub:
-            return sources.from_dataset(datasets.from_hub(self.hub, self.subset, self.split), sides)
+            return sources.from_dataset(hub.hub_dataset(self.hub, self.subset, self.split), sides)
         return {"train": sources.from_rows(numbered(sample.dates_in_words(), "the sample"), sample.NAME, sides)}
 
     def _missing_splits(self, splits: dict[str, Pairs], corpora: int) -> dict[str, Pairs]:
-        train, ratios = splits["train"], {"val": self.val_ratio, "test": self.test_ratio}
+        train = splits["train"]
+        ratios = {"val": self.val_ratio, "test": self.test_ratio}
         if "val" not in splits and not self.val_ratio:
             raise UserError("data.val_ratio=0 leaves no validation pairs. Raise it, or set data.val_path.")
         sizes = {
@@ -75,10 +77,11 @@ class Corpus(CorpusLocation):
             return {}
         excluded = {sentence_hash(source) for split in splits.keys() - {"train"} for source in splits[split].sources}
         parts = hold_out(train, sizes, excluded)
-        if empty := [split for split, part in parts.items() if not len(part)]:
+        empty = [split for split, part in parts.items() if not len(part)]
+        if empty:
             raise UserError(
                 f"{train.origin}, read as {train.direction}, has {len(train):,} pairs with "
-                f"{len({*map(sentence_hash, train.sources)}):,} different sources, which leaves none for the "
+                f"{len(set(map(sentence_hash, train.sources))):,} different sources, which leaves none for the "
                 f"{empty[0]} split. Give more pairs, another data.val_ratio and data.test_ratio, or data.val_path."
             )
         return parts

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from lmtrain import UserError
-from lmtrain.files.delimited import guess_delimiter, read_rows
+from lmtrain.files.tables import guess_delimiter, read_rows
 
 
 @pytest.mark.parametrize("seed", range(30))
