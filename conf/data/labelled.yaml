@@ -7,7 +7,7 @@ subset: null
 split: null
 text_column: text
 label_column: null # null: the one called label, category or the like, or the only other one
-encoding: utf-8
+encoding: null
 val_ratio: 0.1
 test_ratio: 0.1
 held_out_texts: 500 # the most that either ratio takes

@@ -7,7 +7,7 @@ subset: null
 split: null
 source_lang: null # a suffix, column, key, or number from 1; null: the first
 target_lang: null
-encoding: utf-8
+encoding: null
 val_ratio: 0.05
 test_ratio: 0.05
 held_out_pairs: 1000 # the most that either ratio takes

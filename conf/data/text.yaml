@@ -6,7 +6,7 @@ hub: null # a dataset's name; `path` wins over it
 subset: null
 split: null # such as train[:5%]; null: the dataset's own splits
 text_column: text
-encoding: utf-8
+encoding: null
 val_ratio: 0.1
 test_ratio: 0.0
 held_out_megabytes: 4.0

@@ -23,8 +23,8 @@ from lmtrain.core.settings import Count, flatten, import_target, parameters
 PAGE = Path(__file__).parents[2] / "docs/reference.md"
 INTRODUCTION = """# Reference
 
-Every experiment's settings and every command's flags. `python tests/helpers/reference.py` writes this page from the code,
-and a test holds it to that. [Training](training.md) and each model's page say what the settings mean.
+Every experiment's settings and every command's flags. `python tests/helpers/reference.py` writes this page from the
+code, and a test holds it to that. [Training](training.md) and each model's page say what the settings mean.
 
 The defaults are those of training from nothing. `init_from` and conversations bring others. A dash marks a setting that
 the experiment does not have. `trainer.` also takes most other arguments of Lightning's `Trainer`.

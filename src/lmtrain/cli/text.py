@@ -146,7 +146,7 @@ def embed(model: Model, file: str, output: Output = None, **options: Any) -> Non
 
 def _lines_in(path: Path | None) -> list[str]:
     """Return the lines of a file, or of standard input."""
-    return [line.removesuffix("\r") for line in read_lines(path, "utf-8")]
+    return [line.removesuffix("\r") for line in read_lines(path, None)]
 
 
 def _or_standard_input(text: str) -> str:
@@ -160,7 +160,7 @@ def _typed_lines() -> Iterator[str]:
     if prompt:
         print("Ctrl-D ends the conversation.", file=sys.stderr)
     print(prompt, end="", file=sys.stderr, flush=True)
-    for line in read_lines(None, "utf-8"):
+    for line in read_lines(None, None):
         if line.strip():
             yield line.strip()
         print(prompt, end="", file=sys.stderr, flush=True)

@@ -44,7 +44,7 @@ def translate(
 ) -> None:
     """Write a line of translation for each line read."""
     path = None if file is None or file == "-" else user_path(file)
-    encoding = options.pop("encoding", "utf-8")
+    encoding = options.pop("encoding", None)
     protect([output], [file if path else None], [model])
     loaded = open_model(model, options)
     stream = find_method(loaded, "translate", method="stream")

@@ -1,6 +1,6 @@
 """Turning a file's bytes into text, a piece at a time. Every reader decodes here, so all agree on a file's encoding.
 
-An encoding that the user names always wins. Otherwise UTF-8 is UTF-8, and chardet tells the others.
+An encoding that the user names always wins. Otherwise chardet tells it, and a warning names one that is only a guess.
 """
 
 import codecs
@@ -14,6 +14,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
+import chardet
+
 from lmtrain.errors import UserError
 from lmtrain.files.archives import is_pipe, open_unpacked, read_errors
 from lmtrain.files.paths import listing
@@ -22,12 +24,10 @@ log = logging.getLogger(__name__)
 
 CHUNK = 1 << 20
 LONGEST_LINE = 50 * 10**6  # characters, which is ten long novels
-_SEARCHED_BYTES = 16 * 10**6  # of a file, for lines that show its encoding
-_SAMPLE_BYTES = 200_000  # of such lines are enough
-# A column of prices in £ or ¥ is no language, and chardet would take its one sign for a letter of Thai.
-_FEW_SIGNS = 6  # different bytes beyond ASCII
-_ENCODINGS_OF_SIGNS = ("cp1252", "gb18030")
+_SAMPLE_BYTES = 16 * 10**6  # of a file, whose first letter beyond ASCII may come late
 _CERTAIN = ("utf-8", "utf-8-sig", "utf-16", "utf-32")  # the last three come from a byte-order mark
+# A table of digits gives few letters to judge by. With more to choose from, a price in £ would pass for Russian.
+_ENCODINGS = (*_CERTAIN, "utf-16-le", "utf-16-be", "cp1252", "gb18030", "cp932")
 _ENCODING_REMEDY = "name its encoding, as in data.encoding=cp1252 or data.encoding=utf-16 (--encoding to a command)"
 
 
@@ -35,23 +35,10 @@ def encoding_of(path: Path, named: str | None) -> str:
     """Return the encoding in which to read the file. A pipe is UTF-8, as it cannot be looked at first."""
     if named or is_pipe(path):
         return named or "utf-8"
-    sample = _lines_beyond_ascii(path)
-    if _is_mostly_utf8(sample):
-        return "utf-8"
-    import chardet  # most files need none of it
-
-    is_wide = b"\0" in sample  # as UTF-16 is
-    has_few_signs = not is_wide and len(set(sample).difference(range(128))) <= _FEW_SIGNS
-    found = chardet.detect(
-        sample if is_wide else _without_repeats(sample),
-        encoding_era=chardet.EncodingEra.MODERN_WEB,  # without the code pages of DOS, old Macs and mainframes
-        include_encodings=_ENCODINGS_OF_SIGNS if has_few_signs else None,
-        prefer_superset=True,
-        compat_names=False,
-    )["encoding"]
-    if found is None:
-        raise binary_file_error(path)
-    return codecs.lookup(found).name
+    with open_unpacked(path) as file:
+        sample = file.read(_SAMPLE_BYTES)
+    found = chardet.detect(sample, max_bytes=_SAMPLE_BYTES, include_encodings=_ENCODINGS, compat_names=False)
+    return found["encoding"] or "utf-8"
 
 
 def warn_of_guessed_encodings(files: Iterable[Path], named: str | None) -> None:
@@ -64,10 +51,20 @@ def warn_of_guessed_encodings(files: Iterable[Path], named: str | None) -> None:
         if encoding not in _CERTAIN:
             guessed.setdefault(encoding, []).append(file)
     for encoding, alike in guessed.items():
+        words = _words_to_check(alike[0], encoding)
         log.warning(
-            f"Reading {listing(alike)} as {encoding}, which is a guess. If letters come out wrong, name the encoding "
-            "in data.encoding= (--encoding to a command)."
+            f'Reading {listing(alike)} as {encoding}, which is a guess. That gives "{words}". '
+            "If the letters are wrong, name the encoding in data.encoding= (--encoding to a command)."
         )
+
+
+def _words_to_check(path: Path, encoding: str) -> str:
+    """Return the text around the first letter that depends on the encoding, by which a person can judge a guess."""
+    with open_unpacked(path) as file:
+        start = file.read(_SAMPLE_BYTES).decode(encoding, "replace")
+    letter = re.search(r"[^\x00-\x7f]", start)
+    first = max(0, letter.start() - 20) if letter else 0
+    return excerpt(" ".join(start[first : first + 60].split()))
 
 
 @contextmanager
@@ -168,43 +165,6 @@ def check_characters(text: str, where: str) -> str:
     except UnicodeEncodeError as error:
         raise UserError(f"{where} holds half a character, {text[error.start]!a}. Fix or delete it.") from None
     return text
-
-
-def _lines_beyond_ascii(path: Path) -> bytes:
-    """Return the file's first lines that are not plain ASCII. Rows of digits around them would drown their evidence."""
-    sample = b""
-    searched = 0
-    with open_unpacked(path) as file:
-        while chunk := file.read(_SAMPLE_BYTES):
-            if not chunk.isascii():
-                lines = chunk.splitlines(keepends=True)
-                sample += b"".join(line for line in lines if not line.isascii())
-                if b"\0" in chunk:  # UTF-16 and UTF-32 cannot be cut at a byte that looks like a line feed
-                    return sample if _is_mostly_utf8(sample) else chunk
-            searched += len(chunk)
-            if len(sample) >= _SAMPLE_BYTES or searched >= _SEARCHED_BYTES:
-                return sample
-    return sample + b"\n"  # so that the last byte is not taken for the start of a character that goes on
-
-
-def _without_repeats(sample: bytes) -> bytes:
-    """Keep the lines that show something new, or a currency sign on every row would outweigh the words of a header."""
-    seen: set[bytes] = set()
-    kept = []
-    for line in sample.splitlines(keepends=True):
-        runs = re.findall(rb"[\x80-\xff]+", line)
-        if not seen.issuperset(runs):
-            seen.update(runs)
-            kept.append(line)
-    return b"".join(kept)
-
-
-def _is_mostly_utf8(sample: bytes) -> bool:
-    """Whether it is UTF-8, even if damaged. A detector would find another encoding for that, and garble all of it."""
-    text = codecs.getincrementaldecoder("utf-8")("surrogateescape").decode(sample)
-    broken = len(re.findall("[\udc80-\udcff]", text))
-    sound = len(text) - len(text.encode("ascii", "ignore")) - broken
-    return broken <= sound or sample.startswith(codecs.BOM_UTF8)
 
 
 def binary_file_error(path: Path) -> UserError:

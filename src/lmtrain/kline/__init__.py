@@ -4,7 +4,7 @@ import pkgutil
 from typing import TYPE_CHECKING, Any
 
 from lmtrain.kline.candles import read_candles
-from lmtrain.kline.candles.sample import sample_path
+from lmtrain.kline.candles.sources import sample_path
 from lmtrain.kline.predictor_config import PredictorConfig
 from lmtrain.kline.tokenizer_config import TokenizerConfig
 

@@ -18,7 +18,7 @@ from lmtrain.files.paths import absolute, cache_folder
 from lmtrain.files.writing import atomic_write
 from lmtrain.kline import calendar, leakage
 from lmtrain.kline.candles import CHANNELS, Hints, Source, read
-from lmtrain.kline.candles.sample import SAMPLE_CREDIT, sample_path
+from lmtrain.kline.candles.sources import SAMPLE_CREDIT, sample_path
 from lmtrain.kline.splits import Splits, read_splits, short_symbols
 from lmtrain.kline.trained import CandleModel
 from lmtrain.kline.windows import DatedWindows, WindowSpec, warn_of_tiny_prices

@@ -9,7 +9,7 @@ import pandas as pd
 
 from lmtrain.errors import UserError
 from lmtrain.kline.candles import Hints, read
-from lmtrain.kline.candles.sample import sample_path
+from lmtrain.kline.candles.sources import sample_path
 from lmtrain.kline.windows import Windows, WindowSpec
 
 MAX_SCORED_WINDOWS = 20_000  # neighbours share all but one candle, so more would cost time and change nothing

@@ -14,7 +14,7 @@ from lmtrain.errors import refuses_unknown_options
 from lmtrain.kline.calendar import usual_period
 from lmtrain.kline.candles import Hints, Source, read
 from lmtrain.kline.candles.hints import IF_PRESENT
-from lmtrain.kline.candles.report import period_in_words
+from lmtrain.kline.candles.reader import period_in_words
 from lmtrain.kline.splits import Splits, read_splits
 from lmtrain.kline.windows import WindowSpec, warn_of_tiny_prices
 

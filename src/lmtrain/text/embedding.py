@@ -16,10 +16,9 @@ from torch import Tensor, nn
 
 from lmtrain.core.batches import by_length
 from lmtrain.errors import UserError, refuses_unknown_options
-from lmtrain.files.columnar import COLUMNAR_SUFFIXES
-from lmtrain.files.json_rows import JSON_SUFFIXES
 from lmtrain.files.output import open_output, write_table
 from lmtrain.files.paths import suffix_of
+from lmtrain.files.records import COLUMNAR_SUFFIXES, JSON_SUFFIXES
 from lmtrain.text.networks.transformer import is_real
 from lmtrain.text.tokenizer import TextTokenizer
 from lmtrain.text.trained import TableOptions, open_texts, rows_of_text
@@ -95,7 +94,7 @@ class Embedding:
 
         Args:
             source: A path, a list of texts, a DataFrame or a Dataset. A text file has a text on each line.
-            encoding: The text encoding of the files.
+            encoding: The text encoding of the files. By default it is detected.
             text_column: The column of a table that holds the text. By default, as in training.
 
         Returns:

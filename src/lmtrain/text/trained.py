@@ -25,10 +25,8 @@ from lmtrain.text import tokenizer
 from lmtrain.text.chat.token_files import conversations_of, describe_losses, write_chats
 from lmtrain.text.config import ClassicConfig, MaskedConfig, RecursiveConfig, TextConfig, TransformerConfig
 from lmtrain.text.corpus import sources
-from lmtrain.text.corpus.line_filter import LineFilter
-from lmtrain.text.corpus.prepare import Corpus, PreparedCorpus, documents_of
-from lmtrain.text.corpus.spool import Spool
-from lmtrain.text.corpus.token_files import write_tokens
+from lmtrain.text.corpus.prepare import Corpus, LineFilter, PreparedCorpus, documents_of
+from lmtrain.text.corpus.token_files import Spool, write_tokens
 from lmtrain.text.examples import Examples, Masked, Scorer, on_device, scoring_batch_size
 from lmtrain.text.formats import transformers_folder
 from lmtrain.text.model_tokenizer import ModelTokenizer, open_tokenizer
@@ -69,7 +67,7 @@ def open_texts(
     *,
     keeps_blanks: bool = False,
     keeps_records: bool = False,
-    encoding: str = "utf-8",
+    encoding: str | None = None,
     text_column: str | None = None,
 ) -> sources.Source:
     """Open what a method is given. `data` is the model's record of its training data."""
@@ -190,13 +188,15 @@ class TrainedTextModel(TrainedModel):
         write_text(folder / tokenizer.FILE, self.tokenizer.definition)
         write_json(folder / "config.json", {"kind": self.kind} | self.network_config())
 
-    def evaluate(self, source: Any = None, encoding: str = "utf-8", text_column: str | None = None) -> dict[str, Any]:
+    def evaluate(
+        self, source: Any = None, encoding: str | None = None, text_column: str | None = None
+    ) -> dict[str, Any]:
         """Measure how well the model predicts text, beside a unigram model.
 
         Args:
             source: A path, a list of documents or chats, a DataFrame, a Dataset, or a string of several lines. No
                 line filter applies to it. By default, the test split of training, or else its validation split.
-            encoding: The text encoding of the files.
+            encoding: The text encoding of the files. By default it is detected.
             text_column: The column of a table that holds the text. By default, as in training.
 
         Returns:

@@ -270,7 +270,7 @@ class TrainedTranslator(TrainedModel):
         source: Any = None,
         source_lang: str | int | None = None,
         target_lang: str | int | None = None,
-        encoding: str = "utf-8",
+        encoding: str | None = None,
         beam: int = BEAM,
         ref: StrPath | None = None,
         split: Split = "auto",
@@ -281,7 +281,7 @@ class TrainedTranslator(TrainedModel):
             source: A path, a DataFrame, a Dataset, or a list of (source, reference) pairs. By default, the test split
                 of training, or else its validation split.
             source_lang, target_lang: The sides, each as a suffix, a column, a key or a number from 1.
-            encoding: The text encoding of the files.
+            encoding: The text encoding of the files. By default it is detected.
             beam, split: As in `translate`.
             ref: A file with the reference of each line of `source`, whatever the two files are called.
 

@@ -140,7 +140,7 @@ def _cells(given: Times) -> Iterable[Any]:
         return given
     if isinstance(given, str) and ("," in given[:40] or given[:1].isdigit()) and not _is_file(given):
         return given.split(",")
-    lines = [line for line in read_lines(user_path(given), "utf-8") if line.strip()]
+    lines = [line for line in read_lines(user_path(given), None) if line.strip()]
     if not lines or lines[0].strip(" \"'")[:1].isdigit():
         return [line.strip(" \"'\r") for line in lines]
     with as_user_error(f"Cannot read {given}", "Give a time on each line.", ValueError):

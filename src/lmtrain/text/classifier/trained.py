@@ -113,7 +113,7 @@ class TrainedClassifier(Embedding, TrainedModel):
 
         Args:
             source: A path, a list of texts, a DataFrame or a Dataset. A text file has a text on each line.
-            encoding: The text encoding of the files.
+            encoding: The text encoding of the files. By default it is detected.
             text_column: The column of a table that holds the text. By default, as in training.
 
         Returns:
@@ -154,7 +154,7 @@ class TrainedClassifier(Embedding, TrainedModel):
         Args:
             source: A path, a DataFrame, a Dataset or a list of records. By default, the test split of training, or
                 else its validation split.
-            encoding: The text encoding of the files.
+            encoding: The text encoding of the files. By default it is detected.
             text_column, label_column: The columns of a table. By default, as in training.
 
         Returns:
