@@ -1,5 +1,7 @@
+from pathlib import Path
+
 import lmtrain
-from lmtrain.core.exports import model_card
+from lmtrain.core.exports import model_card, with_paths, without_paths
 
 
 def test_an_exports_card_has_its_data_settings_and_scores(trained):
@@ -12,3 +14,13 @@ def test_an_exports_card_has_its_data_settings_and_scores(trained):
 def test_a_users_text_stays_in_a_code_block():
     card = model_card({"kind": "seq2seq", "outcome": {}, "model": {}, "data": {"path": "a\n\n# <b>bold.csv"}})
     assert [line.startswith("    ") for line in card.splitlines() if "<b>" in line] == [True]
+
+
+def test_a_path_is_cut_under_any_key_and_a_word_is_not():
+    folder = str(Path.cwd())
+    data = {"hub": folder, "path": "/gone/a.csv", "labels": [folder], "prompt": "/no/such/file", "separator": "/"}
+    record = {"data": data, "recipe": {"data": {"root": folder, "labels": [folder]}}, "outcome": {}}
+    public, name = without_paths(record), Path.cwd().name
+    assert public["data"] == data | {"hub": name, "path": "a.csv"}
+    assert public["recipe"] == {"data": {"root": name, "labels": [name]}}
+    assert with_paths(public) == record

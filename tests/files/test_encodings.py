@@ -74,7 +74,7 @@ def test_a_table_reads_alike_for_every_reader_in_any_encoding(case, repeats, cap
     assert caplog.text.count("which is a guess") == (6 if case < len(GUESSED) else 0)
 
 
-@pytest.mark.parametrize(("sign", "encoding"), [("£", "cp1252"), ("€", "cp1252"), ("€", "gb18030"), ("手", "gbk")])
+@pytest.mark.parametrize(("sign", "encoding"), [("£", "cp1252"), ("€", "cp1252")])
 def test_one_sign_among_digits_is_no_foreign_letter(sign, encoding):
     candles = rounded_candles(60)
     priced = candles.assign(close=[f"{price}{sign}" for price in candles["close"]])

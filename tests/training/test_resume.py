@@ -9,6 +9,7 @@ from breaks import LONGER, SETTINGS, assert_same, broken_at, crash, finish, star
 from samples import train, weights
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from lmtrain.core.upgrade import FORMAT_VERSION
 from lmtrain.errors import Interrupted, UserError
 from lmtrain.kline.tokenizer_module import TokenizerModule
 from lmtrain.kline.windows import Windows
@@ -159,6 +160,6 @@ def test_other_changes_are_refused_by_name(candle_file, unbroken, override, mess
 @pytest.mark.parametrize("name", ["run.json", "results.json"])
 def test_a_newer_run_folder_is_refused(candle_file, unbroken, name):
     path = shutil.copytree(unbroken, RUN.path) / name
-    path.write_text(path.read_text().replace('"format_version": 1', '"format_version": 99'))
+    path.write_text(path.read_text().replace(f'"format_version": {FORMAT_VERSION}', '"format_version": 99'))
     with pytest.raises(UserError, match=r"has format 99.*Upgrade"):
         train(candle_file, "run", *SETTINGS)

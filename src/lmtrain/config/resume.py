@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from lmtrain.config.overrides import CONF
-from lmtrain.config.settings import BUDGETS, SECTIONS, Origin, Request, Section, Settings, Values
+from lmtrain.config.settings import BUDGETS, SECTIONS, STOPPING, Origin, Request, Section, Settings, Values
 from lmtrain.core.settings import flatten, import_target, targets_in
 from lmtrain.core.stored import BEST_CHECKPOINT, BEST_MODEL, LAST_CHECKPOINT, RUN_FILE, read_versioned
 from lmtrain.errors import UserError, as_user_error
@@ -73,6 +73,8 @@ def _names_from_command(request: Request, stored: Values) -> set[str]:
         names |= {name for name, origin in request.origins.items() if origin is Origin.PRESET}
     if any(name in names and request.values.get(name) for name in BUDGETS[:3]):
         names |= set(BUDGETS[:3])  # one budget replaces another, in whatever unit
+        # A rule that has stopped the run would stop it again at once, so with a new budget it has to be given anew.
+        names |= {name for name in STOPPING if request.values.get(name) is None}
     if "data.batch_size" in names:
         names.add("trainer.accumulate_grad_batches")  # together they say how a step is divided
     for section in SECTIONS:

@@ -15,6 +15,7 @@ Values = dict[str, Any]
 
 SECTIONS = ("model", "data", "optim", "schedule")  # each names what receives its settings in `_target_`
 BUDGETS = ("trainer.max_steps", "flops", "epochs", "epoch_limit")  # of the first three, the first that is set wins
+STOPPING = ("early_stopping.patience", "early_stopping.target")
 
 
 class MissingSetting(UserError, KeyError):

@@ -27,7 +27,7 @@ LONGEST_LINE = 50 * 10**6  # characters, which is ten long novels
 _SAMPLE_BYTES = 16 * 10**6  # of a file, whose first letter beyond ASCII may come late
 _CERTAIN = ("utf-8", "utf-8-sig", "utf-16", "utf-32")  # the last three come from a byte-order mark
 # A table of digits gives few letters to judge by. With more to choose from, a price in £ would pass for Russian.
-_ENCODINGS = (*_CERTAIN, "utf-16-le", "utf-16-be", "cp1252", "gb18030", "cp932")
+_ENCODINGS = (*_CERTAIN, "ascii", "cp1252", "gb18030", "cp932")
 _ENCODING_REMEDY = "name its encoding, as in data.encoding=cp1252 or data.encoding=utf-16 (--encoding to a command)"
 
 
@@ -36,9 +36,9 @@ def encoding_of(path: Path, named: str | None) -> str:
     if named or is_pipe(path):
         return named or "utf-8"
     with open_unpacked(path) as file:
-        sample = file.read(_SAMPLE_BYTES)
-    found = chardet.detect(sample, max_bytes=_SAMPLE_BYTES, include_encodings=_ENCODINGS, compat_names=False)
-    return found["encoding"] or "utf-8"
+        sample = file.read(_SAMPLE_BYTES) + file.readline(CHUNK)  # which does not end in half a character
+    found = chardet.detect(sample, max_bytes=len(sample) + 1, include_encodings=_ENCODINGS, compat_names=False)
+    return "utf-8" if found["encoding"] in (None, "ascii") else found["encoding"]
 
 
 def warn_of_guessed_encodings(files: Iterable[Path], named: str | None) -> None:
@@ -182,7 +182,7 @@ def _decoding_errors(path: Path | None, encoding: str) -> Iterator[None]:
             where = f" in line {_first_bad_line(path, encoding):,}"
         raise UserError(
             f"{path or 'The input'} is not {encoding} text ({getattr(error, 'reason', error)}{where}). "
-            f"Mend it, or {_ENCODING_REMEDY}. Unpack an archive first."
+            f"Mend it, or {_ENCODING_REMEDY}. If it is a binary file, unpack or convert it first."
         ) from None
     except LookupError as error:
         if isinstance(error, IndexError | KeyError):  # a fault in the code that reads the text

@@ -17,7 +17,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from lmtrain.config.identity import describe_changes, find_changes, run_identity, with_stored_paths
 from lmtrain.config.resolve import resolve_settings
 from lmtrain.config.resume import settings_to_store
-from lmtrain.config.settings import BUDGETS, BaseModels, Section, Settings, Values
+from lmtrain.config.settings import BUDGETS, STOPPING, BaseModels, Section, Settings, Values
 from lmtrain.config.trainer import count_ranks, on_this_machine
 from lmtrain.core import hardware
 from lmtrain.core.batches import evenly_spaced
@@ -37,7 +37,6 @@ log = logging.getLogger(__name__)
 COMPILE_FROM_STEPS, COMPILE_FROM_WEIGHT_STEPS = 10_000, 8e9
 # These are part of a run's default folder name, but may change as it resumes, within rules of their own.
 _DIVISION = ("trainer.devices", "trainer.num_nodes", "trainer.strategy", "trainer.accumulate_grad_batches")
-_STOPPING = ("early_stopping.patience", "early_stopping.target")
 
 
 @dataclass(frozen=True)
@@ -100,8 +99,8 @@ def make_plan(settings: Settings, models: BaseModels, data: TaskData) -> Plan:
     identity = run_identity(settings, models, data)
     run = Run(user_path(settings["run_dir"] or Path("runs", settings.experiment, digest(identity))))
     stored = run.stored_plan()
-    stopping = {name: identity[name] for name in _STOPPING}
-    may_change = {*BUDGETS, *_DIVISION, *_STOPPING, *data.batch_sizes()}
+    stopping = {name: identity[name] for name in STOPPING}
+    may_change = {*BUDGETS, *_DIVISION, *STOPPING, *data.batch_sizes()}
     identity = {name: value for name, value in identity.items() if name not in may_change}
     if stored:
         identity = with_stored_paths(settings, stored["identity"], identity)
