@@ -136,3 +136,22 @@ def test_a_sweeps_job_keeps_its_own_settings(begin, candle_file):
     assert ended.returncode == 0, ended.stderr
     first, second = (OmegaConf.load(f"sweep/seed={seed}/config.yaml").optim._target_ for seed in (0, 1))
     assert first == "lmtrain.core.optim.adamw" != second
+
+
+def test_a_run_finds_its_data_and_its_base_model_from_another_folder(begin, candle_file, monkeypatch):
+    shutil.copy(candle_file, "candles.csv")
+    begin(folder="base/model")
+    begin("data.path=candles.csv", "init_from=base/model")
+    Path("other").mkdir()
+    monkeypatch.chdir("other")
+    assert lmtrain.train("kline_tokenizer", "run_dir=../run", "trainer.max_steps=12").results["step"] == 12
+
+
+def test_a_group_that_is_chosen_anew_gets_its_tasks_defaults(begin, candle_file):
+    """So a file with the same values is no change, also where a run has not stored which file it had."""
+    command = "kline_tokenizer", "debug=smoke", f"data.path={candle_file}", f"init_from={begin(folder='base')}"
+    first = lmtrain.train(*command, "run_dir=run")
+    plan = json.loads(Path("run/run.json").read_text())
+    del plan["choices"]["data"]
+    Path("run/run.json").write_text(json.dumps(plan))
+    assert lmtrain.train(*command, "data=kline", "run_dir=run").metrics == first.metrics

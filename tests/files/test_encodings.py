@@ -92,6 +92,16 @@ def test_a_named_encoding_wins_and_needs_no_warning(caplog):
     assert not caplog.text
     with pytest.raises(UserError, match="is not utf-8 text"):
         documents("a.txt", "utf-8")
+    Path("a.txt").write_bytes("ü\n".encode() * 9000 + b"\xfc\n")
+    with pytest.raises(UserError, match=r"a.txt is not utf-8.*line 9,001.*data.encoding"):
+        documents("a.txt", "utf-8")
+
+
+def test_utf8_that_begins_as_ascii_is_utf8_and_needs_no_warning(monkeypatch, caplog):
+    monkeypatch.setattr(text_files, "_SAMPLE_BYTES", 100)
+    lines = [*["A plain line."] * 100, "café"]
+    assert list(read_lines(Path(write("a.txt", lines)), None)) == lines
+    assert not caplog.text
 
 
 @pytest.mark.parametrize("seed", range(20))

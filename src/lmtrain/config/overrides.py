@@ -96,18 +96,18 @@ def _quoted(key: str, value: str, sweep: bool) -> str:
         paths = [_with_variables(key, path.strip(" '\"")) for path in value[1:-1].split(",")]
         return f"[{','.join(map(quote, paths))}]"
     value = _with_variables(key, value)
-    if sweep and key not in ("run_dir", "data.columns") and not _exists(value):
+    if sweep and key not in ("run_dir", "data.columns") and not exists(value):
         return ",".join(map(quote, value.split(",")))
     return quote(value)
 
 
 def _with_variables(key: str, value: str) -> str:
     """Fill in a path's `${HOME}`, which a shell leaves as it is in quotes, and a notebook always."""
-    if "${" not in value or not _may_be_a_path(key) or _exists(value):
+    if "${" not in value or not _may_be_a_path(key) or exists(value):
         return value
     value = os.path.expandvars(value)
     parent = str(Path(value).parent)
-    is_in_a_folder_so_named = "${" in parent and _exists(parent)
+    is_in_a_folder_so_named = "${" in parent and exists(parent)
     if key == "run_dir" and "${" in value and not is_in_a_folder_so_named:
         raise UserError(f"run_dir={value} names a variable that is not set in the environment. Write the path out.")
     return value
@@ -121,7 +121,8 @@ def quote(path: str) -> str:
     return QuotedString(path.replace("${", "\\${"), Quote.single).with_quotes()  # `${` would start an interpolation
 
 
-def _exists(pattern: str) -> bool:
+def exists(pattern: str) -> bool:
+    """Whether the path exists, or as a glob matches any."""
     path = user_path(pattern)
     return path.exists() or bool(glob.glob(str(path)))  # noqa: PTH207
 

@@ -30,7 +30,7 @@ def resolve_settings(request: Request) -> tuple[Settings, BaseModels]:
     models = _open_models(values, task, request)
     if models.source:
         values = _with_sizes_of(models.source, values, request)
-    if task.defaults and not request.resumes:
+    if task.defaults and (request.chosen_anew or not request.resumes):
         builds_on = models.source or next(iter(models.parts.values()), None)
         values = _with_defaults(import_target(task.defaults)(values, builds_on), values, request)
 
@@ -81,7 +81,7 @@ def _with_sizes_of(source: TrainedModel, values: Section, request: Request) -> S
 def _with_defaults(defaults: Mapping[str, Any], values: Section, request: Request) -> Section:
     """Put the task's defaults in place of those from conf/ and the signatures."""
     for name, default in defaults.items():
-        if request.origin(name) not in (Origin.DEFAULT, Origin.EXPERIMENT):
+        if request.is_stored(name) or request.origin(name) not in (Origin.DEFAULT, Origin.EXPERIMENT):
             continue
         if name in BUDGETS and values[name] is None:  # it has given way to another budget
             continue

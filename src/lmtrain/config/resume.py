@@ -8,15 +8,18 @@ import inspect
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from lmtrain.config.overrides import CONF
+from lmtrain.config.overrides import CONF, exists, is_path
 from lmtrain.config.settings import BUDGETS, SECTIONS, STOPPING, Origin, Request, Section, Settings, Values
 from lmtrain.core.settings import flatten, import_target, targets_in
 from lmtrain.core.stored import BEST_CHECKPOINT, BEST_MODEL, LAST_CHECKPOINT, RUN_FILE, read_versioned
 from lmtrain.errors import UserError, as_user_error
-from lmtrain.files.paths import user_path
+from lmtrain.files.paths import absolute, user_path
 from lmtrain.files.writing import read_yaml
+
+if TYPE_CHECKING:  # a sweep imports this file before Lightning
+    from lmtrain.core.data import TaskData
 
 ELSEWHERE = "Set another run_dir, and name this folder in init_from to build on its model."
 # These say where a run trains and reports, and not what it is, so each command sets them anew.
@@ -24,9 +27,14 @@ _WHERE = ("run_dir", "loggers", "trainer.devices", "trainer.num_nodes", "trainer
 _PRESETS = ("debug", "sweep")
 
 
-def settings_to_store(settings: Settings) -> Values:
+def settings_to_store(settings: Settings, data: "TaskData") -> Values:
     """Return what `run.json` needs for `with_stored_settings`."""
-    values, request = settings.values.to_dict(), settings.request
+    request = settings.request
+    # A later command may come from another folder, where a relative path would be missing, or pass for a hub's name.
+    inputs = ["init_from", *(stage.name for stage in settings.task.stages)]
+    inputs += [f"data.{name}" for name in data.path_settings if is_path(f"data.{name}")]
+    paths = {name: _whole_path(settings[name]) for name in inputs if settings.values.get(name)}
+    values = settings.values.updated(paths).to_dict()
     for section in SECTIONS:
         values[section] = _signature_defaults(values[section]["_target_"]) | values[section]
     typed = {name for name in request.origins if request.is_typed(name)} | request.typed_before.keys()
@@ -54,7 +62,14 @@ def with_stored_settings(request: Request) -> Request:
         left_out = [name for name in stored["typed"] if not request.is_given(name) and name not in from_command]
         typed_before = {name: choices[name] if name in choices else values.get(name) for name in left_out}
     _refuse_unnamed_code(values, request, file)
-    return replace(request, values=values, choices=choices, resumes=True, typed_before=typed_before)
+    anew = frozenset(from_command.intersection(SECTIONS))
+    return replace(request, values=values, choices=choices, resumes=True, chosen_anew=anew, typed_before=typed_before)
+
+
+def _whole_path(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_whole_path(one) for one in value]
+    return absolute(value) if isinstance(value, str) and exists(value) else value
 
 
 def _has_begun(folder: Path, request: Request) -> bool:

@@ -88,6 +88,7 @@ class Request:
     swept: Mapping[str, Any] | None = None  # the settings that tell a sweep's job from the others; None outside one
     is_stage: bool = False
     resumes: bool = False  # whether the values are those of the run in `run_dir`, which no default may replace
+    chosen_anew: frozenset[str] = frozenset()  # the sections that the command replaces all the same, with `optim=`
     typed_before: Mapping[str, Any] = field(default_factory=dict)  # for that run, and left out of this command
 
     def origin(self, name: str) -> Origin:
@@ -95,6 +96,9 @@ class Request:
 
     def is_typed(self, name: str) -> bool:
         return self.origin(name) is Origin.TYPED
+
+    def is_stored(self, name: str) -> bool:
+        return self.resumes and name.partition(".")[0] not in self.chosen_anew
 
     def is_given(self, name: str) -> bool:
         """Whether the user set it, on the command line or in YAML of their own. No default may then replace it."""

@@ -133,7 +133,7 @@ def make_plan(settings: Settings, models: BaseModels, data: TaskData) -> Plan:
     build_trainer(trainer, data, *additions)  # Lightning has checks of its own
 
     record = {"identity": identity, "steps": steps, "stopping": stopping, "batching": asdict(batching)}
-    record |= settings_to_store(settings)
+    record |= settings_to_store(settings, data)
     next_verb = module.next_verb(str(run), data)
     return Plan(run, config, batching, record, stored, data.batch_sizes(), module.baseline, next_verb)
 

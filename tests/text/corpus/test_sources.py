@@ -170,7 +170,6 @@ def test_an_unreachable_hub_is_named_with_a_way_on(monkeypatch):
     [
         ("a.txt", b"", "no text in a.txt"),
         ("a.csv", b"text\n", "no text in a.csv"),
-        ("a.txt", b"\xef\xbb\xbfth\xc3\xa9, caf\xe9 au lait", "a.txt is not utf-8.* text.*data.encoding="),
         ("a.txt", random.Random(0).randbytes(3000), "data.encoding=utf-16.*binary file"),
         ("a.txt.gz", gzip.compress(b"tea" * 99, mtime=0)[:-9], "Cannot read a.txt.gz"),
         ("a.jsonl", b'{"text": "a"}\n\n{"text": "b', "Line 3 of a.jsonl is not JSON"),

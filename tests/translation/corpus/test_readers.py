@@ -185,12 +185,6 @@ def test_a_hub_dataset_is_sliced(tmp_path, monkeypatch):
         ({"a.de": "x", "a.en": "y", "a.fr": "z"}, "a", (), "Cannot tell.*'de', 'en', 'fr'"),
         ({"a.de": "", "a.en": ""}, "a", (), "no pairs in a"),
         ({"a.de": "x\n \n", "a.en": "\ny\n"}, "a", (), "all 2 have a blank side"),
-        (
-            {"a.de": "\ufeff" + "ü\n" * 9000 + "\udcfc\n", "a.en": "y"},
-            "a",
-            (),
-            r"a.de is not utf-8.*line 9,001.*data.encoding",
-        ),
         ({"a.tsv": "x\ty\nx\n"}, "a.tsv", (), "Line 2 of a.tsv has 1 column, not 2"),
         ({"a.tsv": "x\ty\nx\tin\tside\n"}, "a.tsv", (), "Line 2 of a.tsv has 3 columns, not 2"),
         ({"a.tsv": "\nMy corpus\nx\ty\n"}, "a.tsv", (), "Line 2 of a.tsv has 1 column.*title"),
