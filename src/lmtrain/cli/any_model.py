@@ -8,8 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from lmtrain.cli.common import DEVICE, Flags, Model, app, open_model, report, with_flags
-from lmtrain.cli.guard import protect, scored_sources
+from lmtrain.cli.common import DEVICE, Flags, Model, app, open_model, protect, report, scored_sources, with_flags
 from lmtrain.cli.kline import FORECASTING, HINTS, WEIGHTS, Tokenizer
 from lmtrain.cli.text import LABELS, TEXT_TABLES
 from lmtrain.cli.translation import BEAM, SIDES, SPLIT

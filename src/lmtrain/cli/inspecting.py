@@ -7,8 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from lmtrain.cli.common import ENCODING, app, report, save_table, with_flags
-from lmtrain.cli.guard import protect
+from lmtrain.cli.common import ENCODING, app, protect, report, save_table, with_flags
 from lmtrain.cli.kline import HINTS
 from lmtrain.cli.text import TEXT_TABLES
 from lmtrain.cli.translation import SIDES

@@ -17,11 +17,12 @@ from lmtrain.cli.common import (
     app,
     find_method,
     open_model,
+    protect,
     report,
     save_table,
+    scored_sources,
     with_flags,
 )
-from lmtrain.cli.guard import protect, scored_sources
 from lmtrain.errors import UserError
 from lmtrain.files.output import check_picture_name, is_standard_output, write_picture
 

@@ -18,11 +18,11 @@ from lmtrain.cli.common import (
     app,
     find_method,
     open_model,
+    protect,
     save_table,
     with_flags,
     write_pieces,
 )
-from lmtrain.cli.guard import protect
 from lmtrain.errors import UserError
 from lmtrain.files.output import names_a_table, write_rows, write_table
 from lmtrain.files.paths import user_path

@@ -15,10 +15,10 @@ from lmtrain.cli.common import (
     app,
     find_method,
     open_model,
+    protect,
     with_flags,
     write_pieces,
 )
-from lmtrain.cli.guard import protect
 from lmtrain.files.output import names_a_table, write_rows
 from lmtrain.files.paths import user_path
 from lmtrain.files.text import read_lines, read_waiting_lines

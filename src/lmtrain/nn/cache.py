@@ -8,8 +8,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
-from lmtrain.nn.attention import Attention, Scope, attend, attend_once
-from lmtrain.nn.packing import Packing
+from lmtrain.nn.attention import Attention, Packing, Scope, attend, attend_once
 
 
 class Cache:

@@ -10,7 +10,7 @@ from samples import save
 
 import lmtrain
 from lmtrain import UserError
-from lmtrain.kline.forecasting.weights import read_weights
+from lmtrain.kline.forecasting.portfolio import read_weights
 
 PANEL = panel()
 

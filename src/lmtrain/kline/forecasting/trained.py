@@ -28,11 +28,11 @@ from lmtrain.kline.forecasting import portfolio, scores, update, walk
 from lmtrain.kline.forecasting.backtest import Backtest, Strategy, forecast_returns, run_backtest
 from lmtrain.kline.forecasting.futures import Forecaster, NextTimes, PathOptions, Sampling, SamplingOptions
 from lmtrain.kline.forecasting.moves import warn_of_faults
+from lmtrain.kline.forecasting.portfolio import Weights, read_weights
 from lmtrain.kline.forecasting.rivals import RIVALS
 from lmtrain.kline.forecasting.tables import Forecast, Quantiles, last_candles, read_levels
 from lmtrain.kline.forecasting.times import Times, given_times, next_sessions, next_times, read_times
 from lmtrain.kline.forecasting.update import UpdateWindows
-from lmtrain.kline.forecasting.weights import Weights, read_weights
 from lmtrain.kline.splits import Period, Splits
 from lmtrain.kline.trained import CandleModel, ReadingOptions
 

@@ -13,9 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lmtrain.nn.attention import Rotation, Scope
+from lmtrain.nn.attention import Packed, Packing, Rotation, Scope
 from lmtrain.nn.cache import Cached
-from lmtrain.nn.packing import Packed, Packing
 from lmtrain.text.config import RecursiveConfig
 from lmtrain.text.networks.transformer import Caches, Hidden, Transformer, real_part
 

@@ -11,10 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from lmtrain.nn.attention import Attention, Rotation, Scope, rotary_frequencies, rotation_at
+from lmtrain.nn.attention import Attention, Packed, Packing, Rotation, Scope, rotary_frequencies, rotation_at
 from lmtrain.nn.block import Block
 from lmtrain.nn.cache import Cache
-from lmtrain.nn.packing import Packed, Packing
 from lmtrain.nn.tuned import RMSNorm, linear
 from lmtrain.text.config import ClassicConfig, TextConfig, TransformerConfig
 
