@@ -105,7 +105,7 @@ _ENTRIES = (
         module="lmtrain.kline.tokenizer_module.TokenizerModule",
         data="lmtrain.kline.data.KlineData",
         trained="lmtrain.kline.tokenizer_trained.TrainedTokenizer",
-        defaults="lmtrain.kline.data.candle_defaults",
+        defaults="lmtrain.kline.tokenizer_module.tokenizer_defaults",
     ),
     Task(
         "seq2seq",

@@ -32,6 +32,11 @@ def upgrade(record: Record, path: Path) -> Record:
     return record | {"format_version": FORMAT_VERSION}
 
 
+def always_added_epsilon(format_version: Any) -> Any:
+    """Whether the rows of a token table were scaled with Kronos's 1e-5 even where their deviation was tiny."""
+    return format_version < 2
+
+
 def _run_from_1(run: Record, folder: Path) -> Record:
     """Gather the settings, which `run.json` did not hold.
 

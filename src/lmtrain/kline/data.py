@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cached_property
 from typing import Annotated, Any
 
@@ -21,7 +21,7 @@ from lmtrain.kline.candles import CHANNELS, Hints, Source, read
 from lmtrain.kline.candles.sources import SAMPLE_CREDIT, sample_path
 from lmtrain.kline.splits import Splits, read_splits, short_symbols
 from lmtrain.kline.trained import CandleModel
-from lmtrain.kline.windows import DatedWindows, WindowSpec, warn_of_tiny_prices
+from lmtrain.kline.windows import DatedWindows, WindowSpec
 
 _CHECKED_FOR_CLIPPING = 1000  # training windows
 
@@ -129,6 +129,7 @@ class KlineData(CandleData):
         symbol: str | None = None,
         timezone: str | None = None,
         adjust: bool = False,
+        longest_lookback: Count | None = None,
     ) -> None:
         self.spec = WindowSpec(lookback, horizon, clip)
         super().__init__(batch_size, self.spec.inference_batch_size, val_limit, workers, seed)
@@ -146,7 +147,7 @@ class KlineData(CandleData):
         self.windows = {name: splits.windows(name, self.spec) for name in splits.candles}
         self._labels = {name: candles[["symbol", "timestamps"]].copy() for name, candles in splits.candles.items()}
         self._record = asdict(self.spec) | self._record
-        warn_of_tiny_prices(splits.candles["train"])
+        self.windows["train"] = replace(self.windows["train"], longest_lookback=longest_lookback or 0)
         for name, candles in splits.candles.items():
             self._describe_split(name, candles, len(self.windows[name]), self.spec.length)
 

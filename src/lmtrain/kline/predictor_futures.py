@@ -22,6 +22,7 @@ from lmtrain.kline.forecasting.futures import (
     crps,
     in_order_of,
     quantiles,
+    ranks,
     walk_deviation,
 )
 from lmtrain.kline.predictor_network import KlinePredictor
@@ -34,6 +35,10 @@ BAND = (0.05, 0.95)  # the quantiles whose coverage a calibration fits
 # The values that a calibration chooses among.
 _DRIFTS = np.linspace(LEAST_DRIFT, 1, 20)
 _BLENDS = np.linspace(0, 1, 5)
+_WALK_SHARES = (0.25, 0.5, 0.75)  # never 0: tokens give few distinct closes, and a tail would be one of them
+# Scaled prices are clipped, and few codes lie near the clip. From the first of these many deviations to the second,
+# the paths lose their room to go further, and a random walk takes over.
+_CRAMPED, _CLIPPED = 3.0, 4.0
 
 _BATCH_NUMBERS = 2**16  # origins times paths times the predictor's width
 
@@ -132,10 +137,11 @@ class Calibration:
     drift: float  # the share of the median move that is kept
     blend: float  # how far the width follows the paths' own (1) and not the recent volatility (0)
     widths: list[float]  # a factor for each step; the last serves for later ones
+    walk_share: float = 0.0  # how far each quantile of the spread is that of a random walk
 
     @classmethod
     def fit(cls, moves_BPS: np.ndarray, outcomes_BS: np.ndarray, walk_BS: np.ndarray) -> "Calibration":
-        """Fit the drift for the least MAE, the widths for the band's coverage, and the blend for the least CRPS."""
+        """Fit the drift for the least MAE, the widths for the band's coverage, and the rest for the least CRPS."""
         # Errors count in units of each origin's volatility, because symbols differ in price.
         least_volatility = np.median(walk_BS[:, 0]) / 100
         weights_B1 = 1 / np.maximum(walk_BS[:, :1], least_volatility or 1)
@@ -145,8 +151,8 @@ class Calibration:
         def score(calibration: "Calibration") -> float:
             return (crps(calibration.moves(moves_BPS, walk_BS), outcomes_BS) * weights_B1).mean()
 
-        candidates = (cls(float(drift), float(blend), []).refit(moves_BPS, outcomes_BS, walk_BS) for blend in _BLENDS)
-        return min(candidates, key=score)
+        shapes = [cls(float(drift), float(blend), [], share) for blend in _BLENDS for share in _WALK_SHARES]
+        return min((shape.refit(moves_BPS, outcomes_BS, walk_BS) for shape in shapes), key=score)
 
     def refit(self, moves_BPS: np.ndarray, outcomes_BS: np.ndarray, walk_BS: np.ndarray) -> "Calibration":
         """Fit the widths alone."""
@@ -166,7 +172,8 @@ class Calibration:
         own_BPS = np.where(spread_BPS > 0, above_B1S, below_B1S)
         towards_walk_BPS = np.divide(walk_BS[:, None], own_BPS, out=np.ones_like(own_BPS), where=own_BPS > 0)
         widths_S = np.take(self.widths, np.arange(moves_BPS.shape[2]), mode="clip")
-        return self.drift * medians_B1S + spread_BPS * widths_S * towards_walk_BPS ** (1 - self.blend)
+        spread_BPS = _mixed_with_walk(spread_BPS * towards_walk_BPS ** (1 - self.blend), walk_BS, self.walk_share)
+        return self.drift * medians_B1S + spread_BPS * widths_S
 
     def apply(self, paths_BPSC: np.ndarray, history_BTC: np.ndarray) -> np.ndarray:
         """Move each candle to its calibrated close."""
@@ -174,6 +181,25 @@ class Calibration:
         last = history_BTC[:, -1:, CLOSE, None]
         walk_BS = walk_deviation(history_BTC, closes_BPS.shape[2])
         return with_closes(paths_BPSC, last + self.moves(closes_BPS - last, walk_BS))
+
+
+def _mixed_with_walk(moves_BPS: np.ndarray, walk_BS: np.ndarray, share: float | np.ndarray) -> np.ndarray:
+    """Average each move with that of its rank in a random walk, whose logistic tails are fatter than normal."""
+    levels_BPS = (ranks(moves_BPS) + 0.5) / moves_BPS.shape[1]
+    of_walk_BPS = walk_BS[:, None] * np.log(levels_BPS / (1 - levels_BPS)) * 3**0.5 / np.pi
+    return (1 - share) * moves_BPS + share * of_walk_BPS
+
+
+def _beyond_the_codes(paths_BPSC: np.ndarray, history_BTC: np.ndarray) -> np.ndarray:
+    """Hand over to a random walk after a crash or a spike, whose last close leaves the tokens no room to go on."""
+    closes_BT = history_BTC[..., CLOSE]
+    last_B11 = closes_BT[:, -1, None, None]
+    deviations_B = abs(closes_BT[:, -1] - closes_BT.mean(1)) / np.maximum(closes_BT.std(1), np.finfo(float).tiny)
+    share_B11 = np.interp(deviations_B, [_CRAMPED, _CLIPPED], [0, 1])[:, None, None]
+    if not share_B11.any():
+        return paths_BPSC
+    walk_BS = walk_deviation(history_BTC, paths_BPSC.shape[2])
+    return with_closes(paths_BPSC, last_B11 + _mixed_with_walk(paths_BPSC[..., CLOSE] - last_B11, walk_BS, share_B11))
 
 
 def with_closes(paths_BPSC: np.ndarray, new_close: np.ndarray) -> np.ndarray:
@@ -222,6 +248,7 @@ class KronosForecaster(Forecaster):
         paths_BPSC = self.sampler.sample(history_BTC, times_BT)
         if self.calibration:
             paths_BPSC = self.calibration.apply(paths_BPSC, history_BTC)
+        paths_BPSC = _beyond_the_codes(paths_BPSC, history_BTC)
         lowest = history_BTC[..., :VOLUME].min((1, 2))[:, None, None, None]
         return SampledPaths(paths_BPSC, np.where(lowest > 0, lowest / 100, -np.inf))
 

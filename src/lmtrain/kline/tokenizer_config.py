@@ -1,13 +1,14 @@
 """The tokenizer's sizes and loss weights."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from lmtrain.core.settings import Count, ModelConfig, Natural, NonNegative, ShareBelowOne, check_heads
 
 Bits = Annotated[Count, Field(le=20)]
+FIRST_BIT_CHANNEL = 8  # a network with a fitted quantiser needs so many channels, and one more for each bit
 
 
 class KronosConfig(ModelConfig):
@@ -51,8 +52,17 @@ class TokenizerConfig(KronosConfig):
     decorrelation: NonNegative = 0.0  # weighs the correlation between bits
     evenness: NonNegative = 0.0  # weighs the uneven use of coarse codes
 
+    # `learnt`: by the gradient, as upstream's are. `fitted`: from a quantiser of the training candles. `kept`: those of
+    # `init_from`. The last two train the decoder alone, on its error, so the weights and aids above do nothing.
+    codes: Literal["learnt", "fitted", "kept"] = "learnt"
+
     def __post_init__(self) -> None:
         check_heads(self.width, self.heads)
+
+    @property
+    def can_hold_quantiser(self) -> bool:
+        has_channels = self.width >= FIRST_BIT_CHANNEL + self.bits and self.width >= 8 * self.heads
+        return has_channels and self.layers >= 1 and self.sizes["decoder_layers"] >= 2 and self.sizes["ff_width"] >= 8
 
     @property
     def bits(self) -> int:

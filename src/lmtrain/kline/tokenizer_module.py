@@ -1,26 +1,51 @@
 """The LightningModule that trains the tokenizer, and its figures. They use no pyplot, so they need no screen."""
 
-from typing import TYPE_CHECKING
+import logging
+import math
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from lmtrain.core.batches import evenly_spaced
 from lmtrain.core.module import Pictures, TaskModule
 from lmtrain.core.optim import OptimizerFactory
 from lmtrain.core.schedules import ScheduleFactory
-from lmtrain.kline.data import KlineData
-from lmtrain.kline.tokenizer_config import TokenizerConfig
+from lmtrain.core.settings import Values
+from lmtrain.core.stored import TrainedModel, scored_on
+from lmtrain.errors import UserError
+from lmtrain.kline.data import KlineData, candle_defaults
+from lmtrain.kline.tokenizer_config import FIRST_BIT_CHANNEL, TokenizerConfig
 from lmtrain.kline.tokenizer_network import KlineTokenizer
-from lmtrain.kline.tokenizer_scoring import TokenizerScores
-from lmtrain.kline.tokenizer_trained import BASELINE, TrainedTokenizer
+from lmtrain.kline.tokenizer_quantiser import write_quantiser
+from lmtrain.kline.tokenizer_scoring import TokenizerScores, fit_kmeans, round_trip_scores
+from lmtrain.kline.tokenizer_trained import BASELINE, TrainedTokenizer, verdict
 from lmtrain.kline.windows import make_valid, unscale
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
+log = logging.getLogger(__name__)
+
+_FITTED_CANDLES = 200_000
+_REFINED = ("gate_up", "down")  # the layers of the last block that train, in a network with a fitted quantiser
 RISE, FALL = "#1b9e77", "#d95f02"  # the colours of candles
+
+
+def tokenizer_defaults(values: Values, source: TrainedTokenizer | None) -> dict[str, Any]:
+    """A fitted quantiser gets a network with a channel for each of its bits, and a unit for each of its cells."""
+    model = values["model"]
+    if source or model.get("codes") != "fitted":
+        return candle_defaults(values, source)
+    bits, width, heads = (model.get(name, getattr(TokenizerConfig, name)) for name in ("s1_bits", "width", "heads"))
+    bits += model.get("s2_bits", TokenizerConfig.s2_bits)
+    width = max(width, 8 * heads * math.ceil((FIRST_BIT_CHANNEL + bits) / (8 * heads)))
+    ff_width = 2 ** (3 + math.ceil(bits / 5))  # five components have cells, and each doubles them with a bit
+    return {"model.width": width, "model.ff_width": max(ff_width, 2 * width)}
 
 
 class TokenizerModule(TaskModule):
@@ -29,25 +54,102 @@ class TokenizerModule(TaskModule):
     monitor = "mse"
     baseline = BASELINE
     network: KlineTokenizer
+    metric: TokenizerScores
     data: KlineData
 
     def __init__(
         self, config: TokenizerConfig, optimizer: OptimizerFactory, schedule: ScheduleFactory, seed: int = 0
     ) -> None:
         super().__init__(KlineTokenizer(config), TokenizerScores(config), optimizer, schedule, seed)
+        self.codes = config.codes
+        self._is_fine_tune = False
+
+    def start_from(self, source: TrainedModel) -> None:
+        super().start_from(source)
+        self._is_fine_tune = True
+        if self.codes == "learnt" and self.network.has_quantiser:
+            log.warning(
+                "This model's codes come from a fitted quantiser, which a gradient will undo. To keep them, "
+                "fine-tune with experiment=kline_tokenizer."
+            )
+
+    def setup(self, stage: str) -> None:
+        """Fit the quantiser, and freeze what makes the codes. Lightning then restores a checkpoint, if there is one."""
+        super().setup(stage)
+        if stage != "fit" or self.codes == "learnt":
+            return
+        network = self.network
+        if self.codes == "kept" and not self._is_fine_tune:
+            raise UserError("model.codes=kept keeps the codes of another model. Name one with init_from=.")
+        if not self._is_fine_tune and not network.config.can_hold_quantiser:
+            log.warning(
+                f"A fitted quantiser of {network.config.bits} bits needs a width of "
+                f"{FIRST_BIT_CHANNEL + network.config.bits}, heads of 8 channels and two layers. This network is "
+                "smaller, so it learns its codes by the gradient, with several times the error."
+            )
+            self.codes = "learnt"
+            return
+        if not self._is_fine_tune and not network.has_quantiser:
+            windows = self.data.windows["train"]
+            sample_BTC = windows[evenly_spaced(len(windows), math.ceil(_FITTED_CANDLES / windows.spec.length))]
+            write_quantiser(network, sample_BTC, self.seed)
+        network.requires_grad_(False)
+        trained = [network.from_coarse, network.from_full, network.decoder, network.head]
+        if network.has_quantiser:
+            trained = [network.decoder.get_submodule(f"{len(network.decoder) - 1}.{name}") for name in _REFINED]
+        for layer in trained:
+            layer.requires_grad_(True)
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        if self.codes != "learnt":
+            self.network.encoder.eval()  # or dropout would change the codes
+        return self
 
     def losses(self, batch: Tensor) -> dict[str, Tensor]:
-        return self.network.losses(batch)
+        if self.codes == "learnt":
+            return self.network.losses(batch)
+        with self.in_float32() if self.network.has_quantiser else nullcontext():
+            return self.network.decoder_losses(batch)
 
     def score(self, batch: Tensor) -> None:
         self.metric.update(self.network, batch)
 
     def compile_blocks(self, steady_shapes: bool = False) -> bool:
+        if self.network.has_quantiser or (self.codes == "fitted" and self.network.config.can_hold_quantiser):
+            return False  # its blocks are not called whole
         self.network.folds = False  # folding takes the blocks apart, and would pass their compiled forms by
         return super().compile_blocks(steady_shapes)
 
+    def finish(self, stop_if_asked: Callable[[], None]) -> None:
+        """Fit the rival, which the final scoring then measures on the same windows."""
+        self.metric.kmeans = fit_kmeans(self.data.windows["train"], self.network.config.bits)
+
+    def on_validation_epoch_end(self) -> None:
+        super().on_validation_epoch_end()
+        if self.trainer.state.fn != "fit":
+            self._add_round_trip("val")
+
+    def on_test_epoch_end(self) -> None:
+        super().on_test_epoch_end()
+        self._add_round_trip("test")
+
+    def _add_round_trip(self, split: str) -> None:
+        with self.as_loaded():
+            scores = round_trip_scores(self.network, self.data.windows[split])
+        self.scores |= {f"{split}/{name}": score for name, score in scores.items()}
+
+    def notes(self) -> dict[str, Any]:
+        split = next(iter(self.scores)).partition("/")[0]  # the one that was scored last
+        scores = {name.partition("/")[2]: score for name, score in self.scores.items()}
+        return {"remark": f"On {scored_on({'split': split}, '')} {verdict(scores, self.network.config.bits)}"}
+
     def trained_model(self) -> TrainedTokenizer:
-        return TrainedTokenizer(self.network, self.data.record())
+        record = self.data.record()
+        if self.metric.kmeans:  # so that `evaluate` has the rival on any file, without the training data
+            stages = [centres_KC.double().round(decimals=5).tolist() for centres_KC in self.metric.kmeans]
+            record = record | {"kmeans": stages}
+        return TrainedTokenizer(self.network, record)
 
     @torch.no_grad()
     def pictures(self) -> Pictures:

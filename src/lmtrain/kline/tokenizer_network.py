@@ -16,6 +16,7 @@ from lmtrain.core.weights import NoLargerThan, stored_sizes
 from lmtrain.files.paths import StrPath, user_path
 from lmtrain.kline.candles import CHANNELS
 from lmtrain.kline.tokenizer_config import TokenizerConfig
+from lmtrain.kline.tokenizer_quantiser import shows_quantiser, through_quantiser
 from lmtrain.kline.upstream import folders
 from lmtrain.nn.block import Block, Stack
 from lmtrain.nn.cache import Fork
@@ -54,6 +55,8 @@ class KlineTokenizer(nn.Module):
         self.from_full = nn.Linear(config.bits, width)
         self.decoder = stack(sizes["decoder_layers"])
         self.head = nn.Linear(width, len(CHANNELS))
+        self.has_quantiser = False  # whether its weights compute a fitted quantiser. Loading weights sets it.
+        self.register_load_state_dict_post_hook(_look_for_quantiser)
 
     def forward(self, x_BTC: Tensor) -> Reconstruction:
         """Rebuild windows (B, T, C) from the coarse token and from both, and return the latent too."""
@@ -89,6 +92,17 @@ class KlineTokenizer(nn.Module):
             "correlation": correlation,
         }
 
+    def decoder_losses(self, x_BTC: Tensor) -> dict[str, Tensor]:
+        """Return the losses of a network that keeps its codes."""
+        with torch.no_grad():
+            q_BTL = corners(self.latent(x_BTC) > 0)
+        mse = F.mse_loss(self._through({self.from_full: q_BTL}, self.decoder, self.head), x_BTC)
+        if self.has_quantiser:  # where the error of a coarse token is that of its cell, whatever the decoder learns
+            return {"loss": mse, "mse": mse}
+        coarse_BTC = self._through({self.from_coarse: q_BTL[..., : self.config.s1_bits]}, self.decoder, self.head)
+        coarse_mse = F.mse_loss(coarse_BTC, x_BTC)
+        return {"loss": (coarse_mse + mse) / 2, "mse": mse, "coarse_mse": coarse_mse}
+
     def latent(self, x_BTC: Tensor) -> Tensor:
         return F.normalize(self._through({self.embed: x_BTC}, self.encoder, self.to_latent), dim=-1)
 
@@ -112,6 +126,9 @@ class KlineTokenizer(nn.Module):
 
         Only training folds them, so tokens round as upstream's.
         """
+        if self.has_quantiser:
+            with torch.autocast(readout.weight.device.type, enabled=False):  # 16 bits cannot tell its cells apart
+                return readout(through_quantiser(stack, torch.cat([layer(x) for layer, x in entry.items()])))
         if self.folds and stack and self.training and torch.is_grad_enabled():
             return folded(entry, stack, readout, self.head_size).float()
         return readout(stack(torch.cat([layer(x) for layer, x in entry.items()]), self.head_size)).float()
@@ -128,6 +145,10 @@ class KlineTokenizer(nn.Module):
     def save_pretrained(self, folder: StrPath) -> None:
         """Write a folder that upstream's `KronosTokenizer.from_pretrained` loads."""
         folders.tokenizer_format(self.config).write(user_path(folder), self.state_dict())
+
+
+def _look_for_quantiser(network: KlineTokenizer, incompatible_keys: object) -> None:
+    network.has_quantiser = shows_quantiser(network.decoder)
 
 
 def quantise(z_BTL: Tensor, sharpness: float = 0.0) -> Tensor:

@@ -13,7 +13,7 @@ import pyarrow as pa
 import torch
 
 from lmtrain.core.stored import check_version
-from lmtrain.core.upgrade import FORMAT_VERSION
+from lmtrain.core.upgrade import FORMAT_VERSION, always_added_epsilon
 from lmtrain.core.weights import weights_fingerprint
 from lmtrain.errors import UserError
 from lmtrain.files.archives import read_errors
@@ -23,7 +23,7 @@ from lmtrain.kline.candles.sources import open_sheets, with_source_index
 from lmtrain.kline.candles.table import read_numbers
 from lmtrain.kline.candles.times import in_timezone, read_times
 from lmtrain.kline.tokenizer_network import KlineTokenizer
-from lmtrain.kline.windows import WindowSpec, make_valid, unscale, warn_of_tiny_prices
+from lmtrain.kline.windows import EPSILON, WindowSpec, make_valid, scale_of, unscale
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,6 @@ _PLACE = ["window", "position"]
 
 def encode(network: KlineTokenizer, spec: WindowSpec, source: Source, hints: Hints) -> pd.DataFrame:
     candles = read(source, hints).log_and_get_candles()
-    warn_of_tiny_prices(candles)
     window, position = np.divmod(candles.groupby("symbol", sort=False).cumcount().to_numpy(), spec.length)
     values = candles[CHANNELS].to_numpy(np.float64)
     tokens = np.empty((len(values), 2), np.int64)
@@ -68,7 +67,9 @@ def _decode(network: KlineTokenizer, spec: WindowSpec, tokens: pd.DataFrame) -> 
     for rows in _batches(tokens["position"].to_numpy(), spec):
         scaled[rows] = network.decode(*pairs[rows].unbind(-1)).cpu().numpy()
     candles = tokens[["symbol", "timestamps"]].copy()
-    candles[CHANNELS] = make_valid(unscale(scaled, tokens[MEANS].to_numpy(), tokens[STDS].to_numpy()))
+    mean, std = tokens[MEANS].to_numpy(), tokens[STDS].to_numpy()
+    scale = np.where(always_added_epsilon(tokens[["format_version"]].to_numpy()), std + EPSILON, scale_of(mean, std))
+    candles[CHANNELS] = make_valid(unscale(scaled, mean, std, scale))
     return candles
 
 

@@ -21,11 +21,12 @@ from lmtrain.kline.splits import MAX_SCORED_WINDOWS, longest_symbol, short_symbo
 from lmtrain.kline.tokenizer_config import TokenizerConfig
 from lmtrain.kline.tokenizer_network import KlineTokenizer
 from lmtrain.kline.trained import CandleModel, ReadingOptions, TableOptions
-from lmtrain.kline.windows import Windows, trailing_windows, warn_of_tiny_prices
+from lmtrain.kline.windows import Windows, trailing_windows
 
 log = logging.getLogger(__name__)
 
 BASELINE = "repeating the previous candle"
+_TIE = 0.02  # k-means differs by about this share from one random start to another
 
 
 class TrainedTokenizer(CandleModel):
@@ -102,19 +103,19 @@ class TrainedTokenizer(CandleModel):
         source: Source | None = None,
         **options: Unpack[ReadingOptions],
     ) -> dict[str, Any]:
-        """Measure how well the model rebuilds candles, beside repeating the previous one.
+        """Measure how well the model rebuilds candles, beside k-means at the same bits.
 
         Args:
             source: A file, a folder, a glob or a DataFrame. By default, the test split of training.
             columns, date_order, decimal, encoding, symbol, timezone, adjust: As in `read_candles`.
 
         Returns:
-            `mse`, `baseline_mse`, the use of both codebooks and more, with the number of `windows` and the `split`.
+            `mse`, `kmeans_mse`, `sign_kept`, `pairs_used` and more, with the number of `windows` and the `split`.
 
         Example:
             >>> model.evaluate("other.csv")["mse"]
         """
-        from lmtrain.kline.tokenizer_scoring import TokenizerScores  # torchmetrics is slow to import
+        from lmtrain.kline.tokenizer_scoring import TokenizerScores, round_trip_scores  # torchmetrics is slow to import
 
         hints = self._hints(options)
         if source is None:
@@ -123,18 +124,15 @@ class TrainedTokenizer(CandleModel):
             split = "file"
             windows = self._windows_of(source, hints)
         metric = TokenizerScores(self.network.config).to(self.device)
+        metric.kmeans = self._kmeans()
         for indices in scoring_batches(len(windows), self.spec.inference_batch_size):
             metric.update(self.network, windows[indices].to(self.device))
         scores = {name: value.item() for name, value in metric.compute().items() if value.ndim == 0}
-        return scores | {"windows": len(windows), "split": split}
+        return scores | round_trip_scores(self.network, windows) | {"windows": len(windows), "split": split}
 
     def describe(self, metrics: dict[str, Any]) -> str:
         where = scored_on(metrics, "these candles")
-        return (
-            f"On {where} ({metrics['windows']:,} windows) the MSE is {metrics['mse']:.4g}, beside "
-            f"{metrics['baseline_mse']:.4g} for {BASELINE}, with {metrics['coarse_use']:.0%} of the coarse codes "
-            f"and {metrics['fine_use']:.0%} of the fine ones in use."
-        )
+        return f"On {where} ({metrics['windows']:,} windows) {verdict(metrics, self.network.config.bits)}"
 
     @torch.inference_mode()
     def features_of(self, candles: pd.DataFrame) -> dict[str, np.ndarray]:
@@ -146,6 +144,18 @@ class TrainedTokenizer(CandleModel):
         """Warn of the share of this model's validation tokens that the earlier one gives differently."""
         _, splits = self._held_out()
         report_changed_tokens(earlier.network, self.network, splits.windows("val", self.spec))
+
+    def _kmeans(self) -> list[Tensor] | None:
+        """Return the rival that was stored with the model, or else fit it now, if the training data can be found."""
+        from lmtrain.kline.tokenizer_scoring import fit_kmeans
+
+        if "kmeans" in self.data:
+            return [torch.tensor(centres) for centres in self.data["kmeans"]]
+        try:
+            _, splits = self._held_out()
+        except UserError:
+            return None
+        return fit_kmeans(splits.windows("train", self.spec), self.network.config.bits)
 
     def _held_out_windows(self) -> tuple[str, Windows]:
         split, splits = self._held_out()
@@ -164,8 +174,33 @@ class TrainedTokenizer(CandleModel):
         if short:
             log.warning(f"Too short for a window of {self.spec.length}, so left out: {', '.join(short)}")
         warn_of_overlap("these", candles["timestamps"], self.data.get("trained_on", []))
-        warn_of_tiny_prices(candles)
         return windows.thinned(MAX_SCORED_WINDOWS)
+
+
+def verdict(scores: Mapping[str, Any], bits: int) -> str:
+    """Say who wins, and what a round trip keeps. The text goes on from words such as "On the test split"."""
+    mse, rival = scores["mse"], scores.get("kmeans_mse")
+    if rival is None:
+        lines = [f"the MSE is {mse:.3g}. Without the model's training data, there is no k-means to set beside it."]
+    else:
+        if abs(mse - rival) <= _TIE * rival:
+            result = "The two tie."
+        elif mse < rival:
+            result = f"The tokenizer wins, with {1 - mse / rival:.0%} less error."
+        else:
+            result = f"K-means wins, with {1 - rival / mse:.0%} less error."
+        lines = [f"the MSE is {mse:.3g}, beside {rival:.3g} for residual k-means at the same {bits} bits. {result}"]
+    if "sign_kept" in scores:
+        ranked = [name for name in ("return", "range", "wick") if f"{name}_correlation" in scores]
+        correlations = ", ".join(f"{name}s {scores[f'{name}_correlation']:.3f}" for name in ranked)
+        lines.append(f"A round trip keeps the sign of {scores['sign_kept']:.1%} of the returns.")
+        if ranked:
+            lines[-1] += f" Rank correlations: {correlations}."
+    lines.append(
+        f"{scores['pairs_used']:,.0f} pairs of tokens occur, from {scores['coarse_use']:.0%} of the coarse codes and "
+        f"{scores['fine_use']:.0%} of the fine ones."
+    )
+    return "\n".join(lines)
 
 
 def token_features(tokens_N2: Tensor, hidden_ND: Tensor) -> dict[str, np.ndarray]:

@@ -16,7 +16,7 @@ from lmtrain.kline.candles import Hints, Source, read
 from lmtrain.kline.candles.hints import IF_PRESENT
 from lmtrain.kline.candles.reader import period_in_words
 from lmtrain.kline.splits import Splits, read_splits
-from lmtrain.kline.windows import WindowSpec, warn_of_tiny_prices
+from lmtrain.kline.windows import WindowSpec
 
 log = logging.getLogger(__name__)
 
@@ -72,7 +72,6 @@ class CandleModel(TrainedModel):
 
     def check_candles(self, candles: pd.DataFrame) -> None:
         """Warn of candles that this kind of model cannot do justice to, or refuse them."""
-        warn_of_tiny_prices(candles)
 
     def data_settings(self) -> dict[str, Any]:
         """Return the `data.` settings that a run takes from this model, if it builds on it."""

@@ -3,10 +3,9 @@
 Shapes: N candles, B windows, T time, C the six channels.
 """
 
-import logging
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -17,10 +16,10 @@ from torch import Tensor
 from lmtrain.kline import calendar
 from lmtrain.kline.candles import CHANNELS
 
-log = logging.getLogger(__name__)
-
 OPEN, HIGH, LOW, CLOSE, VOLUME, AMOUNT = range(len(CHANNELS))  # places along the axis C; the prices come first
 EPSILON = 1e-5  # Kronos adds it to each standard deviation
+_TINY = 10 * EPSILON  # a deviation that it would flatten
+_ROUNDING = 1e-10  # a deviation under this share of its mean comes from float64, and not from the market
 
 
 @dataclass(frozen=True)
@@ -51,7 +50,8 @@ class WindowSpec:
     def scale(self, raw_BTC: np.ndarray) -> Tensor:
         """Scale and clip windows. They must be float64: a large turnover with a small spread is lost in float32."""
         mean, std = self.statistics(raw_BTC)
-        return torch.from_numpy(np.clip((raw_BTC - mean) / (std + EPSILON), -self.clip, self.clip).astype(np.float32))
+        scaled_BTC = (raw_BTC - mean) / scale_of(mean, std)
+        return torch.from_numpy(scaled_BTC.clip(-self.clip, self.clip).astype(np.float32))
 
 
 def trailing_windows(candles: pd.DataFrame, spec: WindowSpec) -> Iterator[tuple[Tensor, Tensor]]:
@@ -68,20 +68,18 @@ def trailing_windows(candles: pd.DataFrame, spec: WindowSpec) -> Iterator[tuple[
         yield spec.scale(values[rows_BT]), torch.from_numpy(calendar_N5[rows_BT])
 
 
-def unscale(scaled: np.ndarray, mean: np.ndarray, std: np.ndarray) -> np.ndarray:
+def scale_of(mean: np.ndarray, std: np.ndarray) -> np.ndarray:
+    """Return what a channel is divided by. That is Kronos's deviation plus `EPSILON`, but for a tiny deviation.
+
+    A coin near 1e-5 gets its deviation alone, as it would if its prices were first multiplied by a large number.
+    """
+    is_tiny = (std < _TINY) & (std > _ROUNDING * abs(mean))
+    return np.where(is_tiny, std, std + EPSILON)
+
+
+def unscale(scaled: np.ndarray, mean: np.ndarray, std: np.ndarray, scale: np.ndarray | None = None) -> np.ndarray:
     """Turn scaled values back into prices. A channel that was flat, such as an absent volume, comes back flat."""
-    return mean + scaled * np.where(std > 0, std + EPSILON, 0.0)
-
-
-def warn_of_tiny_prices(candles: pd.DataFrame) -> None:
-    moves = candles.groupby("symbol", sort=False)["close"].diff().abs()
-    typical = moves[moves > 0].groupby(candles["symbol"]).median()
-    tiny = list(typical.index[typical < EPSILON / 2])
-    if tiny:
-        log.warning(
-            f"Prices of {', '.join(tiny[:8])} move by less than the {EPSILON:g} that Kronos's scaling adds. "
-            "It flattens them, so scores look good and candles come back wrong. Multiply those prices by a power of 10."
-        )
+    return mean + scaled * np.where(std > 0, scale_of(mean, std) if scale is None else scale, 0.0)
 
 
 def make_valid(candles: np.ndarray) -> np.ndarray:
@@ -100,6 +98,7 @@ class Windows:
     values_NC: np.ndarray
     starts: np.ndarray
     spec: WindowSpec
+    longest_lookback: int = 0  # every third window is scaled by up to so many candles, though it shows only its own
 
     @classmethod
     def over(cls, candles: pd.DataFrame, spec: WindowSpec) -> Self:
@@ -112,7 +111,19 @@ class Windows:
         return len(self.starts)
 
     def __getitem__(self, indices: np.ndarray) -> Tensor:
-        return self.spec.scale(self.raw(indices))
+        x_BTC = self.spec.scale(self.raw(indices))
+        if self.longest_lookback > self.spec.lookback:
+            for place in np.flatnonzero(indices % 3 == 0):
+                x_BTC[place] = self._scaled_with_history(indices[place])
+        return x_BTC
+
+    def _scaled_with_history(self, index: int) -> Tensor:
+        """Return the end of a window with a longer lookback, or with as much of one as its symbol has."""
+        start = self.starts[index]
+        earlier = self.starts[max(0, index - (self.longest_lookback - self.spec.lookback)) : index]
+        more = np.count_nonzero(start - earlier == np.arange(len(earlier), 0, -1))  # another symbol's lie further off
+        spec = replace(self.spec, lookback=self.spec.lookback + int(more))
+        return spec.scale(self.values_NC[None, start - more : start + self.spec.length])[0, more:]
 
     def raw(self, indices: np.ndarray) -> np.ndarray:
         return self.values_NC[self.rows(indices)]
