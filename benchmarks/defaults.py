@@ -1,7 +1,7 @@
-"""The default runs of the tokenizer, the language models and the translator, each as a whole process.
+"""The default runs of the language models and the translator, each as a whole process.
 
 python benchmarks defaults DATA OUT [--beside CHECKOUT] [--only EXPERIMENT ...]
-DATA holds btcusdt_1m.csv, xshg_600977_5min.csv, tinyshakespeare.txt and multi30k/.
+DATA holds tinyshakespeare.txt and multi30k/.
 """
 
 import argparse
@@ -9,14 +9,10 @@ import os
 from pathlib import Path
 from unittest import mock
 
-import numpy as np
 from processes import report, train
 
-import lmtrain
-from lmtrain.kline import read_candles
-
 TEXT, PAIRS = ("data.path={}/tinyshakespeare.txt",), ("data.path={}/multi30k", "data.source_lang=de")
-RUNS = {"kline_tokenizer": ("data.path={}/btcusdt_1m.csv",), "seq2seq": PAIRS}
+RUNS = {"seq2seq": PAIRS}
 RUNS |= dict.fromkeys(("transformer_lm", "mor_lm", "transformer_mlm"), TEXT)
 
 
@@ -27,16 +23,6 @@ def default_run(experiment: str, data: Path, run_dir: Path, **environment: str) 
     figures = {name: results[name] for name in ("seconds", "gigabytes", "parameters", "step")} | results["metrics"]
     print(f"{run_dir.name}: " + ", ".join(f"{name} {value:.6g}" for name, value in figures.items()), flush=True)
     return results["seconds"]
-
-
-def unseen_market(run_dir: Path, path: Path) -> None:
-    model, close = lmtrain.load(run_dir), read_candles(path)["close"]
-    tokens = model.encode(path)
-    shuffled = tokens.copy()
-    shuffled[["s1", "s2"]] = np.random.default_rng(0).permutation(tokens[["s1", "s2"]])
-    error, shuffled_error = ((model.decode(table)["close"] - close).abs().mean() for table in (tokens, shuffled))
-    report(f"  {path.stem}: error of close / its deviation", error / close.std())
-    report(f"  {path.stem}: error of close / that with shuffled tokens", error / shuffled_error)
 
 
 def main() -> None:
@@ -54,8 +40,6 @@ def main() -> None:
         if arguments.beside:
             theirs = default_run(experiment, data, out / f"other_{experiment}", PYTHONPATH=f"{arguments.beside}/src")
             report("  our time / the other version's", ours / theirs)
-    if "kline_tokenizer" in arguments.only:
-        unseen_market(out / "kline_tokenizer", data / "xshg_600977_5min.csv")
 
 
 if __name__ == "__main__":

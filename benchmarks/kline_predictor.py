@@ -1,7 +1,7 @@
-"""The default predictor run on two markets and a planted cycle, and its speed beside upstream.
+"""The default predictor run on three markets and a planted cycle, and its speed beside upstream.
 
-python benchmarks kline_predictor DATA OUT [--kronos KRONOS] [--only runs|speed], where DATA holds btcusdt_1m.csv and
-xauusd_1h.csv, and KRONOS is a checkout of shiyu-coder/Kronos. Upstream needs einops and tqdm.
+python benchmarks kline_predictor DATA OUT [--kronos KRONOS] [--only runs|speed], where DATA holds btcusdt_1m.csv,
+xauusd_1h.csv and fx_daily.csv, and KRONOS is a checkout of shiyu-coder/Kronos. Upstream needs einops and tqdm.
 """
 
 import argparse
@@ -12,10 +12,12 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import torch
 from made_up import AMPLITUDE, planted_cycle
 from processes import report, train
 
 import lmtrain
+from lmtrain.core.batches import evenly_spaced
 from lmtrain.kline import KlinePredictor, KlineTokenizer, PredictorConfig, TokenizerConfig, read_candles
 from lmtrain.kline.candles import CHANNELS
 
@@ -31,11 +33,35 @@ def default_run(out: Path, path: Path) -> dict:
     return metrics
 
 
-def runs(data: Path, out: Path) -> None:
-    for name in ("btcusdt_1m", "xauusd_1h"):
+def first_steps(folder: Path, path: Path, kronos: Path, origins: int = 200) -> None:
+    """Upstream's own `KronosPredictor` on our export, as its README calls it, from the last tenth of the candles."""
+    sys.path.insert(0, str(kronos))
+    import model as upstream
+
+    networks = upstream.Kronos.from_pretrained(folder), upstream.KronosTokenizer.from_pretrained(folder / "tokenizer")
+    predictor = upstream.KronosPredictor(*(network.eval() for network in networks), device="cpu", max_context=512)
+    candles = read_candles(path)
+    times = candles["timestamps"]
+    rows = np.flatnonzero((times > times.quantile(0.9)) & (candles.groupby("symbol").cumcount() >= 512))
+    torch.manual_seed(0)
+    for lookback in (400, 511):
+        moves = []
+        for row in rows[evenly_spaced(len(rows), origins)]:
+            history = candles[row - lookback : row]
+            step = predictor.predict(history[CHANNELS], history["timestamps"], times[row : row + 1], 1, verbose=False)
+            closes = np.array([step["close"].iloc[0], candles["close"][row]])
+            moves.append(abs(closes - history["close"].iloc[-1]) / history["close"].diff().std())
+        (sampled, real), medians = (np.array(moves) < 3).mean(0), np.median(moves, 0).round(2)
+        print(f"  lookback {lookback}: within 3 deviations {sampled:.1%}, real {real:.1%}; medians {medians}")
+
+
+def runs(data: Path, out: Path, kronos: Path | None) -> None:
+    for name in ("btcusdt_1m", "xauusd_1h", "fx_daily"):
         metrics = default_run(out, data / f"{name}.csv")
         report(f"{name}: coverage of the 90% band", metrics["coverage"])
         report(f"{name}: CRPS / the random walk's", metrics["crps_ratio"])
+        if kronos:
+            first_steps(out / name / "best_model", data / f"{name}.csv", kronos)
     report("cycle: MAE / the last close's", default_run(out, planted_cycle(out / "cycle.csv"))["mae_ratio"])
     width = pd.read_csv(out / "cycle.origins.csv").eval("close_q95 - close_q05").mean()
     print(f"cycle: the 90% band is {width:.2f} wide, and the cycle {2 * AMPLITUDE:g}")
@@ -80,7 +106,7 @@ def main() -> None:
     arguments = parser.parse_args()
     arguments.out.mkdir(parents=True)
     if arguments.only != "speed":
-        runs(arguments.data, arguments.out)
+        runs(arguments.data, arguments.out, arguments.kronos)
     if arguments.only != "runs" and arguments.kronos:
         speed(arguments.data, arguments.out, arguments.kronos)
 

@@ -10,7 +10,7 @@ tokenizer: null # a run, checkpoint, Kronos folder or hub name; null: that of in
 tokenizer_steps: 300 # the budget of that stage
 eval_every: 100 # a small file is overfitted within a few hundred steps
 model:
-  reach: 100
+  init: informed
 data:
   _target_: lmtrain.kline.data.DatedKlineData
   batch_size: 16

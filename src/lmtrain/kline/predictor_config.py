@@ -1,9 +1,7 @@
 """The predictor's sizes. Its vocabularies are its tokenizer's."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
-
-from pydantic import Field
+from typing import Any, Literal
 
 from lmtrain.core.settings import Count, ShareBelowOne, check_heads
 from lmtrain.errors import UserError
@@ -31,9 +29,7 @@ class PredictorConfig(KronosConfig):
     # A lookback's scaling gives away where its later candles lie, so learning to predict those teaches a false pull
     # towards the mean. Upstream learns from the whole window.
     learn_from: Literal["horizon", "window"] = "horizon"
-    # Attention starts with a bias that fades out candles further back than this, and keeps it in any longer history.
-    # Without it, a network that has seen only short windows attends to arbitrary candles of a long one.
-    reach: Annotated[Count, Field(ge=16, le=400)] | None = None
+    init: Literal["random", "informed"] = "random"  # informed: coarse tokens of like candles start with like rows
 
     def __post_init__(self) -> None:
         check_heads(self.width, self.heads)

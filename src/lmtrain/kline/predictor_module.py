@@ -77,6 +77,10 @@ class PredictorModule(ForecastModule):
             self._earlier_tokenizer = source.tokenizer
             self.earlier_calibration = None
 
+    def start_from_data(self) -> None:
+        if self.network.config.init == "informed":
+            self.network.inform(self.tokenizer.coarse_candles())
+
     def on_fit_start(self) -> None:
         """Report how many tokens differ from those that the model in `init_from` has learnt."""
         if self._earlier_tokenizer is None:

@@ -3,7 +3,6 @@
 Shapes: B batch, T time, L the last positions of T, D width, V a vocabulary. A token row is s1, s2 and the calendar.
 """
 
-import math
 from typing import Self
 
 import torch
@@ -16,13 +15,13 @@ from lmtrain.kline.calendar import FIELDS
 from lmtrain.kline.predictor_config import FINE_HEADS, PredictorConfig
 from lmtrain.kline.tokenizer_network import corners, unpack_bits
 from lmtrain.kline.upstream import folders
-from lmtrain.nn.attention import Attention, attend, rotary_frequencies, rotate, rotation_at
+from lmtrain.nn.attention import attend, rotate, rotation_at
 from lmtrain.nn.block import Block, HiddenLayer, Stack
 from lmtrain.nn.cache import Fork
 from lmtrain.nn.tuned import RMSNorm
 
-UPSTREAM_CONTEXT = 512
-_FADED = 12.0  # how much lower the attention score is at a distance of `reach`
+_WAVE_FREQUENCIES = (2.0, 2.0, 2.0, 2.0, 0.6, 0.6)  # by channel. A price says more of the next than a volume does.
+_HEAD_GAIN = 6.0
 
 
 class KlinePredictor(nn.Module):
@@ -58,10 +57,20 @@ class KlinePredictor(nn.Module):
         for table in self.calendar.parameters():
             table.zero_()  # so that a day or month that training never saw adds nothing
         self.calendar.requires_grad_(self.config.learn_calendar)
-        if self.config.reach:
-            for attention in self.transformer.modules():
-                if isinstance(attention, Attention):
-                    _fade_out(attention, self.config.reach)
+
+    @torch.no_grad()
+    def inform(self, candles_VC: Tensor) -> None:
+        """Start each coarse token's rows as random waves of the scaled candle that it stands for.
+
+        The product of two rows then falls with the distance of their candles. So from its first steps the network
+        expects a candle near the last, also at price levels that training seldom shows.
+        """
+        width = self.config.width
+        frequencies_CD = torch.randn(len(_WAVE_FREQUENCIES), width) * torch.rand(width)
+        frequencies_CD *= torch.tensor(_WAVE_FREQUENCIES)[:, None]
+        waves_VD = torch.cos(candles_VC.cpu() @ frequencies_CD + 2 * torch.pi * torch.rand(width)) * (2 / width) ** 0.5
+        self.coarse_embed.weight.copy_(waves_VD)
+        self.coarse_head.weight.copy_(_HEAD_GAIN * waves_VD)
 
     def forward(self, tokens_BT7: Tensor, next_s1_BL: Tensor) -> tuple[Tensor, Tensor]:
         """Return the logits of the next coarse token, and of the fine one given `next_s1`, at the last L positions."""
@@ -131,18 +140,6 @@ class FineAttention(HiddenLayer):
     def keys_and_values(self, h_BTD: Tensor, start: int | None) -> tuple[Tensor, Tensor]:
         k, v = self.key_value(h_BTD).chunk(2, -1)
         return _split_heads(k, start), _split_heads(v, None)
-
-
-def _fade_out(attention: Attention, reach: int) -> None:
-    """Give queries and keys a bias in one pair of channels, whose rotation then lowers a score with its distance.
-
-    The pair is the fastest that makes at most half a turn in upstream's context, so no distant candle comes back.
-    """
-    frequencies = rotary_frequencies(attention.head_size)
-    pair = min(int((frequencies * UPSTREAM_CONTEXT > math.pi).sum()), len(frequencies) - 1)
-    score = _FADED / (1 - math.cos(frequencies[pair] * reach))
-    queries, keys, _ = attention.qkv.bias.view(3, -1, attention.head_size)
-    queries[:, pair] = keys[:, pair] = (score * attention.head_size**0.5) ** 0.5
 
 
 def _split_heads(x_BTD: Tensor, start: int | None) -> Tensor:

@@ -23,7 +23,7 @@ from lmtrain.kline.forecasting.update import UpdateWindows
 from lmtrain.kline.forecasting.walk import possible_origins, spread
 from lmtrain.kline.predictor_config import PredictorConfig
 from lmtrain.kline.predictor_futures import Calibration, KronosForecaster, KronosSampler
-from lmtrain.kline.predictor_network import UPSTREAM_CONTEXT, KlinePredictor
+from lmtrain.kline.predictor_network import KlinePredictor
 from lmtrain.kline.splits import Period, Splits
 from lmtrain.kline.tokenizer_network import KlineTokenizer
 from lmtrain.kline.tokenizer_trained import TrainedTokenizer, token_features
@@ -33,6 +33,7 @@ log = logging.getLogger(__name__)
 
 TOKENIZER_FOLDER = "tokenizer"
 _UPSTREAM_LOOKBACK = 400
+_UPSTREAM_CONTEXT = 512
 _MIN_HISTORY = 16
 
 
@@ -126,7 +127,7 @@ class TrainedPredictor(ForecastModel):
             rescale_every = spec.horizon + 1  # as far as training saw
         else:  # upstream's folders do not say how they were trained
             lookback = sampling.lookback or _UPSTREAM_LOOKBACK
-            context = sampling.context or UPSTREAM_CONTEXT
+            context = sampling.context or _UPSTREAM_CONTEXT
             least_history = sampling.lookback or _MIN_HISTORY
             rescale_every = max(context - lookback, _MIN_HISTORY)
         rescale_every = min(rescale_every, context - 2)

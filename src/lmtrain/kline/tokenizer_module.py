@@ -68,10 +68,8 @@ class TokenizerModule(TaskModule):
         super().start_from(source)
         self._is_fine_tune = True
         if self.codes == "learnt" and self.network.has_quantiser:
-            log.warning(
-                "This model's codes come from a fitted quantiser, which a gradient will undo. To keep them, "
-                "fine-tune with experiment=kline_tokenizer."
-            )
+            log.info("The model's codes come from a fitted quantiser, which a gradient would undo, so they are kept.")
+            self.codes = "kept"
 
     def setup(self, stage: str) -> None:
         """Fit the quantiser, and freeze what makes the codes. Lightning then restores a checkpoint, if there is one."""

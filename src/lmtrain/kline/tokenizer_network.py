@@ -121,6 +121,15 @@ class KlineTokenizer(nn.Module):
         bits_BTL = torch.cat([unpack_bits(s1, self.config.s1_bits), unpack_bits(s2, self.config.s2_bits)], -1)
         return self.head(self.decoder(self.from_full(corners(bits_BTL)), self.head_size, fork, start)).float()
 
+    @torch.no_grad()
+    def coarse_candles(self) -> Tensor:
+        """Return the scaled candle (V, C) that each coarse token stands for, at the start of a window."""
+        config = self.config
+        tokens_V1 = torch.arange(2**config.s1_bits, device=self.head.weight.device)[:, None]
+        q_V1L = corners(unpack_bits(tokens_V1, config.s1_bits)) * (config.s1_bits / config.bits) ** 0.5
+        parts = [self._through({self.from_coarse: part}, self.decoder, self.head) for part in q_V1L.split(4096)]
+        return torch.cat(parts)[:, 0]
+
     def _through(self, entry: dict[nn.Linear, Tensor], stack: Stack, readout: nn.Linear) -> Tensor:
         """Apply the entry layers, the stack and the readout.
 

@@ -26,6 +26,9 @@ from lmtrain.nn.attention import rotary_frequencies
 _MOST_BITS = 10  # of one component
 _LEAST_SPACING = 2e-3  # of two centres, which bounds the slopes that the encoder needs
 _LLOYD_ROUNDS = 30
+# How much more the close counts in choosing the coarse token's bits. A predictor foresees that token far better
+# than the fine one, so its forecasts would otherwise scatter over a coarse cell.
+_CLOSE_COUNTS = 100.0
 
 # Where a market trades without a break, the open is nearly the close before it, and needs few bits as a gap from that.
 # Each row is scaled by how much its error costs: a close also moves the next open, and the highs and lows of both.
@@ -54,7 +57,7 @@ _FOCUS = 400.0  # the attention score that each rotary frequency gives to the pr
 class Quantiser:
     axes_CI: np.ndarray  # from a candle and the close before it to its components
     centres: list[np.ndarray]  # of each component's cells, in rising order
-    owners_L: np.ndarray  # the component of each bit, with the bits that save the most error first
+    owners_L: np.ndarray  # the component of each bit
     # The least-squares map back to the candle, from its own quantised components and from those of the one before.
     from_own_CC: np.ndarray
     from_previous_CC: np.ndarray
@@ -95,8 +98,7 @@ def _fit(x_BTC: Tensor, frame_CI: np.ndarray, bits: int, cells: int) -> Quantise
     for sorted_N in np.sort(values_CN):
         choices.append([_lloyd_max(sorted_N, 2**own_bits) for own_bits in range(_MOST_BITS + 1)])
         errors.append([np.square(_nearest(sorted_N, centres_K) - sorted_N).mean() for centres_K in choices[-1]])
-    owners_L = _allot_bits(np.array(errors), bits, cells)
-    bits_C = np.bincount(owners_L, minlength=len(choices))
+    bits_C = _allot_bits(np.array(errors), bits, cells)
     centres = [own[own_bits] for own, own_bits in zip(choices, bits_C, strict=True)]
 
     rounded_CN = np.array([_nearest(*pair) for pair in zip(values_CN, centres, strict=True)])
@@ -107,6 +109,8 @@ def _fit(x_BTC: Tensor, frame_CI: np.ndarray, bits: int, cells: int) -> Quantise
     solution = np.linalg.lstsq(known, candles_NC, rcond=1e-6)[0]
     from_own_CC, from_previous_CC = np.split(solution[:-1], 2)
     mse = np.square(known @ solution - candles_NC).mean()
+    costs_C = np.square(from_own_CC).sum(1) + _CLOSE_COUNTS * np.square(from_own_CC[:, CLOSE])
+    owners_L = _order_bits(bits_C, -np.diff(errors) * costs_C[:, None])
     return Quantiser(axes_CI, centres, owners_L, from_own_CC, from_previous_CC, solution[-1], mse)
 
 
@@ -133,7 +137,7 @@ def _nearest(values_N: np.ndarray, centres_K: np.ndarray) -> np.ndarray:
 
 
 def _allot_bits(errors: np.ndarray, bits: int, cells: int) -> np.ndarray:
-    """Return each bit's component, given each component's error at each number of bits.
+    """Return each component's number of bits, given its error at each number of bits.
 
     It tries every division, because a heavy tail gains little from its first bit and much from its second.
     """
@@ -144,13 +148,15 @@ def _allot_bits(errors: np.ndarray, bits: int, cells: int) -> np.ndarray:
         total_bits = np.add.outer(total_bits, own_bits)
         total_cells = np.add.outer(total_cells, 2 ** own_bits.astype(np.int16))
     total_error[(total_bits > bits) | (total_cells > cells)] = np.inf
-    best_C = np.array(np.unravel_index(total_error.argmin(), total_error.shape))
+    return np.array(np.unravel_index(total_error.argmin(), total_error.shape))
 
-    gains = -np.diff(errors)
-    taken_C = np.zeros_like(best_C)
+
+def _order_bits(bits_C: np.ndarray, gains: np.ndarray) -> np.ndarray:
+    """Return each bit's component, with the most useful bits first, where they make up the coarse token."""
+    taken_C = np.zeros_like(bits_C)
     owners = []
-    for _ in range(best_C.sum()):
-        owners.append(max(np.flatnonzero(taken_C < best_C), key=lambda component: gains[component, taken_C[component]]))
+    for _ in range(bits_C.sum()):
+        owners.append(max(np.flatnonzero(taken_C < bits_C), key=lambda component: gains[component, taken_C[component]]))
         taken_C[owners[-1]] += 1
     return np.array(owners, int)
 
