@@ -66,13 +66,10 @@ def _busy_core() -> Iterator[None]:
 def busy_core(data: Path, peers: Path, out: Path) -> None:
     """Setting OMP_PROC_BIND, even to its default, tells lmtrain to leave the threads where they are."""
     ways = {"lmtrain": {}, "threads left alone": {"OMP_PROC_BIND": "false"}, "one thread": {"OMP_NUM_THREADS": "1"}}
-    for experiment, steps in (("kline_tokenizer", 100), ("transformer_lm", 45)):
-        rates = {}
-        for load, context in [("quiet", nullcontext), ("busy", _busy_core)] * 3:
-            with context():
-                for way, environment in ways.items():
-                    rates.setdefault((load, way), []).append(
-                        steps_a_second(steps, experiment, os.environ | environment)
-                    )
-        for (load, way), found in rates.items():
-            print(f"{experiment}, {load}, {way}: {', '.join(f'{rate:.1f}' for rate in sorted(found))} steps a second")
+    rates = {}
+    for load, context in [("quiet", nullcontext), ("busy", _busy_core)] * 3:
+        with context():
+            for way, environment in ways.items():
+                rates.setdefault((load, way), []).append(steps_a_second(45, "transformer_lm", os.environ | environment))
+    for (load, way), found in rates.items():
+        print(f"transformer_lm, {load}, {way}: {', '.join(f'{rate:.1f}' for rate in sorted(found))} steps a second")

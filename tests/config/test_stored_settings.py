@@ -48,7 +48,7 @@ def config(run):
     ("file", "old", "new"),
     [
         ("model/kline_tokenizer_small.yaml", "s1_bits: 10", "s1_bits: 4"),
-        ("model/kline_tokenizer_small.yaml", "dropout: 0.0", "dropout: 0.0\nff_width: 8"),
+        ("model/kline_tokenizer_small.yaml", "dropout: 0.0", "dropout: 0.0\ndecoder_layers: 1"),
         ("experiment/kline_tokenizer.yaml", "/schedule: hold_decay", "/schedule: cosine"),
         ("config.yaml", "seed: 0", "seed: 1"),
         ("debug/smoke.yaml", "batch_size: 4", "batch_size: 2"),
@@ -86,7 +86,7 @@ def test_the_folder_and_a_budget_are_enough_and_the_run_says_what_it_keeps(begin
         ("optim=muon", "optim._target_ was lmtrain.core.optim.adamw and is now lmtrain.core.optim.muon"),
         ("model=kline_tokenizer_base", "model.width was 16 and is now 256"),
         ("trainer.max_steps=5", "trainer.max_steps was 10 and is now 5"),
-        ("model.ff_width=8", "model.ff_width was None and is now 8"),
+        ("model.decoder_layers=1", "model.decoder_layers was None and is now 1"),
     ],
 )
 def test_what_the_command_gives_must_agree_with_the_run(begin, override, message):

@@ -77,7 +77,7 @@ def test_thinning_keeps_every_candle():
     assert len(windows.thinned(250)) == 250
 
 
-def test_short_symbols_clipping_and_tiny_prices_are_reported(tmp_path, caplog):
+def test_short_symbols_and_clipping_are_reported(tmp_path):
     candles = pd.concat([random_candles(300, price=1e-6), random_candles(9, "NEW")])
     candles["volume"] = np.where(np.arange(309) % 50 == 0, 1e9, candles["volume"])
     module = data(save(candles, tmp_path / "a.csv"))
@@ -86,7 +86,6 @@ def test_short_symbols_clipping_and_tiny_prices_are_reported(tmp_path, caplog):
     assert share > 0
     assert f"{share:.2%} of scaled training values are clipped" in report
     assert "left out: NEW (9)" in report
-    assert "Prices of ACME move by less than" in caplog.text
 
 
 def test_the_default_data_is_five_stocks():

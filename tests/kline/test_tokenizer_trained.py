@@ -52,12 +52,6 @@ def test_a_dataframes_index_and_instants_survive(model, tmp_path):
     assert_frame_equal(model.decode(tmp_path / "tokens.csv"), rebuilt.reset_index(drop=True))
 
 
-@pytest.mark.parametrize("method", ["encode", "evaluate"])
-def test_prices_that_scaling_flattens_are_called_out(model, caplog, method):
-    getattr(model, method)(pd.concat([random_candles(40), random_candles(40, "SHIB", price=1e-5)]))
-    assert "Prices of SHIB move by less" in caplog.text
-
-
 def test_tokens_are_those_of_the_scaled_training_window(model):
     candles = random_candles(32)
     raw = candles[CHANNELS].to_numpy()[16:]

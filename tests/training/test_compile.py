@@ -9,7 +9,7 @@ from torch._dynamo.utils import counters
 from lmtrain.core import hardware
 from lmtrain.training import plan
 
-FOLDED = ("model.width=128", "model.layers=3", *DIVISIBLE)
+FOLDED = ("model.width=128", "model.layers=3", "model.codes=learnt", *DIVISIBLE)
 
 
 @pytest.fixture

@@ -120,7 +120,7 @@ def test_other_experiments_take_no_tokenizer():
 
 def test_out_of_memory_in_the_first_stage_gives_advice_that_resumes_the_whole_run(candle_file, monkeypatch):
     def hungry(module, batch, losses=TokenizerModule.losses):
-        return torch.empty(1 << 55) if module.global_step == 2 and len(batch) > 4 else losses(module, batch)
+        return torch.empty(1 << 55) if module.global_step == 2 and len(batch) > 8 else losses(module, batch)
 
     monkeypatch.setattr(TokenizerModule, "losses", hungry)
     settings = (
@@ -134,10 +134,10 @@ def test_out_of_memory_in_the_first_stage_gives_advice_that_resumes_the_whole_ru
         lmtrain.train("kline_predictor", *settings)
     (folder,) = Path("runs/kline_predictor").iterdir()
     advice = shlex.split(str(failure.value).partition("resume with ")[2])
-    assert advice == ["data.batch_size=4", "trainer.accumulate_grad_batches=4", f"run_dir={folder}"]
+    assert advice == ["data.batch_size=8", "trainer.accumulate_grad_batches=2", f"run_dir={folder}"]
 
     run = lmtrain.train("kline_predictor", *settings, *advice)
     first_stage = (run.path / "tokenizer/train.log").read_text()
     assert "Continuing from step 2" in first_stage
-    assert first_stage.count("4 steps of 8 windows") == 2
+    assert first_stage.count("4 steps of 24 windows") == 2
     assert "2 steps of 16 windows" in (run.path / "train.log").read_text()

@@ -45,7 +45,9 @@ def test_tensorboard_has_every_chart_at_the_true_step(trained):
     events = charts(trained)
     terms = {f"train/{name}" for name in ("loss", "mse", "coarse_mse", "bsq", "commitment", "batch_entropy")}
     others = {"optim/lr", "optim/grad_norm", "throughput/windows_per_second"}
-    assert set(events.Tags()["scalars"]) >= terms | others | set(trained.metrics)
+    validated = set(pd.read_csv(trained.path / "history.csv")) - {"step"}
+    tested = {name for name in trained.metrics if name.startswith("test/")}
+    assert set(events.Tags()["scalars"]) >= terms | others | validated | tested
     assert set(events.Tags()["images"]) == {"pictures/reconstruction", "pictures/codebook"}
     assert [event.step for event in events.Scalars("val/mse")] == [0, 100, 200, 300]
     assert max(event.value for event in events.Scalars("optim/lr")) == pytest.approx(config(trained).optim.lr)
