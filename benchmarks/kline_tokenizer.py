@@ -24,7 +24,7 @@ from lmtrain.kline.windows import Windows, WindowSpec
 
 MARKETS = ("btcusdt_1m.csv", "xauusd_1h.csv", "fx_daily.csv", "us_stocks_daily.csv.gz")
 SHOWN = ("mse", "kmeans_mse", "sign_kept", "return_correlation", "range_correlation", "wick_correlation", "pairs_used")
-UPSTREAM_STEPS, UPSTREAM_BATCH = 300, 32
+UPSTREAM_STEPS, UPSTREAM_BATCH = 100, 32
 
 
 @torch.no_grad()

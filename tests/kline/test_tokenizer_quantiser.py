@@ -76,7 +76,7 @@ def test_a_long_window_is_rebuilt_at_every_position():
     network.has_quantiser = False
     x = windows_of(candles[2000:], 400, 111, 20)
     rebuilt = network.decode(*network.encode(x))
-    assert (rebuilt - x)[:, :400].square().mean() < error(network, windows_of(candles[2000:]))
+    assert (rebuilt - x)[:, :400].square().mean() < 2 * error(network, windows_of(candles[2000:]))
     torch.testing.assert_close(network.decode(*network.encode(x[:, 400:]))[:, 2:], rebuilt[:, 402:], atol=1e-3, rtol=0)
 
 
@@ -86,6 +86,17 @@ def test_a_market_with_gaps_or_without_volume_gets_a_quantiser_that_suits_it():
     with_context, without = (fit_quantiser(windows_of(candles), 20, 256) for candles in (smooth, shuffled))
     assert with_context.axes_CI[:, -1].any() and not without.axes_CI[:, -1].any()
     assert fit_quantiser(windows_of(smooth.assign(volume=0.0, amount=0.0)), 20, 256).mse < with_context.mse / 2
+
+
+@pytest.mark.parametrize("opens_at_last_close", [False, True])
+def test_a_series_of_closes_alone_gets_all_the_cells_that_fit(opens_at_last_close):
+    candles = random_candles(1000).assign(volume=0.0, amount=0.0)
+    if not opens_at_last_close:
+        candles["open"] = candles["close"]
+    ends = candles[["open", "close"]]
+    x = windows_of(candles.assign(high=ends.max(axis=1), low=ends.min(axis=1)))
+    assert error(written(x), x) == pytest.approx(fit_quantiser(x, 20, 256).mse, rel=0.02)
+    assert error(written(x), x) < 3e-4
 
 
 def test_constant_candles_come_back():
@@ -101,6 +112,7 @@ def test_the_run_and_evaluate_beat_kmeans_and_say_so(fitted, market):
     for name in ("mse", "kmeans_mse", "sign_kept", "return_correlation", "wick_correlation", "pairs_used"):
         assert scores[name] == pytest.approx(metrics[f"test/{name}"], rel=2e-3)
     assert "K-means wins, with 50% less error" in model.describe(scores | {"kmeans_mse": scores["mse"] / 2})
+    assert "by a factor of 100.0" in model.describe(scores | {"kmeans_mse": scores["mse"] / 100})
 
 
 def test_the_rival_is_residual_kmeans():

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _FITTED_CANDLES = 200_000
+_MOST_UNITS = 512  # of a block. They hold 40 bits, and Shampoo's step grows with their cube.
 _REFINED = ("gate_up", "down")  # the layers of the last block that train, in a network with a fitted quantiser
 RISE, FALL = "#1b9e77", "#d95f02"  # the colours of candles
 
@@ -45,7 +46,7 @@ def tokenizer_defaults(values: Values, source: TrainedTokenizer | None) -> dict[
     bits += model.get("s2_bits", TokenizerConfig.s2_bits)
     width = max(width, 8 * heads * math.ceil((FIRST_BIT_CHANNEL + bits) / (8 * heads)))
     ff_width = 2 ** (3 + math.ceil(bits / 5))  # five components have cells, and each doubles them with a bit
-    return {"model.width": width, "model.ff_width": max(ff_width, 2 * width)}
+    return {"model.width": width, "model.ff_width": max(min(ff_width, _MOST_UNITS), 2 * width)}
 
 
 class TokenizerModule(TaskModule):

@@ -26,6 +26,7 @@ from lmtrain.nn.attention import rotary_frequencies
 _MOST_BITS = 10  # of one component
 _LEAST_SPACING = 2e-3  # of two centres, which bounds the slopes that the encoder needs
 _LLOYD_ROUNDS = 30
+_LEAST_GAIN = 1e-7  # of a bit, in squared error. Below it, a bit would describe rounding noise.
 # How much more the close counts in choosing the coarse token's bits. A predictor foresees that token far better
 # than the fine one, so its forecasts would otherwise scatter over a coarse cell.
 _CLOSE_COUNTS = 100.0
@@ -58,7 +59,7 @@ class Quantiser:
     axes_CI: np.ndarray  # from a candle and the close before it to its components
     centres: list[np.ndarray]  # of each component's cells, in rising order
     owners_L: np.ndarray  # the component of each bit
-    # The least-squares map back to the candle, from its own quantised components and from those of the one before.
+    # The least-squares map back to the candle, from its own quantised components and from the candle before it.
     from_own_CC: np.ndarray
     from_previous_CC: np.ndarray
     offset_C: np.ndarray
@@ -104,14 +105,21 @@ def _fit(x_BTC: Tensor, frame_CI: np.ndarray, bits: int, cells: int) -> Quantise
     rounded_CN = np.array([_nearest(*pair) for pair in zip(values_CN, centres, strict=True)])
     rounded_CN[bits_C == 0] = 0  # such a component is a constant, which the offset takes
     rounded_BTC = torch.from_numpy(rounded_CN.T.copy()).view_as(x_BTC)
-    known = F.pad(torch.cat([rounded_BTC, previous(rounded_BTC)], -1), (0, 1), value=1).flatten(0, 1).numpy()
-    candles_NC = x_BTC.flatten(0, 1).numpy()
-    solution = np.linalg.lstsq(known, candles_NC, rcond=1e-6)[0]
-    from_own_CC, from_previous_CC = np.split(solution[:-1], 2)
-    mse = np.square(known @ solution - candles_NC).mean()
+    from_own_CC = _regress(torch.cat([rounded_BTC, previous(rounded_BTC)], -1), x_BTC)[0][: len(axes_CI)]
+    # Attention fetches the previous candle as it was rebuilt, which can hold less than its components did.
+    rebuilt_BTC = rounded_BTC @ torch.from_numpy(from_own_CC)
+    solution, mse = _regress(previous(rebuilt_BTC), x_BTC - rebuilt_BTC)
     costs_C = np.square(from_own_CC).sum(1) + _CLOSE_COUNTS * np.square(from_own_CC[:, CLOSE])
     owners_L = _order_bits(bits_C, -np.diff(errors) * costs_C[:, None])
-    return Quantiser(axes_CI, centres, owners_L, from_own_CC, from_previous_CC, solution[-1], mse)
+    return Quantiser(axes_CI, centres, owners_L, from_own_CC, solution[:-1], solution[-1], mse)
+
+
+def _regress(known_BTI: Tensor, wanted_BTC: Tensor) -> tuple[np.ndarray, float]:
+    """Return the least-squares weights, with the offset as their last row, and the mean squared error that is left."""
+    known_NI = F.pad(known_BTI, (0, 1), value=1).flatten(0, 1).numpy()
+    wanted_NC = wanted_BTC.flatten(0, 1).numpy()
+    weights_IC = np.linalg.lstsq(known_NI, wanted_NC, rcond=1e-3)[0]
+    return weights_IC, np.square(known_NI @ weights_IC - wanted_NC).mean()
 
 
 def _lloyd_max(sorted_N: np.ndarray, cells: int) -> np.ndarray:
@@ -141,12 +149,15 @@ def _allot_bits(errors: np.ndarray, bits: int, cells: int) -> np.ndarray:
 
     It tries every division, because a heavy tail gains little from its first bit and much from its second.
     """
-    total_error, total_bits, total_cells = np.zeros(()), np.zeros((), np.int8), np.zeros((), np.int16)
+    total_error = np.zeros(())
+    total_bits = np.zeros((), np.int8)
+    total_cells = np.zeros((), np.int16)
     own_bits = np.arange(errors.shape[1], dtype=np.int8)
     for own_errors in errors:  # each adds an axis
         total_error = np.add.outer(total_error, own_errors)
         total_bits = np.add.outer(total_bits, own_bits)
         total_cells = np.add.outer(total_cells, 2 ** own_bits.astype(np.int16))
+    total_error += _LEAST_GAIN * total_bits
     total_error[(total_bits > bits) | (total_cells > cells)] = np.inf
     return np.array(np.unravel_index(total_error.argmin(), total_error.shape))
 
@@ -233,8 +244,7 @@ def _write_decoder(network: Any, quantiser: Quantiser) -> None:
             network.from_coarse.bias[FIRST_BIT_CHANNEL + place] = 1 if number == 1 else -1
     _write_units(network.decoder[:-1], gates, outputs)
     out = network.decoder[-1].attention.out
-    from_previous_candle_CC = np.linalg.pinv(quantiser.from_own_CC, 1e-3) @ quantiser.from_previous_CC
-    out.weight[_CANDLE, _CANDLE] = _as_weights(from_previous_candle_CC.T)
+    out.weight[_CANDLE, _CANDLE] = _as_weights(quantiser.from_previous_CC.T)
     out.bias[_CANDLE] = _as_weights(quantiser.offset_C)
     network.head.weight[:, _CANDLE] = torch.eye(6)
 

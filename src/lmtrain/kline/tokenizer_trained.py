@@ -187,8 +187,11 @@ def verdict(scores: Mapping[str, Any], bits: int) -> str:
             result = "The two tie."
         elif mse < rival:
             result = f"The tokenizer wins, with {1 - mse / rival:.0%} less error."
-        else:
+        elif mse <= 2 * rival:
             result = f"K-means wins, with {1 - rival / mse:.0%} less error."
+        else:
+            result = f"K-means wins by a factor of {mse / max(rival, 1e-12):,.1f}."
+            result += " If the codes come from other candles, a run on these without init_from fits new ones."
         lines = [f"the MSE is {mse:.3g}, beside {rival:.3g} for residual k-means at the same {bits} bits. {result}"]
     if "sign_kept" in scores:
         ranked = [name for name in ("return", "range", "wick") if f"{name}_correlation" in scores]
