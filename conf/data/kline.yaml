@@ -8,6 +8,9 @@ decimal: null # point or comma
 encoding: null
 symbol: null # of files that name none
 timezone: null # for times with an offset; null: UTC
+adjust: true # whether to take splits and dividends out of earlier prices
+splits: null # a file of symbol,date,ratio, where no column gives them
+repair: true # false takes the file at its word, bad ticks and all
 val_ratio: 0.15
 test_ratio: 0.15
 val_start: null # a cut date, in place of the ratio

@@ -55,27 +55,6 @@ def test_the_level_of_the_price_does_not_matter(model, factor):
         np.testing.assert_allclose(getattr(found, table)[columns] / factor, getattr(expected, table)[columns], 1e-7)
 
 
-@pytest.mark.parametrize("row", [100, 290, 299])
-@pytest.mark.parametrize("fault", ["high", "low", "split"])
-def test_a_bad_tick_or_a_split_is_named_and_leaves_the_bands(model, fault, row, caplog):
-    broken = HISTORY.copy()
-    if fault == "split":
-        broken.loc[: row - 1, PRICES] *= 2
-    else:
-        broken.loc[row, fault] *= {"high": 100, "low": 0.01}[fault]
-    expected, found = (model.forecast(table, 6).eval("close_q95 - close_q05") for table in (HISTORY, broken))
-    assert (found / expected).between(0.7, 1.1).all()  # the true wick is lost with the false one
-    assert f"{'share split' if fault == 'split' else 'bad tick'}: NEW at {HISTORY['timestamps'][row]}" in caplog.text
-
-
-def test_a_bad_close_is_named_and_does_not_widen_the_random_walk(model, caplog):
-    broken = HISTORY.copy()
-    broken.loc[60, ["high", "close"]] *= 100
-    expected, found = (model.evaluate(table)["baseline_crps"] for table in (HISTORY, broken))
-    assert found == pytest.approx(expected, rel=0.02)
-    assert f"bad tick: NEW at {HISTORY['timestamps'][60]}" in caplog.text
-
-
 @pytest.mark.parametrize("horizon", [3, 40])
 def test_paths_are_candles_like_the_markets_own(model, horizon):
     forecast = model.predict(HISTORY, horizon, paths=400)
@@ -129,10 +108,26 @@ def test_two_ranks_learn_what_one_does(candle_file):
 @pytest.mark.parametrize("skill", [0, 0.5])
 def test_calibration_keeps_only_the_drift_that_is_real(skill):
     drifts, noise = np.random.default_rng(0).normal(size=(2, 5000, 3))
-    errors = Errors(drifts, skill * drifts + 2 * noise)
+    errors = Errors(drifts, skill * drifts + 2 * noise, np.ones_like(noise), np.zeros(noise.shape, int))
     calibration = Calibration.fit(errors, errors)
     assert calibration.drifts == pytest.approx([skill] * 3, abs=0.08)
     np.testing.assert_allclose(calibration.quantiles(np.array([0.05, 0.95])), [[-3.29] * 3, [3.29] * 3], rtol=0.05)
+
+
+def test_a_short_calm_rise_still_gets_fat_tails_on_both_sides():
+    returns = np.random.default_rng(0).uniform(-0.7, 1.3, (120, 1)).repeat(10, 1)
+    errors = Errors(0 * returns, returns, np.ones_like(returns), np.zeros(returns.shape, int))
+    q01, q25, median = Calibration.fit(errors, errors).quantiles(np.array([0.01, 0.25, 0.5]))
+    assert (q01 < -1.9).all() and (q01 / q25 > 3.4).all() and (abs(median) < 0.03).all()
+
+
+def test_calibration_learns_how_much_wider_a_long_weekend_is():
+    closed = np.tile([0, 0, 0, 2, 0, 0, 0, 3], 1000)[:, None]
+    returns = np.random.default_rng(0).normal(size=closed.shape) * np.where(closed == 3, 1.5, 1)
+    errors = Errors(0 * returns, returns, np.ones_like(returns), closed)
+    calibration = Calibration.fit(errors, errors)
+    assert calibration.pause_factors == pytest.approx([1, 1, 1, 1.5], abs=0.07)
+    assert calibration.step_deviation == pytest.approx(1, abs=0.03)
 
 
 @pytest.mark.parametrize(

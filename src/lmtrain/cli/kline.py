@@ -32,7 +32,8 @@ HINTS: Flags = ENCODING | {
     "decimal": (str, "For candles: point or comma."),
     "symbol": (str, "For candles: the symbol of files that name none."),
     "timezone": (str, "For candles: the zone for times with an offset, as Asia/Tokyo."),
-    "adjust": (bool, "For candles: scale all prices as the column Adj Close scales the close."),
+    "adjust": (bool, "For candles: take splits and dividends out of earlier prices; on by default."),
+    "splits": (str, "For candles: a file of symbol,date,ratio, where no column gives the splits."),
 }
 FORECASTING: Flags = {
     "horizon": (int, "Candles to forecast, up to 1,000; by default as in training."),

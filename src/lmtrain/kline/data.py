@@ -37,14 +37,13 @@ class CandleData(TaskData):
     """Candles, split by time. It reads its files when it is built, so a bad one is refused at once."""
 
     unit = "windows"
+    path_settings = (*TaskData.path_settings, "splits")
 
     @classmethod
     def keep_table(cls, table: Source, settings: Values) -> dict[str, Any]:
         """Write the clean candles to the cache, named by their content, as a run needs a file to resume from."""
         hints = build(Hints, settings)
         candles = read(table, hints).log_and_get_candles()
-        if hints.adjust:  # so that the model remembers to adjust what it is given
-            candles = candles.assign(adj_close=candles["close"])
         content = candles.to_parquet(index=False)
         path = cache_folder() / "tables" / f"{hashlib.sha256(content).hexdigest()[:20]}.parquet"
         with atomic_write(path) as file:
@@ -74,6 +73,7 @@ class CandleData(TaskData):
             "test_path": absolute(test_path),
             "hints": asdict(hints),  # to read these files again
             "timezone": hints.timezone,  # to read other candles
+            "adjust": hints.adjust or not hints.repair,  # likewise; they are always repaired
             "trained_on": [leakage.period_of(splits.candles["train"])],
             "validated_on": leakage.period_of(splits.candles["val"]),
             "marks": leakage.fingerprint_series(splits.candles[name] for name in ("train", "val")),
@@ -129,6 +129,8 @@ class KlineData(CandleData):
         symbol: str | None = None,
         timezone: str | None = None,
         adjust: bool = False,
+        splits: str | None = None,
+        repair: bool = False,
         longest_lookback: Count | None = None,
     ) -> None:
         self.spec = WindowSpec(lookback, horizon, clip)
@@ -141,14 +143,16 @@ class KlineData(CandleData):
             symbol=symbol,
             timezone=timezone,
             adjust=adjust,
+            splits=splits and absolute(splits),
+            repair=repair,
         )
-        splits = read_splits(path, val_path, test_path, val_ratio, test_ratio, val_start, test_start, hints)
-        self._begin_record(splits, hints, path, val_path, test_path)
-        self.windows = {name: splits.windows(name, self.spec) for name in splits.candles}
-        self._labels = {name: candles[["symbol", "timestamps"]].copy() for name, candles in splits.candles.items()}
+        by_time = read_splits(path, val_path, test_path, val_ratio, test_ratio, val_start, test_start, hints)
+        self._begin_record(by_time, hints, path, val_path, test_path)
+        self.windows = {name: by_time.windows(name, self.spec) for name in by_time.candles}
+        self._labels = {name: candles[["symbol", "timestamps"]].copy() for name, candles in by_time.candles.items()}
         self._record = asdict(self.spec) | self._record
         self.windows["train"] = replace(self.windows["train"], longest_lookback=longest_lookback or 0)
-        for name, candles in splits.candles.items():
+        for name, candles in by_time.candles.items():
             self._describe_split(name, candles, len(self.windows[name]), self.spec.length)
 
     @property

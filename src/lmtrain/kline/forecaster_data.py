@@ -8,11 +8,10 @@ from pydantic import Field
 from lmtrain.core.data import Examples
 from lmtrain.core.settings import Count, Natural, ShareBelowOne
 from lmtrain.errors import UserError
+from lmtrain.files.paths import absolute
 from lmtrain.kline.candles import Hints
 from lmtrain.kline.data import CandleData
 from lmtrain.kline.forecaster_network import MoveWindows, Spans, check_prices
-from lmtrain.kline.forecaster_trained import TrainedForecaster
-from lmtrain.kline.forecasting.moves import warn_of_faults
 from lmtrain.kline.splits import longest_symbol, read_splits
 
 _LEAST_CONTEXT = 8
@@ -49,6 +48,8 @@ class ForecasterData(CandleData):
         symbol: str | None = None,
         timezone: str | None = None,
         adjust: bool = False,
+        splits: str | None = None,
+        repair: bool = False,
     ) -> None:
         super().__init__(batch_size, _SCORING_BATCH_SIZE, val_limit, workers, seed)
         hints = Hints(
@@ -59,21 +60,21 @@ class ForecasterData(CandleData):
             symbol=symbol,
             timezone=timezone,
             adjust=adjust,
+            splits=splits and absolute(splits),
+            repair=repair,
         )
-        splits = read_splits(path, val_path, test_path, val_ratio, test_ratio, val_start, test_start, hints)
-        self._begin_record(splits, hints, path, val_path, test_path)
-        self.candles = splits
+        self.candles = read_splits(path, val_path, test_path, val_ratio, test_ratio, val_start, test_start, hints)
+        self._begin_record(self.candles, hints, path, val_path, test_path)
+        tables = self.candles.candles
 
         # A short file gets a shorter context, which leaves it some windows to learn from.
-        fitting = max(_LEAST_CONTEXT, (longest_symbol(splits.candles["train"]) - horizon) // 2)
+        fitting = max(_LEAST_CONTEXT, (longest_symbol(tables["train"]) - horizon) // 2)
         spans = Spans(lookback, min(context, lookback, fitting), horizon, self._record["period"])
         self._record |= {"lookback": lookback, "context": spans.context, "horizon": horizon}
-        self.windows = {name: self._windows(name, spans) for name in splits.candles}
+        self.windows = {name: self._windows(name, spans) for name in tables}
         for name, windows in self.windows.items():
             length = spans.context + horizon
-            self._describe_split(name, splits.candles[name], len(windows), length, has_own_history=name == "train")
-        last_split = list(splits.candles)[-1]
-        warn_of_faults(splits.with_history(last_split).candles, TrainedForecaster.fault_handling)
+            self._describe_split(name, tables[name], len(windows), length, has_own_history=name == "train")
 
     @property
     def splits(self) -> Mapping[str, Examples]:

@@ -11,6 +11,7 @@ Shapes: B origins, N paths that are drawn, P of them that are kept, Q levels, T 
 are calibrated, K candles to draw from. In the calibration, N are origins and K knots.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
@@ -18,18 +19,24 @@ import numpy as np
 import torch
 
 from lmtrain.kline.forecaster_network import WARM_UP, Inputs, KlineForecaster, Spans, read_inputs
+from lmtrain.kline.forecasting import pauses
 from lmtrain.kline.forecasting.futures import LEAST_DRIFT, Forecaster, Sampling, even_levels, normal_quantiles, ranks
+from lmtrain.kline.forecasting.moves import find_shocks
 from lmtrain.kline.forecasting.portfolio import LEAST_DRAWS
 from lmtrain.kline.windows import CLOSE, HIGH, LOW, VOLUME
 
 _LOWER = [0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25]
 KNOTS = np.array([*_LOWER, 0.5, *(1 - level for level in reversed(_LOWER))])  # the levels at which a shape is stored
+_TAILS = np.minimum(KNOTS, 1 - KNOTS).round(3)  # the share of outcomes beyond each
 _NORMAL_KNOTS = normal_quantiles(KNOTS)
 
 _SIGNIFICANT = 3.0  # standard errors, from which a drift starts to count. The same candles chose the checkpoint.
 _BLOCKS = 32
 _SKEW_PRIOR = 3000  # the independent outcomes at which a measured skew counts for half, beside none
-_TAIL_PRIOR = 30  # those at which the measured tails count for half, beside normal ones
+_TAIL_PRIOR = 10  # the outcomes beyond a knot at which its measured place counts for half, beside Student's t's
+_SPREAD_PRIOR = 50  # those at which a measured spread counts for half, if it is narrower than markets' usual one
+_USUAL_SPREAD = 1.15  # of a return, in units of the network's scale
+_DEGREES_OF_FREEDOM = 4  # of the prior for one step. Each doubling of the steps adds a half.
 
 _LEVELS = even_levels(999)
 _CANDLES_READ_AT_ONCE = 2**13
@@ -38,6 +45,7 @@ _SCORED_HISTORY = 90  # candles, which is the predictor's lookback, so that both
 # A path's variance follows its own candles as in GARCH, so that volatility clusters.
 _REACTION = 0.08
 _PERSISTENCE = 0.9
+_VOLUME_GROWTH = 3
 
 
 class Errors(NamedTuple):
@@ -45,6 +53,14 @@ class Errors(NamedTuple):
 
     drifts_NS: np.ndarray
     returns_NS: np.ndarray
+    sizes_NS: np.ndarray  # that it expected of each candle
+    closed_NS: np.ndarray  # the days before each candle on which the market was closed
+
+    def allowing_for(self, factors: Sequence[float]) -> "Errors":
+        """Measure the returns against scales that have these factors for pauses."""
+        widened_NS = self.sizes_NS * pauses.pause_factors(self.closed_NS, factors)
+        shares_NS = np.square(self.sizes_NS).cumsum(1) / np.square(widened_NS).cumsum(1)
+        return self._replace(returns_NS=self.returns_NS * shares_NS**0.5)
 
 
 @dataclass(frozen=True)
@@ -52,6 +68,7 @@ class Calibration:
     drifts: list[float]  # the share of the network's drift that is kept, at each step
     shapes: list[list[float]]  # the quantiles of the remaining error at the knots, for each step
     step_deviation: float  # of one candle's return, with no drift taken out; it serves past the last step
+    pause_factors: Sequence[float] = pauses.USUAL_FACTORS
 
     @classmethod
     def normal(cls, steps: int) -> Self:
@@ -61,22 +78,28 @@ class Calibration:
     @classmethod
     def fit(cls, seen: Errors, held_out: Errors) -> Self:
         """Fit the drift to held-out origins alone. The shapes take all, as one regime is a poor guide to the next."""
-        return replace(cls.normal(1), drifts=_drift_shrinkage(held_out).round(3).tolist()).refit(seen)
+        drifts = _drift_shrinkage(held_out).round(3).tolist()
+        factors = pauses.fit_factors(seen.closed_NS[:, 0], seen.returns_NS[:, 0])
+        return replace(cls.normal(1), drifts=drifts, pause_factors=factors).refit(seen)._with_tails_of(held_out)
+
+    def _with_tails_of(self, held_out: Errors) -> Self:
+        """Widen each tail towards the held-out one, if that is wider. Errors on training candles flatter a network."""
+        own_SK, theirs_SK = np.array(self.shapes), np.array(self.refit(held_out).shapes)
+        is_wider_SK = (_TAILS < 0.05) & (abs(theirs_SK) > abs(own_SK))
+        beyond_SK = _TAILS * len(held_out.returns_NS) / np.arange(1, len(own_SK) + 1)[:, None]
+        shapes_SK = own_SK + np.where(is_wider_SK, theirs_SK - own_SK, 0) * beyond_SK / (beyond_SK + _TAIL_PRIOR)
+        return replace(self, shapes=np.sort(shapes_SK).round(4).tolist())
 
     def refit(self, errors: Errors, weight: float = 1.0) -> Self:
-        """Move the shapes by `weight` towards those of the errors, and keep the drifts."""
+        """Move the shapes by `weight` towards those of the errors, and keep the drifts and the pauses' factors."""
+        errors = errors.allowing_for(self.pause_factors)
         steps_S = np.arange(errors.returns_NS.shape[1])  # a fine-tune may have kept those of another horizon
         drifts_S, old_SK = (np.take(one, steps_S, axis=0, mode="clip") for one in (self.drifts, self.shapes))
-        residuals_NS = errors.returns_NS - drifts_S * errors.drifts_NS
-        shapes_KS = np.quantile(residuals_NS, KNOTS, axis=0)
-        outcomes_S = len(residuals_NS) / np.arange(1, residuals_NS.shape[1] + 1)
-        symmetric_KS = (shapes_KS - shapes_KS[::-1]) / 2
-        normal_KS = _NORMAL_KNOTS[:, None] * residuals_NS.std(0)
-        shapes_KS += (symmetric_KS - shapes_KS) * _SKEW_PRIOR / (outcomes_S + _SKEW_PRIOR)
-        shapes_KS += (normal_KS - shapes_KS) * _TAIL_PRIOR / (outcomes_S + _TAIL_PRIOR)
+        shapes_KS = _shapes(errors.returns_NS - drifts_S * errors.drifts_NS, errors.returns_NS.std(0))
         shapes_SK = weight * shapes_KS.T + (1 - weight) * old_SK
         deviation = weight * errors.returns_NS[:, 0].std() + (1 - weight) * self.step_deviation
-        return type(self)(drifts_S.tolist(), shapes_SK.round(4).tolist(), round(float(deviation), 4))
+        shapes = shapes_SK.round(4).tolist()
+        return replace(self, drifts=drifts_S.tolist(), shapes=shapes, step_deviation=round(float(deviation), 4))
 
     def quantiles(self, levels: np.ndarray) -> np.ndarray:
         """Return the error's quantiles (levels, S). Between knots they follow a normal distribution's curve."""
@@ -84,9 +107,32 @@ class Calibration:
         return np.stack([np.interp(scores, _NORMAL_KNOTS, shape) for shape in self.shapes], -1)
 
 
+def _shapes(residuals_NS: np.ndarray, spreads_S: np.ndarray) -> np.ndarray:
+    """Return the residuals' quantiles at the knots. What few outcomes cannot show comes from a fat-tailed prior.
+
+    `spreads_S` are those of the returns before any drift was taken out.
+    """
+    from scipy.special import stdtrit  # slow to import
+
+    steps_S = np.arange(1, residuals_NS.shape[1] + 1)
+    outcomes_S = len(residuals_NS) / steps_S
+    shapes_KS = np.quantile(residuals_NS, KNOTS, axis=0)
+    symmetric_KS = (shapes_KS - shapes_KS[::-1]) / 2
+    shapes_KS += (symmetric_KS - shapes_KS) * _SKEW_PRIOR / (outcomes_S + _SKEW_PRIOR)
+
+    freedom_S = _DEGREES_OF_FREEDOM + np.log2(steps_S) / 2
+    deviations_S = np.square(residuals_NS).mean(0) ** 0.5  # around 0, because a short past's trend is not forecast
+    prior_KS = stdtrit(freedom_S, KNOTS[:, None]) * np.sqrt(1 - 2 / freedom_S) * deviations_S
+    beyond_KS = _TAILS[:, None] * outcomes_S
+    shapes_KS += (prior_KS - shapes_KS) * _TAIL_PRIOR / (beyond_KS + _TAIL_PRIOR)
+
+    shortfall_S = (max(_USUAL_SPREAD, spreads_S[0]) / spreads_S.clip(min=0.3) - 1).clip(min=0)
+    return np.sort(shapes_KS, axis=0) * (1 + shortfall_S * _SPREAD_PRIOR / (outcomes_S + _SPREAD_PRIOR))
+
+
 def _drift_shrinkage(errors: Errors) -> np.ndarray:
     """Regress the returns on the drifts, and shrink each step's slope by its variance over blocks of time."""
-    drifts_NS, returns_NS = errors
+    drifts_NS, returns_NS = errors[:2]
     steps = drifts_NS.shape[1]
     blocks = min(_BLOCKS, len(drifts_NS) // (2 * steps))
     if blocks < 4:
@@ -103,8 +149,6 @@ def _drift_shrinkage(errors: Errors) -> np.ndarray:
 
 class MoveForecaster(Forecaster):
     """The network and its calibration, under one set of sampling options."""
-
-    ignores_jumps = True
 
     def __init__(self, network: KlineForecaster, calibration: Calibration, spans: Spans, sampling: Sampling) -> None:
         lookback = sampling.lookback or spans.lookback
@@ -135,7 +179,8 @@ class MoveForecaster(Forecaster):
         device = self.network.seasons.device
         steps = times_BT.shape[1] - length
         first = max(0, length - self.spans.context)
-        inputs = Inputs(*(part[:, first:] for part in read_inputs(history_BTC, times_BT, self.spans)))
+        shocks = find_shocks(history_BTC, steps)
+        inputs = Inputs(*(part[:, first:] for part in read_inputs(shocks.calm_BTC, times_BT, self.spans)))
         prediction = self.network(inputs.to(device), steps, last=1)
         log_sizes_BS, drifts_BS = (part[:, 0].cpu().double().numpy() for part in prediction[:2])
         trained = self.spans.horizon
@@ -146,6 +191,8 @@ class MoveForecaster(Forecaster):
             log_sizes_BS += (1 - trust_S) * (np.log(usual_B1 + 1e-30) + seasons_BS[:, -steps:] - log_sizes_BS)
         has_moved_B1 = (inputs.usual_BT[:, -1:] > 0).numpy()
         sizes_BS = np.where(has_moved_B1, np.exp(log_sizes_BS), 0)
+        sizes_BS = np.sqrt(np.maximum(sizes_BS**2, shocks.earlier_BS) + shocks.last_BS)
+        sizes_BS *= pauses.pause_factors(pauses.closed_before_steps(times_BT, steps), self.calibration.pause_factors)
         return ScaledFutures(self, history_BTC[:, first:], times_BT[:, length - 1], inputs, sizes_BS, drifts_BS)
 
 
@@ -209,7 +256,7 @@ class ScaledFutures:
 
         A candle after a break, such as a night, is drawn from those that followed one.
         """
-        pool_BK6, surprises_BK, after_break_BK = self._candles_to_draw_from()
+        pool_BK6, sizes_BK, surprises_BK, after_break_BK = self._candles_to_draw_from()
         steps = levels_BNS.shape[2]
         origins_B1 = np.arange(len(pool_BK6))[:, None]
         breaks_B1 = after_break_BK.sum(1, keepdims=True)
@@ -223,11 +270,17 @@ class ScaledFutures:
         for step in range(1, steps):
             carried_BN = _PERSISTENCE + _REACTION * surprises_BK[origins_B1, chosen_BNS[..., step - 1]]
             variances_BNS[..., step] = 1 - _PERSISTENCE - _REACTION + carried_BN * variances_BNS[..., step - 1]
-        return pool_BK6[origins_B1[..., None], chosen_BNS] * (self.sizes_BS[:, None] * variances_BNS**0.5)[..., None]
+        chosen = origins_B1[..., None], chosen_BNS
+        growth_BNS1 = (self.sizes_BS[:, None] * variances_BNS**0.5 / sizes_BK[chosen])[..., None]
+        # Volume follows size only so far: after a flat stretch, one size may be any multiple of another.
+        trade_BNS2 = pool_BK6[chosen][..., 4:] * growth_BNS1.clip(1 / _VOLUME_GROWTH, _VOLUME_GROWTH)
+        trade_BT2 = self.context_BTC[..., VOLUME:].clip(min=0)
+        trade_BNS2 = trade_BNS2.clip(trade_BT2.min(1)[:, None, None], trade_BT2.max(1)[:, None, None])
+        return np.concatenate([pool_BK6[chosen][..., :4] * growth_BNS1, trade_BNS2], -1)
 
     @torch.inference_mode()
-    def _candles_to_draw_from(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Return the context's candles for a size of 1 and their mirror images, their squared sizes, and their breaks.
+    def _candles_to_draw_from(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """Return the context's candles and their mirror images, with their expected sizes, surprises and breaks.
 
         They are sorted by break and then by return. The mirror images keep the past's trend out of the paths.
         """
@@ -237,10 +290,10 @@ class ScaledFutures:
         past = Inputs(*(part[:, :length] for part in self.inputs))
         expected_BT = network(past.to(network.seasons.device), 1, last=length - first).log_sizes_BLS[..., 0].exp().cpu()
         expected_BT = expected_BT.maximum(past.sizes_BT[:, first:] / 8).double().numpy()  # as after a flat stretch
-        moves_BT4 = past.moves_BT4[:, first:].numpy() / expected_BT[..., None]
-        deviations_B11 = np.square(moves_BT4[..., :2].sum(-1)).mean(1)[:, None, None] ** 0.5
+        moves_BT4 = past.moves_BT4[:, first:].double().numpy()
+        deviations_B11 = np.square(moves_BT4[..., :2].sum(-1) / expected_BT).mean(1)[:, None, None] ** 0.5
         moves_BT4[..., :2] *= self.forecaster.step_deviation / deviations_B11.clip(min=0.1)
-        trade_BT2 = self.context_BTC[:, first:, VOLUME:].clip(min=0) / expected_BT[..., None]
+        trade_BT2 = self.context_BTC[:, first:, VOLUME:].clip(min=0)
         mirrored_BT4 = moves_BT4[..., [0, 1, 3, 2]] * [-1, -1, 1, 1]
         pool_BK6 = np.concatenate([np.concatenate([moves, trade_BT2], -1) for moves in (moves_BT4, mirrored_BT4)], 1)
 
@@ -248,4 +301,4 @@ class ScaledFutures:
         surprises_BK /= surprises_BK.mean(1, keepdims=True).clip(min=1e-12)
         after_break_BK = np.tile((past.seasons_BU6[:, first:, -1] > 0).numpy(), 2)
         order = np.arange(len(pool_BK6))[:, None], np.lexsort((pool_BK6[..., :2].sum(-1), after_break_BK))
-        return pool_BK6[order], surprises_BK[order], after_break_BK[order]
+        return pool_BK6[order], np.tile(expected_BT, 2)[order], surprises_BK[order], after_break_BK[order]

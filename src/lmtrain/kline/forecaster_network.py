@@ -19,7 +19,7 @@ from lmtrain.errors import UserError
 from lmtrain.kline import calendar
 from lmtrain.kline.candles import CHANNELS
 from lmtrain.kline.forecaster_config import ForecasterConfig
-from lmtrain.kline.forecasting.moves import symbol_rows, to_moves
+from lmtrain.kline.forecasting.moves import clipped, symbol_rows, to_moves
 from lmtrain.kline.splits import Period
 from lmtrain.kline.windows import VOLUME
 from lmtrain.nn.block import Block, Stack
@@ -61,7 +61,7 @@ class Inputs(NamedTuple):
 
 def read_inputs(candles_TC: np.ndarray, times_U: np.ndarray, spans: Spans) -> Inputs:
     """Describe one series of candles, or a batch of them. Each candle's inputs depend on it and earlier ones alone."""
-    moves_T4 = to_moves(candles_TC)
+    moves_T4 = clipped(to_moves(candles_TC))
     gap = moves_T4[..., 0]
     body = moves_T4[..., 1]
     # Parkinson's estimate from the range is far less noisy than the return, and closes alone have only the return.

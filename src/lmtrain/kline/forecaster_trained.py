@@ -17,6 +17,7 @@ from lmtrain.kline.forecaster_config import ForecasterConfig
 from lmtrain.kline.forecaster_futures import Calibration, Errors, MoveForecaster
 from lmtrain.kline.forecaster_network import Inputs, KlineForecaster, MoveWindows, Spans, check_prices, read_inputs
 from lmtrain.kline.forecasting.futures import Sampling
+from lmtrain.kline.forecasting.pauses import closed_days
 from lmtrain.kline.forecasting.trained import ForecastModel
 from lmtrain.kline.forecasting.update import UpdateWindows
 from lmtrain.kline.forecasting.walk import possible_origins
@@ -33,10 +34,6 @@ class TrainedForecaster(ForecastModel):
     kind = ForecasterConfig.kind
     network: KlineForecaster
     most_origins = 2048
-    fault_handling = (
-        "The forecaster takes it for no move, so if it was real the bands are too narrow. "
-        "They start from the last close even if that is wrong."
-    )
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> Self:
@@ -64,7 +61,9 @@ class TrainedForecaster(ForecastModel):
         return asdict(Calibration.fit(both, held_out))
 
     def refit_calibration(self, period: Period, weight: float) -> dict[str, Any]:
-        return asdict(self.forecaster().calibration.refit(self._errors(period), weight))
+        calibration = self.forecaster().calibration
+        errors = self._errors(period)
+        return asdict(calibration.refit(errors, weight) if errors.returns_NS.any() else calibration)
 
     def update_windows(self, candles: pd.DataFrame) -> UpdateWindows:
         windows = MoveWindows.over(Period.alone("file", candles), self.spans)
@@ -108,11 +107,13 @@ class TrainedForecaster(ForecastModel):
             *inputs, is_scored_BT = (part.to(self.device) for part in windows[indices])
             prediction, _, returns_BTS = self.network.compare(Inputs(*inputs), self.spans.context)
             rows_N = windows.rows(indices)[:, : self.spans.context][is_scored_BT.cpu().numpy()]
-            drifts_NS = prediction.drifts_BLS[is_scored_BT].cpu().double().numpy()
-            returns_NS = returns_BTS[is_scored_BT].cpu().double().numpy()
-            parts.append((rows_N, drifts_NS, returns_NS))
+            of_origins = (prediction.drifts_BLS, returns_BTS, prediction.log_sizes_BLS.exp())
+            parts.append((rows_N, *(part[is_scored_BT].cpu().double().numpy() for part in of_origins)))
             after_batch()
-        rows_N, drifts_NS, returns_NS = map(np.concatenate, zip(*parts, strict=True))
+        rows_N, *errors = map(np.concatenate, zip(*parts, strict=True))
         once = np.unique(rows_N, return_index=True)[1]  # the windows of a short period overlap
         in_time = once[period.candles["timestamps"].array[rows_N[once]].argsort(kind="stable")]
-        return Errors(drifts_NS[in_time], returns_NS[in_time])
+        times = calendar.on_the_clock(period.candles["timestamps"]).view(np.int64)
+        pauses_NS = np.diff(times[rows_N[in_time, None] + np.arange(self.spans.horizon + 1)])
+        drifts_NS, returns_NS, sizes_NS = (part[in_time] for part in errors)
+        return Errors(drifts_NS, returns_NS, sizes_NS, closed_days(pauses_NS, self.spans.period or 0))

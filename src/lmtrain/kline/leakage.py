@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from lmtrain.kline.candles import PRICES
+from lmtrain.kline.candles.adjusting import FACTOR, as_traded
 
 log = logging.getLogger(__name__)
 
@@ -47,9 +48,9 @@ def fingerprint_series(splits: Iterable[pd.DataFrame]) -> str:
     """
     hashes = []
     for candles in splits:
-        of_candles = _hashes(candles[PRICES].astype(np.float32))
-        lowest = np.partition(of_candles, min(_HASHED_CANDLES, len(of_candles)) - 1)[:_HASHED_CANDLES]
-        hashes += [*lowest, *_hashes(candles["symbol"].drop_duplicates())]
+        for of_candles in _price_hashes(candles):
+            hashes += [*np.partition(of_candles, min(_HASHED_CANDLES, len(of_candles)) - 1)[:_HASHED_CANDLES]]
+        hashes += [*_hashes(candles["symbol"].drop_duplicates())]
     return " ".join(f"{one:x}" for one in sorted(set(hashes)))
 
 
@@ -73,14 +74,20 @@ def with_update(record: dict[str, Any], candles: pd.DataFrame) -> dict[str, Any]
 
 def was_trained_on(candles: pd.DataFrame, record: Mapping[str, Any]) -> np.ndarray:
     """Whether each candle lies in a period of training or of an update, and belongs to one of that period's series."""
-    of_prices = _hashes(candles[PRICES].astype(np.float32))
+    of_prices = _price_hashes(candles)
     of_symbols = _hashes(candles["symbol"])
     is_seen = np.zeros(len(candles), bool)
     for one in (record, *record.get("updates", [])):
         known = np.array([int(text, 16) for text in one.get("marks", "").split()], np.uint64)
-        series = np.unique(of_symbols[np.isin(of_prices, known) | np.isin(of_symbols, known)])
+        series = np.unique(of_symbols[np.isin(of_prices, known).any(0) | np.isin(of_symbols, known)])
         is_seen |= np.isin(of_symbols, series) & is_within(candles["timestamps"], one.get("trained_on", []))
     return is_seen
+
+
+def _price_hashes(candles: pd.DataFrame) -> np.ndarray:
+    """Hash adjusted candles as they were traded too, because each later dividend changes all their prices."""
+    forms = [candles[PRICES], as_traded(candles)] if FACTOR in candles else [candles[PRICES]]
+    return np.stack([_hashes(prices.astype(np.float32)) for prices in forms])
 
 
 def _hashes(rows: pd.DataFrame | pd.Series) -> np.ndarray:

@@ -25,6 +25,8 @@ from lmtrain.kline.forecasting.futures import (
     ranks,
     walk_deviation,
 )
+from lmtrain.kline.forecasting.moves import Shocks, find_shocks
+from lmtrain.kline.forecasting.pauses import closed_before_steps, pause_factors
 from lmtrain.kline.predictor_network import KlinePredictor
 from lmtrain.kline.tokenizer_network import KlineTokenizer
 from lmtrain.kline.windows import CLOSE, OPEN, VOLUME, WindowSpec, make_valid, unscale
@@ -202,6 +204,25 @@ def _beyond_the_codes(paths_BPSC: np.ndarray, history_BTC: np.ndarray) -> np.nda
     return with_closes(paths_BPSC, last_B11 + _mixed_with_walk(paths_BPSC[..., CLOSE] - last_B11, walk_BS, share_B11))
 
 
+def _widened(paths_BPSC: np.ndarray, history_BTC: np.ndarray, shocks: Shocks, pauses_BS: np.ndarray) -> np.ndarray:
+    """Move paths from the calm last close to the real one, and add the variance of shocks and of long pauses."""
+    calm_B1, last_B1 = shocks.calm_BTC[:, -1:, CLOSE], history_BTC[:, -1:, CLOSE]
+    own_B1 = np.square(np.diff(np.log(shocks.calm_BTC[..., CLOSE].clip(min=np.finfo(float).tiny)))).mean(1)[:, None]
+    wanted_BS = (np.maximum(own_B1, shocks.earlier_BS) + shocks.last_BS) * pauses_BS**2
+    added_BS = (wanted_BS - own_B1).cumsum(1)
+    rows = np.flatnonzero((added_BS[:, -1] > 0) & (history_BTC[..., CLOSE] > 0).all(1))
+    moved_BPSC = paths_BPSC[rows]
+    moved_BPSC[..., :VOLUME] *= (last_B1[rows] / calm_B1[rows])[..., None, None]
+    last_B11 = last_B1[rows, None]
+    returns_BPS = np.log((moved_BPSC[..., CLOSE] / last_B11).clip(min=0.01))
+    of_walk_BPS = _mixed_with_walk(returns_BPS, added_BS[rows] ** 0.5, 1.0)
+    medians_B1S = np.median(returns_BPS, axis=1, keepdims=True)
+    spread_BPS = np.sign(of_walk_BPS) * np.hypot(returns_BPS - medians_B1S, of_walk_BPS)
+    paths_BPSC = paths_BPSC.copy()
+    paths_BPSC[rows] = with_closes(moved_BPSC, last_B11 * np.exp(medians_B1S + spread_BPS))
+    return paths_BPSC
+
+
 def with_closes(paths_BPSC: np.ndarray, new_close: np.ndarray) -> np.ndarray:
     """Move each candle to a new close. It keeps its wicks, and its gap from the previous close."""
     open_, high, low, close, volume, amount = np.moveaxis(paths_BPSC, -1, 0)
@@ -245,10 +266,13 @@ class KronosForecaster(Forecaster):
         return max(1, _BATCH_NUMBERS // (self.sampling.paths * max(64, self.sampler.predictor.config.width)))
 
     def futures(self, history_BTC: np.ndarray, times_BT: np.ndarray) -> SampledPaths:
-        paths_BPSC = self.sampler.sample(history_BTC, times_BT)
+        steps = times_BT.shape[1] - history_BTC.shape[1]
+        shocks = find_shocks(history_BTC, steps)
+        paths_BPSC = self.sampler.sample(shocks.calm_BTC, times_BT)
         if self.calibration:
-            paths_BPSC = self.calibration.apply(paths_BPSC, history_BTC)
-        paths_BPSC = _beyond_the_codes(paths_BPSC, history_BTC)
+            paths_BPSC = self.calibration.apply(paths_BPSC, shocks.calm_BTC)
+        paths_BPSC = _beyond_the_codes(paths_BPSC, shocks.calm_BTC)
+        paths_BPSC = _widened(paths_BPSC, history_BTC, shocks, pause_factors(closed_before_steps(times_BT, steps)))
         lowest = history_BTC[..., :VOLUME].min((1, 2))[:, None, None, None]
         return SampledPaths(paths_BPSC, np.where(lowest > 0, lowest / 100, -np.inf))
 

@@ -8,7 +8,8 @@ import numpy as np
 import pandas as pd
 
 from lmtrain.errors import UserError
-from lmtrain.kline.candles import Hints, read
+from lmtrain.kline.candles import PRICES, Hints, read
+from lmtrain.kline.candles.adjusting import FACTOR
 from lmtrain.kline.candles.sources import sample_path
 from lmtrain.kline.windows import Windows, WindowSpec
 
@@ -128,13 +129,29 @@ def read_splits(
             f"The validation split is empty: it starts at {cuts['val_start']}, and the test split at "
             f"{cuts['test_start']}. Move data.val_start earlier or data.test_start later."
         )
-    return Splits({"train": rest} | {name: held_out[name] for name in ("val", "test") if name in held_out}, cuts)
+    candles = {"train": rest} | {name: held_out[name] for name in ("val", "test") if name in held_out}
+    for name, file in (("val", val_path), ("test", test_path)):
+        if file and FACTOR in candles[name]:
+            earlier = list(candles)[: list(candles).index(name)]
+            candles |= {one: _leading_up_to(candles[name], candles[one]) for one in earlier}
+    return Splits(candles, cuts)
+
+
+def _leading_up_to(later: pd.DataFrame, candles: pd.DataFrame) -> pd.DataFrame:
+    """Adjust candles for the splits and dividends of a later file too, or there would be a jump between the two."""
+    firsts = later.groupby("symbol")[["timestamps", FACTOR]].first().reindex(candles["symbol"]).set_axis(candles.index)
+    is_earlier = candles.groupby("symbol")["timestamps"].transform("max") < firsts["timestamps"]
+    factors = firsts[FACTOR].where(is_earlier, 1)
+    scaled = {name: candles.get(name, 1) * factors for name in (*PRICES, FACTOR)}
+    return candles.assign(**scaled)
 
 
 def _read(path: str | None, hints: Hints) -> pd.DataFrame:
     # The sample's findings are not logged, as they are not the user's to fix.
-    found = read(sample_path(), hints).candles if path is None else read(path, hints).log_and_get_candles()
-    candles = found.reset_index(drop=True)
+    reading = read(sample_path() if path is None else path, hints)
+    if path is not None:
+        reading.log_and_get_candles()
+    candles = reading.with_factors()
     return candles.assign(timestamps=candles["timestamps"].dt.tz_localize(None))  # to compare with any cut date
 
 

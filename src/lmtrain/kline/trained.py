@@ -3,6 +3,7 @@
 import logging
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
 import numpy as np
@@ -11,9 +12,9 @@ import pandas as pd
 from lmtrain.core.settings import parameters
 from lmtrain.core.stored import TrainedModel
 from lmtrain.errors import refuses_unknown_options
+from lmtrain.files.paths import StrPath
 from lmtrain.kline.calendar import usual_period
 from lmtrain.kline.candles import Hints, Source, read
-from lmtrain.kline.candles.hints import IF_PRESENT
 from lmtrain.kline.candles.reader import period_in_words
 from lmtrain.kline.splits import Splits, read_splits
 from lmtrain.kline.windows import WindowSpec
@@ -38,7 +39,8 @@ class TableOptions(TypedDict, total=False):
 class ReadingOptions(TableOptions, total=False):
     """The keywords of every method that reads candles."""
 
-    adjust: bool | None
+    adjust: bool
+    splits: StrPath | None
 
 
 class CandleModel(TrainedModel):
@@ -54,7 +56,7 @@ class CandleModel(TrainedModel):
 
         Args:
             candles: Any source that `read_candles` takes.
-            columns, date_order, decimal, encoding, symbol, timezone, adjust: As in `read_candles`.
+            columns, date_order, decimal, encoding, symbol, timezone, adjust, splits: As in `read_candles`.
 
         Returns:
             A row for each candle, symbol by symbol and oldest first: its tokens or moves, and the hidden state.
@@ -90,15 +92,19 @@ class CandleModel(TrainedModel):
         return {"timezone": self.data["timezone"]} if self.data.get("timezone") else {}
 
     def _hints(self, options: Mapping[str, Any]) -> Hints:
-        """Pick the hints from a method's options. Only `timezone` and `adjust` default to those of training."""
-        defaults = self._timezone()
-        if self.data.get("hints", {}).get("adjust"):
-            defaults["adjust"] = IF_PRESENT
+        """Pick the hints from a method's options. Only `timezone`, `adjust` and `splits` default to training's."""
         given = {name: options[name] for name in parameters(Hints) if name in options}
+        defaults = self._timezone()
+        defaults["adjust"] = bool(given.get("splits")) or self.data.get("adjust", True)
+        listed = self.data.get("hints", {}).get("splits")
+        if listed and given.get("adjust", True) and Path(listed).exists():
+            defaults["splits"] = listed
         return Hints(**(defaults | given))
 
     def _read(self, source: Source, hints: Hints) -> pd.DataFrame:
-        candles = read(source, hints).log_and_get_candles().reset_index(drop=True)
+        reading = read(source, hints)
+        reading.log_and_get_candles()
+        candles = reading.with_factors()
         self.check_candles(candles)
         ours = self.data.get("period")
         theirs = usual_period(candles)

@@ -19,7 +19,6 @@ from lmtrain.kline.candles import PRICES
 
 ONE, OTHER = rounded_candles(30, "A"), rounded_candles(20, "B", 1)
 BOTH = pd.concat([ONE, OTHER], ignore_index=True)
-YAHOO = "Date,Open,High,Low,Close,Adj Close,Volume\n2024-01-02,20,24,18,22,11,5\n2024-01-03,11,12,10,12,12,7\n"
 
 
 @pytest.mark.parametrize(
@@ -48,29 +47,6 @@ def test_ccxts_rows_are_read_alone_or_by_symbol():
 def test_anything_else_is_refused_in_words(source):
     with pytest.raises(UserError):
         read_candles(source)
-
-
-def test_adjusting_scales_all_prices_and_ignoring_a_column_is_said_once(caplog):
-    assert read(YAHOO, adjust=True)[[*PRICES, "volume"]].to_numpy().tolist() == [
-        [10, 12, 9, 11, 5],
-        [11, 12, 10, 12, 7],
-    ]
-    assert "split" not in caplog.text
-    assert "not used" not in caplog.text
-    assert read(YAHOO)["close"].tolist() == [22, 12]
-    assert "data.adjust=true" in caplog.text
-    assert caplog.text.count("Columns that are not used: 'Adj Close'.") == 1
-    with pytest.raises(UserError, match="no column Adj Close"):
-        read_candles(ONE, adjust=True)
-
-
-def test_a_model_adjusts_what_it_is_given_as_it_did_in_training():
-    clean = random_candles(400)
-    unadjusted = clean.assign(adj_close=clean["close"])
-    unadjusted.loc[:380, PRICES] *= 1.2
-    model = lmtrain.load(train_forecaster(save(unadjusted, "a.csv"), "run", "data.adjust=true"))
-    assert_frame_equal(model.forecast("a.csv"), model.forecast(clean))
-    assert not model.forecast("a.csv", adjust=False).equals(model.forecast(clean))
 
 
 def test_two_stages_name_an_ignored_column_once(capfd):

@@ -12,7 +12,6 @@ import lmtrain
 from lmtrain import UserError
 from lmtrain.files.output import write_table
 from lmtrain.kline import candles, read_candles
-from lmtrain.kline.candles.cleaning import SPLIT_REMEDY
 from lmtrain.kline.candles.sheets import TextSheet
 
 
@@ -103,12 +102,13 @@ def test_odd_candles_are_kept_and_reported_with_their_rows(caplog):
     table = random_candles(200).drop(index=range(100, 130)).reset_index(drop=True)
     table.loc[50:, candles.PRICES] /= 2
     table.loc[3, ["high", "low"]] = table.loc[3, ["low", "high"]].tolist()
-    table.loc[7, "low"] = 0
+    table.loc[7, "low"] = -1
     assert len(read_candles(save(table, Path("a.csv")))) == 170
     assert [message.partition(" with ")[2] or message for message in caplog.messages] == [
+        "Counted 1 jump in price as real. If one is a share split, list it in data.splits=FILE (--splits to a "
+        "command): a.csv, row 52.",
         "high below low: a.csv, row 5.",
         "a price of 0 or less: a.csv, row 9.",
-        f"Kept 1 jump in price that may be a share split ({SPLIT_REMEDY}), to: a.csv, row 52.",
         "Found 1 long gap, before: a.csv, row 102.",
     ]
 

@@ -20,6 +20,15 @@ def test_garch_gives_the_variances_that_arch_forecasts():
     np.testing.assert_allclose(rivals.garch(SERIES, ORIGINS, 5).deviations_BS, expected, rtol=0.01)
 
 
+def test_garch_does_not_collapse_when_most_returns_are_0():
+    rng = np.random.default_rng(0)
+    moves = np.zeros((1500, 4))
+    moves[:, 1] = rng.normal(0, 0.01, 1500) * (rng.random(1500) < 0.3)
+    deviations, sample = rivals.garch(SERIES._replace(moves_N4=moves), ORIGINS, 1)
+    assert deviations.mean() * sample.std() == pytest.approx(0.01 * 0.3**0.5, rel=0.1)
+    assert deviations.mean() * np.quantile(sample, 0.01) == pytest.approx(-0.01 * 1.83, rel=0.2)
+
+
 def test_har_knows_the_wild_hours():
     deviations = rivals.har(SERIES, ORIGINS, 1).deviations_BS[:, 0]
     is_wild = pd.Series(SERIES.hours_N[ORIGINS + 1]).between(13, 16)

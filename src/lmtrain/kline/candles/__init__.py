@@ -2,7 +2,7 @@
 
 A source gives `sheets` of cells (`sources`). A sheet's first rows give its `layout`, by the `names` of its columns and
 the user's `hints`. The cells below are a `table`, whose numbers and `times` make a `series`. The `reader` joins those,
-and `cleaning` sorts them and reports what looks wrong.
+and `cleaning` sorts them, takes out bad `ticks`, does the `adjusting` for splits, and reports what looks wrong.
 """
 
 from lmtrain.kline.candles.hints import Hints

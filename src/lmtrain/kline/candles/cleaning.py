@@ -1,21 +1,25 @@
-"""Sorting candles, dropping duplicates, and reporting those that look wrong."""
+"""Sorting candles, dropping duplicates and bad ticks, adjusting for splits, and reporting what looks wrong."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from lmtrain.errors import UserError
-from lmtrain.kline.candles.hints import setting
-from lmtrain.kline.candles.names import CHANNELS, PRICES
+from lmtrain.kline.candles import adjusting, ticks
+from lmtrain.kline.candles.hints import Hints, setting
+from lmtrain.kline.candles.names import ADJUSTED, CHANNELS, PRICES, SPLIT
 
 _SHOWN = 5
 
 MOST_CLASHES = 0.05
-SPLIT_RATIO = 1.4  # the smallest usual share split is 3 for 2
-SPLIT_REMEDY = "data.adjust=true, or --adjust to a command, applies an Adj Close column"
+_MOST_BAD_CLOSES = 0.2  # with more, the closes are not those of these candles, as when they alone are adjusted
+_GUESSED = "Adjusted for {} share split(s), each a gap at a round ratio with volume to match"
+_JUMPS = f"Counted {{}} jump(s) in price as real. If one is a share split, list it in {setting('splits', 'FILE')}"
+_UNADJUSTED = "Counted {} jump(s) in price as real, share splits too, because data.adjust or data.repair is off"
 _HOUR = 3600 * 10**6
 _DAY = 24 * _HOUR
 
@@ -77,7 +81,8 @@ class Cleaner:
         self.times = candles["timestamps"].array.asi8
         self.clashes = 0
 
-    def cleaned(self) -> pd.DataFrame:
+    def cleaned(self, hints: Hints) -> pd.DataFrame:
+        """Return the candles in order. Where prices were adjusted, a column `FACTOR` says by how much."""
         steps = np.diff(self.symbols)
         in_order = ((steps > 0) | ((steps == 0) & (np.diff(self.times) > 0))).all()
         if in_order:
@@ -86,13 +91,66 @@ class Cleaner:
             order = self._drop_duplicates(np.lexsort((self.times, self.symbols)))
         order = self._drop_halts(order)
         candles = self.candles if in_order and len(order) == len(self.times) else self.candles.iloc[order]
+        if hints.repair:
+            candles, order = self._drop_bad_closes(candles, order)
+            candles = self._mend_stray_prices(candles, order)
+        if hints.repair and hints.adjust:
+            candles = self._adjust(candles, order, hints)
+        else:
+            jumps = [adjusting.is_jump(adjusting.gaps_of(candles.iloc[rows])) for rows in self._each_symbol(order)]
+            self._report(_UNADJUSTED, order[np.concatenate(jumps)])
         follows = np.diff(self.symbols[order]) == 0
         for finding, rows in _find_anomalies(candles).items():
             self._report(finding, order[rows])
-        jumps = follows & _jumps(candles)
-        self._report(f"Kept {{}} jump(s) in price that may be a share split ({SPLIT_REMEDY}), to", order[1:][jumps])
         self._report("Found {} long gap(s), before", order[1:][_long_gaps(self.times[order], follows)])
-        return candles
+        return candles.drop(columns=[ADJUSTED, SPLIT], errors="ignore")
+
+    def _each_symbol(self, order: np.ndarray) -> list[slice]:
+        edges = [0, *(np.flatnonzero(np.diff(self.symbols[order])) + 1), len(order)]
+        return [slice(*pair) for pair in pairwise(edges)]
+
+    def _drop_bad_closes(self, candles: pd.DataFrame, order: np.ndarray) -> tuple[pd.DataFrame, np.ndarray]:
+        for finding, find in (
+            ("Dropped {} row(s) with a close far outside of low and high", ticks.closes_outside),
+            ("Dropped {} bad tick(s), whose close the next candle undoes", ticks.reverting_closes),
+        ):
+            is_bad = np.concatenate([find(candles.iloc[rows]) for rows in self._each_symbol(order)])
+            if is_bad.mean() > _MOST_BAD_CLOSES and (is_bad.sum() > 1 or is_bad.all()):
+                name, row = self._file_and_row(order[is_bad][0])
+                raise UserError(
+                    f"{name}, row {row}: the close is far outside of low and high, as in {is_bad.mean():.0%} of the "
+                    f"rows. Name the right columns, or take closes alone: {setting('columns', 'open=-,high=-,low=-')}."
+                )
+            if is_bad.any():
+                self._report(finding, order[is_bad], dropped=True)
+                candles, order = candles[~is_bad], order[~is_bad]
+        return candles, order
+
+    def _mend_stray_prices(self, candles: pd.DataFrame, order: np.ndarray) -> pd.DataFrame:
+        found = [(rows.start, *ticks.stray_prices(candles.iloc[rows])) for rows in self._each_symbol(order)]
+        strays = np.concatenate([start + rows for start, rows, _ in found])
+        if not len(strays):
+            return candles
+        self._report("Took a bad tick out of the open, high or low of {} row(s)", order[strays])
+        prices = candles[PRICES].to_numpy(copy=True)
+        prices[strays] = np.concatenate([mended for _, _, mended in found])
+        return candles.assign(**dict(zip(PRICES, prices.T, strict=True)))
+
+    def _adjust(self, candles: pd.DataFrame, order: np.ndarray, hints: Hints) -> pd.DataFrame:
+        symbols = {str(candles["symbol"].iloc[rows.start]): rows for rows in self._each_symbol(order)}
+        listed = adjusting.read_listed_splits(hints, list(symbols))
+        if listed and listed.keys().isdisjoint(symbols):
+            self.findings.add("No symbol of these candles is named in {} file(s) of splits", str(hints.splits))
+        prices, shares = np.ones((2, len(candles)))
+        for symbol, rows in symbols.items():
+            steps = adjusting.find_steps(candles.iloc[rows], listed.get(symbol), hints.timezone)
+            prices[rows], shares[rows] = adjusting.factors_of(steps.price), adjusting.factors_of(steps.shares)
+            self._report(_GUESSED, order[rows][steps.is_guessed])
+            self._report(_JUMPS, order[rows][steps.is_jump])
+        if (prices == 1).all():
+            return candles
+        adjusted = {name: candles[name] * prices for name in PRICES} | {"volume": candles["volume"] / shares}
+        return candles.assign(**adjusted, **{adjusting.FACTOR: prices})
 
     def _drop_halts(self, order: np.ndarray) -> np.ndarray:
         """Drop the rows that stand for no trading. Some vendors repeat the last close in them."""
@@ -166,11 +224,6 @@ def _find_anomalies(candles: pd.DataFrame) -> dict[str, np.ndarray]:
         "Kept {} row(s) with a price of 0 or less": np.any([candles[name].to_numpy() <= 0 for name in PRICES], axis=0),
         "Kept {} row(s) with a negative volume or amount": (volume < 0) | (amount < 0),
     }
-
-
-def _jumps(candles: pd.DataFrame) -> np.ndarray:
-    opens, closes = candles["open"].to_numpy()[1:], candles["close"].to_numpy()[:-1]
-    return (opens > 0) & (closes > 0) & ((opens > SPLIT_RATIO * closes) | (closes > SPLIT_RATIO * opens))
 
 
 def _long_gaps(times: np.ndarray, follows: np.ndarray) -> np.ndarray:

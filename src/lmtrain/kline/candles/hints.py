@@ -3,15 +3,13 @@
 import codecs
 import re
 from dataclasses import dataclass
-from typing import Final, Literal
 from zoneinfo import ZoneInfo
 
 from lmtrain.errors import UserError
+from lmtrain.files.paths import StrPath
 from lmtrain.kline.candles.names import CHANNELS, COLUMNS, role_of
 
 SKIP = "-"
-# Adjust where a file has the column, as a model does that was trained on adjusted prices.
-IF_PRESENT: Final = "if_present"
 _CHOICES = {"date_order": ("dmy", "mdy", "ymd"), "decimal": ("point", "comma")}
 
 
@@ -28,10 +26,14 @@ class Hints:
     encoding: str | None = None
     symbol: str | None = None  # of the files that name none
     timezone: str | None = None  # for times with an offset, and epochs
-    adjust: bool | Literal["if_present"] = False  # whether to scale all prices as an Adj Close scales the close
+    adjust: bool = True  # whether to take out splits and dividends
+    splits: StrPath | None = None  # a file of symbols, dates and ratios
+    repair: bool = True  # false takes the file at its word: bad ticks stay, and to adjust is to follow Adj Close alone
 
     def __post_init__(self) -> None:
         self.named_columns()
+        if self.splits and not (self.adjust and self.repair):
+            raise UserError(f"The splits in {self.splits} cannot be applied while adjust or repair is off. Turn it on.")
         for name, choices in _CHOICES.items():
             if getattr(self, name) not in (None, *choices):
                 raise UserError(f"There is no {name} {getattr(self, name)}. The choices are {', '.join(choices)}.")

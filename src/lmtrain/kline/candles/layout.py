@@ -10,14 +10,17 @@ from lmtrain.errors import UserError
 from lmtrain.files.tables import CLEAR_HEADER, NO_HEADER, Row, find_header
 from lmtrain.kline.candles.hints import SKIP, Hints, setting
 from lmtrain.kline.candles.names import (
+    ADJUSTED,
     CHANNELS,
     PRICES,
+    SPLIT,
     is_adjusted_close,
     is_bare_time,
     is_end,
     is_exchange,
     is_part_of_symbol,
     is_setting,
+    is_split_ratio,
     is_start,
     name_of,
     role_of,
@@ -34,7 +37,6 @@ from lmtrain.kline.candles.times import (
 )
 
 RoleColumns = dict[str, int]  # of each role's column
-ADJUSTED = "adjusted close"  # a role only where the user asks to adjust
 
 
 class NoCandles(UserError):
@@ -88,7 +90,7 @@ class Layout:
 def find_layout(sheet: Sheet, hints: Hints, second_symbol: str | None = None) -> Layout:
     named = hints.named_columns()
     skipped = named.pop(SKIP, [])
-    return _Columns(sheet.name, _read_header(sheet, named), named, skipped, bool(hints.adjust)).layout(second_symbol)
+    return _Columns(sheet.name, _read_header(sheet, named), named, skipped, hints.adjust).layout(second_symbol)
 
 
 def _read_header(sheet: Sheet, named: dict[str, list[str]]) -> Header:
@@ -156,7 +158,7 @@ def _by_symbol(labels: Row, symbols: Row) -> dict[str, list[int]]:
     groups: dict[str, list[int]] = {}
     for col, (label, symbol) in enumerate(zip(labels, itertools.chain(symbols, itertools.repeat("")), strict=False)):
         is_trailing = not symbol and label in labels[:col]  # an empty column, taken for part of a merged cell
-        if role_of(label) in CHANNELS and not is_trailing:
+        if (role_of(label) in CHANNELS or is_split_ratio(label)) and not is_trailing:
             groups.setdefault(symbol, []).append(col)
     # One column may hold the rows' titles: Price, Ticker.
     groups = {one: cols for one, cols in groups.items() if cols != [0] and role_of(one) != "symbol"}
@@ -321,7 +323,8 @@ class _Columns:
         if missing and not self._has_closes_alone(found, cols):
             raise self._missing_columns_error(missing)
         if self.adjusts:
-            found[ADJUSTED] = [col for col in cols if is_adjusted_close(self.labels[col])]
+            found[ADJUSTED] = [col for col in cols if is_adjusted_close(self.labels[col])][:1]
+            found[SPLIT] = [col for col in cols if is_split_ratio(self.labels[col])][:1]
         for role, candidates in found.items():
             if len(candidates) > 1:
                 raise UserError(

@@ -8,6 +8,7 @@ from typing import NamedTuple
 PRICES = ["open", "high", "low", "close"]
 CHANNELS = [*PRICES, "volume", "amount"]
 COLUMNS = ["symbol", "timestamps", *CHANNELS]
+ADJUSTED, SPLIT = "adjusted close", "split"  # the roles of the columns that say how to adjust the prices
 
 # Each role's names, without case, spaces or marks. Those of one line rank alike, and above those of the next.
 _NAMES = {
@@ -94,6 +95,10 @@ def is_adjusted_close(label: str) -> bool:
     return bool(
         re.fullmatch(r"adj(usted)?(close)?(price)?|closeadj(usted)?|[前后]?复权收盘价?", "".join(words_of(label)))
     )
+
+
+def is_split_ratio(label: str) -> bool:
+    return bool(re.fullmatch(r"(stock|share)?splits?(coefficient|coef|ratio|factor)?", "".join(words_of(label))))
 
 
 def is_start(label: str) -> bool:

@@ -18,10 +18,12 @@ import pyarrow as pa
 
 from lmtrain.errors import UserError, first_few, refuses_unknown_options
 from lmtrain.files.archives import read_errors
+from lmtrain.files.paths import StrPath
+from lmtrain.kline.candles.adjusting import FACTOR
 from lmtrain.kline.candles.cleaning import Cleaner, Findings, TooManyClashes, period
 from lmtrain.kline.candles.hints import Hints
 from lmtrain.kline.candles.layout import Layout, NoCandles, find_layout
-from lmtrain.kline.candles.names import COLUMNS, PRICES, role_of
+from lmtrain.kline.candles.names import ADJUSTED, COLUMNS, PRICES, SPLIT, role_of
 from lmtrain.kline.candles.series import Series, read_series
 from lmtrain.kline.candles.sources import FoundSheet, Source, is_path, open_sheets
 from lmtrain.kline.candles.table import Table
@@ -50,6 +52,12 @@ class Reading:
     findings: Findings
     sheets: list[dict[str, Any]]  # each one's `name`, `form`, `origins` and `unused`
     clashes: int = 0  # candles that were dropped for another one at the same time
+    factors: np.ndarray | None = None  # each candle's prices over those at which it traded, if any were adjusted
+
+    def with_factors(self) -> pd.DataFrame:
+        """Return the candles numbered from 0, with the column `FACTOR` if any were adjusted."""
+        candles = self.candles.reset_index(drop=True)
+        return candles if self.factors is None else candles.assign(**{FACTOR: self.factors})
 
     def log_and_get_candles(self) -> pd.DataFrame:
         """Log the findings as warnings, and return the candles."""
@@ -71,7 +79,8 @@ def read_candles(
     encoding: str | None = None,
     symbol: str | None = None,
     timezone: str | None = None,
-    adjust: bool = False,
+    adjust: bool = True,
+    splits: StrPath | None = None,
 ) -> pd.DataFrame:
     """Read candles as they were downloaded into one clean table.
 
@@ -87,7 +96,8 @@ def read_candles(
         encoding: The text encoding, such as `big5`. By default it is detected.
         symbol: The symbol of files that name none.
         timezone: The market's own zone, such as `America/New_York`, for epochs and for times with an offset.
-        adjust: Whether to scale all prices as the column `Adj Close` scales the close.
+        adjust: Whether to take splits and dividends out of earlier prices. The last price stays as it was traded.
+        splits: A file of `symbol,date,ratio`, for candles that have no adjusted close and no column of splits.
 
     Returns:
         A table of `symbol`, `timestamps`, `open`, `high`, `low`, `close`, `volume` and `amount`, symbol by symbol and
@@ -96,7 +106,7 @@ def read_candles(
     Example:
         >>> read_candles("download.csv", date_order="dmy").tail()
     """
-    hints = Hints(columns, date_order, decimal, encoding, symbol, timezone, adjust)
+    hints = Hints(columns, date_order, decimal, encoding, symbol, timezone, adjust, splits)
     return read(path, hints).log_and_get_candles().reset_index(drop=True)
 
 
@@ -146,13 +156,15 @@ def _read(source: Source, hints: Hints, spare: dict[str, bool], second_symbol: s
     ]
     names = [part.name for part, _ in series]
     starts = np.cumsum([0, *(len(one.candles) for _, one in series)])
-    candles = pd.concat([one.candles[COLUMNS] for _, one in series])
+    candles = pd.concat([one.candles.filter([*COLUMNS, ADJUSTED, SPLIT]) for _, one in series])
     is_one_sheet = len(parts) == 1
     del parts, series  # they hold a second copy of the candles
     cleaner = Cleaner(candles, names, starts, findings)
-    candles = cleaner.cleaned()
+    candles = cleaner.cleaned(hints)
+    factors = candles.pop(FACTOR).to_numpy() if FACTOR in candles else None
     candles = candles.assign(timestamps=in_timezone(candles["timestamps"], hints.timezone))
-    return Reading(candles if is_one_sheet else candles.reset_index(drop=True), findings, sheets, cleaner.clashes)
+    candles = candles if is_one_sheet else candles.reset_index(drop=True)
+    return Reading(candles, findings, sheets, cleaner.clashes, factors)
 
 
 @dataclass

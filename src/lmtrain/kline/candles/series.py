@@ -11,10 +11,22 @@ import numpy as np
 import pandas as pd
 
 from lmtrain.errors import UserError
+from lmtrain.kline.candles.adjusting import read_ratios
 from lmtrain.kline.candles.cleaning import Findings
-from lmtrain.kline.candles.hints import IF_PRESENT, Hints, setting
-from lmtrain.kline.candles.layout import ADJUSTED, Layout, RoleColumns
-from lmtrain.kline.candles.names import CHANNELS, PRICES, is_end, is_setting, is_start, name_of, role_of, words_of
+from lmtrain.kline.candles.hints import Hints, setting
+from lmtrain.kline.candles.layout import Layout, RoleColumns
+from lmtrain.kline.candles.names import (
+    ADJUSTED,
+    CHANNELS,
+    PRICES,
+    SPLIT,
+    is_end,
+    is_setting,
+    is_start,
+    name_of,
+    role_of,
+    words_of,
+)
 from lmtrain.kline.candles.table import Table, read_numbers
 from lmtrain.kline.candles.times import AmbiguousDates, read_times
 
@@ -100,20 +112,25 @@ def _series(
             columns["symbol"] = symbols
             origins["symbol"] = " + ".join(map(table.label, layout.symbols))
 
-    numbers = read_numbers(table, sorted({*cols.values(), *layout.undecided}), hints.decimal, separator)
+    plain = {col for role, col in cols.items() if role != SPLIT}
+    numbers = read_numbers(table, sorted({*plain, *layout.undecided}), hints.decimal, separator)
+    if SPLIT in cols:
+        numbers[cols[SPLIT]] = read_ratios(table, cols[SPLIT])
     if layout.undecided or "close" not in cols:
         keys = pd.DataFrame({"symbol": columns.get("symbol", ""), "timestamps": times})
         cols = _infer_roles(table, numbers, keys, cols, layout.undecided)
     if "tick_volume" in cols and not ("volume" in cols and numbers[cols["volume"]].any()):
         cols = cols | {"volume": cols["tick_volume"]}  # currencies have no other
-    cols = {role: cols[role] for role in (*CHANNELS, ADJUSTED) if role in cols and numbers[cols[role]].notna().any()}
+    roles = (*CHANNELS, ADJUSTED, SPLIT)
+    cols = {role: cols[role] for role in roles if role in cols and numbers[cols[role]].notna().any()}
     origins |= {role: table.label(col) for role, col in cols.items()}
     candles = pd.DataFrame(columns | {role: numbers[col] for role, col in cols.items()}, copy=False)
     if "open" not in cols:
         findings.add("Open, high and low are the close in {} file(s) with closes alone", table.name)
         origins |= dict.fromkeys(PRICES[:3], "none, so the close")
         candles = candles.assign(**dict.fromkeys(PRICES[:3], candles["close"]))
-    blank = candles[candles.columns.intersection([*PRICES, ADJUSTED])].isna().any(axis=1)
+    needed = PRICES if hints.repair else [*PRICES, ADJUSTED]
+    blank = candles[candles.columns.intersection(needed)].isna().any(axis=1)
     if blank.any():  # without a header, the prices were not known before
         findings.add(_BLANK, table.name, candles.index[blank], dropped=True)
         candles = candles[~blank]
@@ -124,8 +141,11 @@ def _series(
     others = {col for other in layout.series.values() for col in other.values()} if symbol is not None else set()
     unused = [table.label(col) for col in range(len(table.labels)) if col not in used | others]
     candles = _with_volumes(candles, origins, table.name, findings)
-    if hints.adjust:
-        candles = _adjusted(candles, origins, table.name, is_needed=hints.adjust != IF_PRESENT)
+    adjusters = " and ".join(origins[role] for role in (ADJUSTED, SPLIT) if role in origins)
+    if adjusters:
+        origins |= {role: f"{origins[role]}, adjusted by {adjusters}" for role in PRICES}
+    if ADJUSTED in candles and not hints.repair:
+        candles = _at_adjusted_close(candles)
     return Series(candles, origins, list(dict.fromkeys(unused)), order)
 
 
@@ -146,15 +166,8 @@ def _read_symbols(table: Table, cols: list[int], is_named: bool) -> pd.Series | 
     return None if is_none else symbols
 
 
-def _adjusted(candles: pd.DataFrame, origins: dict[str, str], name: str, is_needed: bool) -> pd.DataFrame:
+def _at_adjusted_close(candles: pd.DataFrame) -> pd.DataFrame:
     """Scale each candle's prices so that its close is the adjusted one. Volume and amount stay as they were traded."""
-    if ADJUSTED not in candles and is_needed:
-        raise UserError(
-            f"{name} has no column Adj Close to adjust the prices by. Leave out {setting('adjust', 'true')}."
-        )
-    if ADJUSTED not in candles:
-        return candles
-    origins |= {role: f"{origins[role]}, adjusted by {origins[ADJUSTED]}" for role in PRICES}
     prices = candles[PRICES].div(candles["close"], axis=0).mul(candles[ADJUSTED], axis=0)
     return candles.assign(**prices.where(candles["close"] != 0, candles[PRICES]))  # a halt stays one
 

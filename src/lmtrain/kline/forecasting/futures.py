@@ -112,8 +112,6 @@ class Forecaster(ABC):
         after_batch: Called where a long job can be stopped.
     """
 
-    ignores_jumps = False  # whether it takes a split or a bad close for no move. The random walk then does too.
-
     def __init__(self, sampling: Sampling, lookback: int, least_history: int, scored_history: int) -> None:
         self.sampling = sampling
         self.lookback = lookback
@@ -134,9 +132,12 @@ class Forecaster(ABC):
         return known.clip(max=self.lookback)
 
     def forecast(
-        self, candles: pd.DataFrame, origins: np.ndarray, steps: int, times_after: NextTimes = next_times
+        self, candles: pd.DataFrame, origins: np.ndarray, steps: int, times_after: NextTimes | None = next_times
     ) -> Iterator[Batch]:
-        """Yield batches of futures. The candles are symbol by symbol and oldest first, and `origins` are rows."""
+        """Yield batches of futures. The candles are symbol by symbol and oldest first, and `origins` are rows.
+
+        Without `times_after`, the steps have the times of the table's next rows, as a trader knows the holidays.
+        """
         values = candles[CHANNELS].to_numpy(np.float64)
         stamps = pd.DatetimeIndex(candles["timestamps"])
         clock = calendar.on_the_clock(stamps)
@@ -146,7 +147,10 @@ class Forecaster(ABC):
         for length in np.unique(lengths):
             same_length = origins[lengths == length]
             for rows in np.split(same_length, range(size, len(same_length), size)):
-                coming = [times_after(stamps[row + 1 - known[row] : row + 1], steps) for row in rows]
+                if times_after:
+                    coming = [times_after(stamps[row + 1 - known[row] : row + 1], steps) for row in rows]
+                else:
+                    coming = [stamps[row + 1 : row + 1 + steps] for row in rows]
                 past_BT = rows[:, None] + np.arange(1 - length, 1)
                 times_BT = np.hstack([clock[past_BT], [calendar.on_the_clock(times) for times in coming]])
                 history_BTC = values[past_BT]
@@ -193,11 +197,9 @@ def pinball(quantiles_LBS: np.ndarray, outcomes_BS: np.ndarray) -> np.ndarray:
     return np.maximum(levels_L11 * errors_LBS, (levels_L11 - 1) * errors_LBS).mean(0)
 
 
-def walk_deviation(history_BTC: np.ndarray, steps: int, is_left_out_BT: np.ndarray | None = None) -> np.ndarray:
+def walk_deviation(history_BTC: np.ndarray, steps: int) -> np.ndarray:
     """Return the standard deviation (B, S) of a random walk with the history's volatility."""
     changes_BT = np.diff(history_BTC[..., CLOSE])
-    if is_left_out_BT is not None:
-        changes_BT = np.where(is_left_out_BT[:, 1:], 0, changes_BT)
     return np.sqrt(np.square(changes_BT).mean(1, keepdims=True) * np.arange(1, steps + 1))
 
 

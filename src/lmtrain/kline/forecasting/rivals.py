@@ -15,6 +15,7 @@ MOST_PAST = 100_000  # candles
 TITLES = {"random_walk": "a random walk", "garch": "GARCH", "har": "seasonal HAR"}
 _HAR_SPANS = (1, 5, 24, 90)
 _SIMULATIONS = 4000
+_MOST_ZEROS = 0.1  # the share of returns of 0 up to which Student's t is fitted
 
 
 class Series(NamedTuple):
@@ -40,21 +41,31 @@ def least_past(steps: int) -> int:
 
 
 def garch(series: Series, origins: np.ndarray, steps: int) -> Spread:
-    """GARCH(1,1) with Student's t and no drift, as `arch` fits it. Simulation gives the shape of a sum of steps."""
+    """GARCH(1,1) with Student's t and no drift, as `arch` fits it. Simulation gives the shape of a sum of steps.
+
+    Many returns of 0 would draw Student's likelihood to a variance of 0. A normal one is then fitted, which estimates
+    the variance whatever the shape, and the shocks are drawn from its residuals.
+    """
     from arch import arch_model  # slow to import
 
     unit = series.returns_N[: series.known].std()
-    model = arch_model(series.returns_N / unit, mean="Zero", dist="t", rescale=False)
+    is_sticky = (abs(series.returns_N[: series.known]) < 1e-9 * unit).mean() > _MOST_ZEROS
+    model = arch_model(series.returns_N / unit, mean="Zero", dist="normal" if is_sticky else "t", rescale=False)
     with warnings.catch_warnings(action="ignore"):  # of an optimiser that stops short on a flat likelihood
         fitted = model.fit(last_obs=series.known, disp="off", show_warning=False)
-    omega, alpha, beta, nu = fitted.params
+    omega, alpha, beta = fitted.params.iloc[:3]
     variances_B = np.asarray(model.fix(fitted.params).conditional_volatility)[origins + 1] ** 2
 
     def expected(variances: np.ndarray) -> np.ndarray:
         decay_S = (alpha + beta) ** np.arange(steps)
         return (variances[:, None] * decay_S + omega * (decay_S.cumsum() - decay_S)).cumsum(1) ** 0.5
 
-    shocks_NS = np.random.default_rng(0).standard_t(nu, (_SIMULATIONS, steps)) * ((nu - 2) / nu) ** 0.5
+    rng = np.random.default_rng(0)
+    if is_sticky:
+        shocks_NS = rng.choice(np.asarray(fitted.std_resid)[: series.known], (_SIMULATIONS, steps))
+    else:
+        nu = fitted.params["nu"]
+        shocks_NS = rng.standard_t(nu, (_SIMULATIONS, steps)) * ((nu - 2) / nu) ** 0.5
     variance = usual = np.median(fitted.conditional_volatility[: series.known], keepdims=True) ** 2
     for shocks_N in shocks_NS.T:
         shocks_N *= variance**0.5

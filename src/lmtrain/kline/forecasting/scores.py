@@ -19,6 +19,7 @@ MIN_BLOCKS = 8  # a bootstrap over fewer says too little
 MIN_SYMBOLS = 3  # on a date, for a correlation across them
 _RESAMPLES = 2000
 _RISK = ("pinball", "crps", "qlike", "breach_01", "breach_05")
+_BREACH_LEVELS = {"breach_01": 0.01, "breach_05": 0.05}
 _RATIOS = ("pinball_ratio", "crps_ratio")  # of the model's score to a rival's
 _WITH_INTERVALS = ("mae_ratio", "direction", "crps_ratio", "coverage", "ic", "rank_ic", "breach_01", "breach_05")
 
@@ -206,7 +207,7 @@ def _cross_section(table: pd.DataFrame, period: int | None) -> dict[str, Any]:
 
 
 def with_verdicts(metrics: dict[str, Any]) -> dict[str, Any]:
-    """Add the verdicts. A model is better at risk only if it beats every rival, and worse if any beats it."""
+    """Add the verdicts. A model is better at risk only if it beats every rival and its tails hold."""
     direction = _compare(metrics["mae_ratio"], metrics["mae_ratio_interval"], MIN_GAIN, MIN_GAIN)
     rivals = metrics["rivals"]
     against = {
@@ -217,7 +218,7 @@ def with_verdicts(metrics: dict[str, Any]) -> dict[str, Any]:
     best = max(winners or rivals, key=lambda name: rivals[name]["pinball_ratio"] or 0)
     if winners:
         risk = WORSE
-    elif set(against.values()) == {BETTER}:
+    elif set(against.values()) == {BETTER} and not _missed_levels(metrics):
         risk = BETTER
     else:
         risk = UNCLEAR
@@ -229,6 +230,12 @@ def with_verdicts(metrics: dict[str, Any]) -> dict[str, Any]:
         "risk_ratio_interval": rivals[best]["pinball_ratio_interval"],
         **metrics,
     }
+
+
+def _missed_levels(metrics: dict[str, Any]) -> list[str]:
+    """Return the breach rates whose intervals exclude their levels."""
+    intervals = {name: metrics.get(f"{name}_interval") or (0, 1) for name in _BREACH_LEVELS}
+    return [name for name, (low, high) in intervals.items() if not low <= _BREACH_LEVELS[name] <= high]
 
 
 def _compare(ratio: float | None, interval: list[float] | None, least_gain: float, least_loss: float) -> str:
@@ -288,6 +295,11 @@ def _describe_risk(metrics: dict[str, Any]) -> list[str]:
     ]
     lines.append(_risk_row("the model", metrics))
     lines += [_risk_row(TITLES[name], scores) for name, scores in rivals.items()]
+    for name in _missed_levels(metrics):
+        lines.append(
+            f"Its {_BREACH_LEVELS[name]:.0%} quantile does not hold: {metrics[name]:.1%} of the outcomes fell under it "
+            f"({describe_interval(metrics[f'{name}_interval'])}), which rules out a verdict of better."
+        )
     fitted = [rivals[name] for name in RIVALS if name in rivals]
     if not fitted:
         return [*lines, "No origin has enough candles before it to fit GARCH and HAR. Give more of the history."]

@@ -27,7 +27,6 @@ from lmtrain.kline.candles import Hints, Source
 from lmtrain.kline.forecasting import portfolio, scores, update, walk
 from lmtrain.kline.forecasting.backtest import Backtest, Strategy, forecast_returns, run_backtest
 from lmtrain.kline.forecasting.futures import Forecaster, NextTimes, PathOptions, Sampling, SamplingOptions
-from lmtrain.kline.forecasting.moves import warn_of_faults
 from lmtrain.kline.forecasting.portfolio import Weights, read_weights
 from lmtrain.kline.forecasting.rivals import RIVALS
 from lmtrain.kline.forecasting.tables import Forecast, Quantiles, last_candles, read_levels
@@ -60,7 +59,6 @@ class ForecastModel(CandleModel):
     """A model of future candles. A subclass writes the abstract methods, and gets the methods."""
 
     most_origins = 512  # of a walk forward, unless a stride is given
-    fault_handling = "It can throw this model's forecast far off."  # what a bad tick or a split does to it
 
     @abstractmethod
     def forecaster(self, sampling: Sampling = Sampling()) -> Forecaster:  # noqa: B008 (it is frozen)
@@ -111,7 +109,7 @@ class ForecastModel(CandleModel):
             lookback: The candles of history to use. By default, as in training.
             context: The most candles that the network reads at once. By default, as in training.
             unrotated: Sample fine tokens as upstream Kronos does, without the rotation that they were trained with.
-            columns, date_order, decimal, encoding, symbol, timezone, adjust: As in `read_candles`.
+            columns, date_order, decimal, encoding, symbol, timezone, adjust, splits: As in `read_candles`.
 
         Returns:
             A row for each symbol and step, with the median candle, `close_q05` to `close_q95`, `volatility` and more.
@@ -141,7 +139,7 @@ class ForecastModel(CandleModel):
         Args:
             candles, horizon, times, quantiles, weights, calendar: What to forecast, as in `forecast`.
             paths, seed, temperature, top_k, top_p, lookback, context, unrotated: How to sample, as in `forecast`.
-            columns, date_order, decimal, encoding, symbol, timezone, adjust: As in `read_candles`.
+            columns, date_order, decimal, encoding, symbol, timezone, adjust, splits: As in `read_candles`.
 
         Returns:
             An object with the `table` of `forecast`, a table of all `paths`, the `portfolio`'s risk and a `figure()`.
@@ -167,7 +165,6 @@ class ForecastModel(CandleModel):
             times_after = partial(given_times, given)
 
         origins = last_candles(table, forecaster.least_history)
-        warn_of_faults(table.groupby("symbol", sort=False).tail(forecaster.lookback), self.fault_handling)
         shares = None if weights is None else read_weights(weights, table["symbol"].iloc[origins])
         batches = list(forecaster.forecast(table, origins, steps, times_after))
         return Forecast(table, batches, forecaster.sampling, levels, shares)
@@ -194,7 +191,7 @@ class ForecastModel(CandleModel):
             weights: A portfolio, as in `forecast`, whose breaches of its value at risk are counted too.
             plot: An image to draw coverage by quantile into, and forecast against realised volatility.
             paths, seed, temperature, top_k, top_p, lookback, context, unrotated: How to sample, as in `forecast`.
-            columns, date_order, decimal, encoding, symbol, timezone, adjust: As in `read_candles`.
+            columns, date_order, decimal, encoding, symbol, timezone, adjust, splits: As in `read_candles`.
 
         Returns:
             `direction_verdict`, `risk_verdict`, the scores with their 95% intervals, `rivals`, `by_symbol` and more.
@@ -209,7 +206,6 @@ class ForecastModel(CandleModel):
         period = self._period(source, options)
         shares = None if weights is None else read_weights(weights, period.candles["symbol"].unique())
         table, metrics = self.walk_forward(forecaster, period, steps, stride, weights=shares)
-        warn_of_faults(period.candles[~period.is_history], "It counts as an outcome, and can outweigh all the others.")
         if output:
             write_table(table, user_path(output))
         if picture:
@@ -233,7 +229,7 @@ class ForecastModel(CandleModel):
             candles: The newest candles, best with all of their history, as any source that `read_candles` takes.
             output: A new folder to export the updated model to.
             seed: The seed of the batches.
-            columns, date_order, decimal, encoding, symbol, timezone, adjust: As in `read_candles`.
+            columns, date_order, decimal, encoding, symbol, timezone, adjust, splits: As in `read_candles`.
 
         Returns:
             The updated model. Its `outcome["update"]` has the scores `before` and `after`.
@@ -246,7 +242,6 @@ class ForecastModel(CandleModel):
         if output:
             check_export_folder(user_path(output), remedy="Name a new folder.")
         table = self._read(candles, hints)
-        warn_of_faults(table, self.fault_handling)
         model, report = self._updated(table, seed)
         if not report["calibrated"]:
             log.warning(
@@ -280,7 +275,7 @@ class ForecastModel(CandleModel):
             horizon: The candles that are forecast, and held until the next trade. By default, as in training.
             refit_every: Update the model with all that has come, whenever this many more candles have.
             paths, seed: How to sample, as in `forecast`.
-            columns, date_order, decimal, encoding, symbol, timezone, adjust: As in `read_candles`.
+            columns, date_order, decimal, encoding, symbol, timezone, adjust, splits: As in `read_candles`.
 
         Returns:
             An object with the `metrics` beside those of equal weights, `positions`, `equity`, `summary` and `figure()`.
@@ -297,7 +292,6 @@ class ForecastModel(CandleModel):
         origins = walk.unseen_origins(period, self.data, forecaster.scored_history, 1)
         origins = walk.after_all_seen(period, self.data, origins)
         origins, _ = walk.thin_by_date(candles, origins, steps, len(origins))
-        warn_of_faults(candles[times >= times.iloc[origins].min()], "The backtest counts it as a gain or a loss.")
 
         updates_due = np.zeros(len(origins), int)  # by the time of each origin
         if strategy.refit_every:

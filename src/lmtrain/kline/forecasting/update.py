@@ -46,6 +46,9 @@ def find_new(candles: pd.DataFrame, record: Mapping[str, Any]) -> np.ndarray:
     if not is_new.any():
         latest = max(last for _, last in leakage.trained_periods(record))
         raise UserError(f"This model has trained on all of these candles. Give some from after {latest}.")
+    changes = candles.groupby("symbol", sort=False)["close"].diff()[is_new].dropna()
+    if len(changes) > 1 and not changes.any():
+        raise UserError("The new candles' prices never move, so there is nothing to learn from them. Check the file.")
     return is_new
 
 

@@ -33,7 +33,7 @@ from lmtrain.kline.forecasting.futures import (
     volatility,
     walk_deviation,
 )
-from lmtrain.kline.forecasting.moves import is_jump, symbol_rows, to_moves
+from lmtrain.kline.forecasting.moves import symbol_rows, to_moves
 from lmtrain.kline.splits import Period, longest_symbol
 from lmtrain.kline.windows import CLOSE
 
@@ -131,7 +131,7 @@ def walk_forward(
 
     The random walk always runs, and `names` are those of the other rivals.
     """
-    batches = forecaster.forecast(candles, origins, steps)
+    batches = forecaster.forecast(candles, origins, steps, times_after=None)
     table = pd.concat([_own_rows(batch, candles, forecaster) for batch in batches])
     table = table.sort_index(kind="stable")
     for name in names:
@@ -156,8 +156,7 @@ def _own_rows(batch: Batch, candles: pd.DataFrame, forecaster: Forecaster) -> pd
     ahead = np.tile(np.arange(1, steps + 1), len(batch.origins))
     own = _scores(closes_BQS, outcomes_BS, volatility(closes_BQS, last_B1))
     history_BTC = batch.history_BTC[:, -forecaster.scored_history :]
-    is_jump_BT = is_jump(history_BTC) if forecaster.ignores_jumps else None
-    walk_BS = walk_deviation(history_BTC, steps, is_jump_BT)
+    walk_BS = walk_deviation(history_BTC, steps)
     with np.errstate(all="ignore"):
         returns_BS = np.diff(np.log(np.hstack([last_B1, outcomes_BS]) / last_B1))
         walk_BQS = last_B1[:, None] + walk_BS[:, None] * normal_quantiles(_LEVELS)[:, None]
