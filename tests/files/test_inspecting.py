@@ -19,6 +19,7 @@ FLAGS = {
     "--symbol": (["A"], {"candles"}),
     "--timezone": (["UTC"], {"candles"}),
     "--adjust": ([], {"candles"}),
+    "--splits": (["splits.csv"], {"candles"}),
     "--text-column": (["de"], {"text"}),
     "--source-lang": (["de"], {"pairs"}),
     "--target-lang": (["en"], {"pairs"}),
@@ -30,6 +31,7 @@ FLAGS = {
 def test_each_flag_works_or_is_refused_by_name(verb, kind):
     table = rounded_candles(5).assign(text=sentences(5), de="a b", en="c d", adj_close=1.5)
     assert not verb("inspect", write("a.csv", table.to_csv(index=False)), "--as", kind)[0]
+    write("splits.csv", "symbol,date,ratio")
     flags = {option.opts[0] for option in get_command(app).commands["inspect"].params}
     for flag in sorted(flags - {"file", "--output", "--as"}):
         value, kinds = FLAGS[flag]

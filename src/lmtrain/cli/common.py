@@ -76,6 +76,9 @@ def find_method(model: Any, command: str, method: str | None = None) -> Callable
     return getattr(model, method or command)
 
 
+_ON_BY_DEFAULT = ("adjust",)
+
+
 def with_flags(flags: Flags) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Add flags to a command. Its `**options` gets only those that are given, so that the method's defaults apply."""
 
@@ -86,7 +89,10 @@ def with_flags(flags: Flags) -> Callable[[Callable[..., None]], Callable[..., No
 
         own = [one for one in inspect.signature(function).parameters.values() if one.kind is not one.VAR_KEYWORD]
         for name, (kind, text) in flags.items():
-            annotation = Annotated[kind | None, typer.Option(f"--{name.replace('_', '-')}", help=text)]  # type: ignore[valid-type]
+            flag = f"--{name.replace('_', '-')}"
+            if name in _ON_BY_DEFAULT:
+                flag += f"/--no-{name}"
+            annotation = Annotated[kind | None, typer.Option(flag, help=text)]  # type: ignore[valid-type]
             own.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation))
         command.__signature__ = inspect.Signature(own)  # type: ignore[attr-defined]  # Typer reads the flags from it
         return command

@@ -69,7 +69,8 @@ def _model_from_1(model: Record, path: Path) -> Record:
         model["callbacks"] = {_CALLBACKS_IN_1.get(name, name): state for name, state in model["callbacks"].items()}
     data = model.get("data", {})
     if str(model["kind"]).startswith("kline_") and data:
-        model["data"] = _with_timezone(data)
+        hints = {"adjust": False, "repair": False} | data.get("hints", {})  # The files were taken at their word.
+        model["data"] = _with_timezone(data | {"hints": hints})
     if model["kind"] == "kline_predictor" and "tokenizer" in model:
         model["tokenizer"] = _model_from_1(model["tokenizer"], path)
     if data.get("tokenizer") == "init_from" and "pretrained" not in data:

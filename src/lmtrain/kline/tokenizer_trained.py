@@ -66,7 +66,7 @@ class TrainedTokenizer(CandleModel):
 
         Args:
             candles: A file, a folder, a glob or a DataFrame.
-            columns, date_order, decimal, encoding, symbol, timezone, adjust: As in `read_candles`.
+            columns, date_order, decimal, encoding, symbol, timezone, adjust, splits: As in `read_candles`.
 
         Returns:
             A row for each candle, in the order given, with the tokens `s1` and `s2` and its window's scaling.
@@ -107,7 +107,7 @@ class TrainedTokenizer(CandleModel):
 
         Args:
             source: A file, a folder, a glob or a DataFrame. By default, the test split of training.
-            columns, date_order, decimal, encoding, symbol, timezone, adjust: As in `read_candles`.
+            columns, date_order, decimal, encoding, symbol, timezone, adjust, splits: As in `read_candles`.
 
         Returns:
             `mse`, `kmeans_mse`, `sign_kept`, `pairs_used` and more, with the number of `windows` and the `split`.
