@@ -19,7 +19,8 @@ def fields(times: np.ndarray) -> np.ndarray:
 
 def on_the_clock(times: "pd.Series | pd.DatetimeIndex") -> np.ndarray:
     """Drop the time zone and keep the local time, in microseconds."""
-    return pd.DatetimeIndex(times).tz_localize(None).as_unit("us").to_numpy()
+    index = times if isinstance(times, pd.DatetimeIndex) else pd.DatetimeIndex(times)
+    return (index.tz_localize(None) if index.tz else index).to_numpy().astype("datetime64[us]")
 
 
 def to_dates(times: pd.Series, period: int | None) -> pd.Series:
@@ -40,3 +41,8 @@ def usual_period(candles: pd.DataFrame) -> int | None:
     """Return the usual time between a symbol's candles, in microseconds."""
     same_symbol = np.diff(pd.factorize(candles["symbol"])[0]) == 0
     return period(on_the_clock(candles["timestamps"]).view(np.int64), same_symbol)
+
+
+def weekday(days: np.ndarray) -> np.ndarray:
+    """Return 0 for Monday, from days that are counted from 1970."""
+    return (days + 3) % 7

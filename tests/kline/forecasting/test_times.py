@@ -6,7 +6,8 @@ from markets import later
 import lmtrain
 from lmtrain import UserError
 from lmtrain.kline.calendar import fields
-from lmtrain.kline.forecasting.times import next_sessions, next_times, read_times
+from lmtrain.kline.forecasting.given_times import next_sessions, read_times
+from lmtrain.kline.forecasting.times import next_times
 
 
 def sessions(spans, freq, days=30, tz=None):
