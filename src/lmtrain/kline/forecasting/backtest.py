@@ -1,6 +1,6 @@
-"""Holding the symbols with the best forecasts: the positions, the account that follows from them, and its scores.
+"""Holding the symbols with the best forecasts: how they are ranked, what is ordered, and the scores of the account.
 
-Shapes: T times, M symbols.
+Shapes: B origins, Q equally likely closes.
 """
 
 from dataclasses import dataclass
@@ -13,7 +13,9 @@ from pydantic import Field
 from lmtrain.core.settings import Count, NonNegative
 from lmtrain.errors import UserError
 from lmtrain.kline.calendar import to_dates, usual_period
+from lmtrain.kline.fillers import has_no_trades
 from lmtrain.kline.forecasting import scores
+from lmtrain.kline.forecasting.account import Account, Market, closing_times, run_account
 from lmtrain.kline.forecasting.futures import Forecaster
 
 if TYPE_CHECKING:
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
 
 _YEAR = pd.Timedelta(days=365.25)
 _BASIS_POINTS = 10_000  # in a whole
+_QUARTILES_APART = 1.349  # standard deviations of a normal distribution
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ class Strategy:
 
 @dataclass(frozen=True)
 class Backtest:
-    """What `backtest` returns: its `metrics`, the `positions`, the `equity` at each open, and a `figure()`."""
+    """What `backtest` returns: its `metrics`, the filled `positions`, the `equity` at each open, and a `figure()`."""
 
     metrics: dict[str, Any]
     positions: pd.DataFrame
@@ -46,13 +49,21 @@ class Backtest:
     @property
     def summary(self) -> str:
         """The result in words, beside that of equal weights."""
-
         metrics = self.metrics
-        return (
-            f"From {metrics['start']} to {metrics['end']} the model's choice returned {_describe_account(metrics)}.\n"
-            f"Equal weights returned {_describe_account(metrics['equal_weight'])}.\n"
-            "That is the past, and promises no profit."
-        )
+        costs = f"a cost of {metrics['cost_bps']:g} basis points a trade" if metrics["cost_bps"] else "no trading costs"
+        lines = [
+            f"From {metrics['start']} to {metrics['end']} the model's choice returned {_describe_account(metrics)}.",
+            f"Equal weights returned {_describe_account(metrics['equal_weight'])}.",
+            f"Both assume {costs} (--cost-bps), and no slippage, borrowing cost or interest.",
+        ]
+        if metrics["halts"] or metrics["delistings"]:
+            lines.append(
+                f"The symbols had {metrics['halts']} halt(s) and {metrics['delistings']} delisting(s). The model held "
+                f"through {metrics['halts_held']} and {metrics['delistings_held']} of them, frozen at the last close."
+            )
+        if not metrics["has_signal"]:
+            lines.append("Validation found no signal in the model's drift, so take its choice for a random one.")
+        return "\n".join([*lines, "That is the past, and promises no profit."])
 
     def figure(self) -> "Figure":
         """Draw the equity beside that of equal weights, as a matplotlib figure."""
@@ -62,98 +73,102 @@ class Backtest:
 
 
 def forecast_returns(forecaster: Forecaster, candles: pd.DataFrame, origins: np.ndarray, steps: int) -> pd.DataFrame:
-    """Return the median return that the model expects from each origin."""
-    parts = [
-        pd.Series(np.median(batch.futures.closes()[..., -1], axis=1) / batch.last_close_B1[:, 0] - 1, batch.origins)
-        for batch in forecaster.forecast(candles, origins, steps)
-    ]
+    """Return the median return from each origin as `forecast`, and that return over its own spread as `drift`.
+
+    Most of a median is one number that all symbols share, times the symbol's volatility. The ratio takes the volatility
+    out, so that symbols differ by what the model expects of each.
+    """
+    parts = []
+    for batch in forecaster.forecast(candles, origins, steps):
+        ratios_BQ = batch.futures.closes()[..., -1] / batch.last_close_B1
+        low, median, high = np.quantile(np.log(ratios_BQ.clip(min=1e-9)), [0.25, 0.5, 0.75], axis=1)
+        spread = np.where(high > low, (high - low) / _QUARTILES_APART, 1)
+        parts.append(pd.DataFrame({"forecast": np.expm1(median), "drift": median / spread}, batch.origins))
     rows = candles.iloc[origins]
-    expected = pd.concat(parts)[origins].to_numpy()
-    return pd.DataFrame({"symbol": rows["symbol"], "origin": rows["timestamps"], "forecast": expected})
+    expected = pd.concat(parts).loc[origins].set_axis(rows.index)
+    return pd.DataFrame({"symbol": rows["symbol"], "origin": rows["timestamps"]}).join(expected)
 
 
-def run_backtest(candles: pd.DataFrame, signals: pd.DataFrame, strategy: Strategy, holding: int) -> Backtest:
-    """Trade on `signals`: a `forecast` for each `symbol` and `origin`. The origins are `holding` candles apart."""
-    known = _when_known(candles, signals)
-    candles = candles[candles["timestamps"] >= signals["origin"].min()]
-    prices = _prices(candles[candles["symbol"].isin(signals["symbol"])])
-    signals = signals.assign(timestamps=prices.index[prices.index[:-1].searchsorted(known)])
-    signals = signals.drop_duplicates(["timestamps", "symbol"], keep="last")  # a holiday can join two dates' trades
-    by_date = signals.groupby("timestamps")["forecast"]
-    place = by_date.rank(method="first", ascending=False)
-    count = by_date.transform("size")
+def run_backtest(
+    candles: pd.DataFrame, signals: pd.DataFrame, strategy: Strategy, holding: int, has_signal: bool = True
+) -> Backtest:
+    """Trade on `signals`: a `drift` for each `symbol` and `origin`. The origins are `holding` candles apart."""
+    candles = _since(candles.assign(is_traded=~has_no_trades(candles)), signals["origin"].min())
+    # A symbol that did not trade in its origin's candle is halted, and cannot be chosen.
+    traded = candles.loc[candles["is_traded"], ["symbol", "timestamps"]].drop_duplicates()
+    signals = signals.merge(traded.rename(columns={"timestamps": "origin"}))
+    if signals.empty:
+        raise UserError("No symbol has a trade at any origin: the candles are flat and have no volume. Give others.")
+    market = Market.of(candles)
+    times = market.opens.index
+    rows = times[:-1].searchsorted(_when_known(candles, signals))
+    signals = signals.assign(ordered=times[rows])[rows < len(times) - 1]
+    if signals.empty:
+        raise UserError("There are too few candles: none comes after the first forecast, to trade in. Give more.")
+    signals = signals.drop_duplicates(["ordered", "symbol"], keep="last")  # a holiday can join two dates' trades
+    count = signals.groupby("ordered")["symbol"].transform("size")
+    start = signals["ordered"].min()
+
+    accounts = {}
+    metrics = {}
+    for name, weight in (("equity", _choose(signals, count, strategy)), ("equal_weight", 1 / count)):
+        weights = signals.assign(weight=weight).pivot(index="ordered", columns="symbol", values="weight")
+        accounts[name] = run_account(market, weights, strategy.cost_bps / _BASIS_POINTS)
+        metrics[name] = _score(accounts[name].equity[start:], accounts[name].traded, holding)
+    about = {"start": str(start), "end": str(times[-2]), "rebalances": signals["ordered"].nunique(), "horizon": holding}
+    about |= _count_stops(market, accounts["equity"]) | {"has_signal": has_signal}
+    equity = pd.DataFrame({name: account.equity[start:] for name, account in accounts.items()})
+    return Backtest(
+        metrics["equity"] | {"equal_weight": metrics["equal_weight"], **about, **vars(strategy)},
+        _positions(accounts["equity"].fills, signals),
+        equity.rename_axis("timestamps").reset_index(),
+    )
+
+
+def _since(candles: pd.DataFrame, start: pd.Timestamp) -> pd.DataFrame:
+    """Keep the candles from `start` on, and each of their symbols' last trade before it, which may begin a halt."""
+    is_later = candles["timestamps"] >= start
+    earlier = candles[~is_later & candles["is_traded"] & candles["symbol"].isin(candles["symbol"][is_later])]
+    return candles[is_later | candles.index.isin(earlier.groupby("symbol").tail(1).index)]
+
+
+def _choose(signals: pd.DataFrame, count: pd.Series, strategy: Strategy) -> pd.Series:
+    """Return each signal's weight. `count` is the number of signals on its date."""
     if count.max() < strategy.symbols_needed:
         raise UserError(
             f"The strategy holds {strategy.symbols_needed} symbols, and no date has more than {count.max()} to choose "
             "from. Lower --top, or give more symbols."
         )
-    side = (place <= strategy.top).astype(int)  # 1 is long, and -1 is short
+    place = signals.groupby("ordered")["drift"].rank(method="first", ascending=False)
     if strategy.short:
-        side[place > count - strategy.top] = -1
-    side[count < strategy.symbols_needed] = 0
-    positions = signals.assign(weight=side / strategy.top)
-    prices = prices.iloc[prices.index.searchsorted(signals["timestamps"].min()) :]
+        held = (count // 2).clip(upper=strategy.top)  # the two sides stay equal when too few symbols trade
+        return ((place <= held).astype(int) - (place > count - held).astype(int)) / strategy.top
+    return (place <= strategy.top).astype(int) / strategy.top
 
-    cost = strategy.cost_bps / _BASIS_POINTS
-    curves = {}
-    metrics = {}
-    for name, held in (("equity", positions), ("equal_weight", signals.assign(weight=1 / count))):
-        weights = held.pivot(index="timestamps", columns="symbol", values="weight").reindex(columns=prices.columns)
-        curves[name], traded = _account(prices, weights.fillna(0), cost)
-        metrics[name] = _score(curves[name], traded, holding)
-    positions = positions[positions["weight"] != 0].sort_values(["timestamps", "forecast"], ascending=[True, False])
-    about = {"start": str(prices.index[0]), "end": str(candles["timestamps"].max()), "rebalances": by_date.ngroups}
-    return Backtest(
-        metrics["equity"] | {"equal_weight": metrics["equal_weight"], **about, "horizon": holding, **vars(strategy)},
-        positions[["symbol", "timestamps", "origin", "forecast", "weight"]].reset_index(drop=True),
-        pd.DataFrame(curves).rename_axis("timestamps").reset_index(),
-    )
+
+def _positions(fills: pd.DataFrame, signals: pd.DataFrame) -> pd.DataFrame:
+    """Put each fill beside the forecast that led to it. A sale of a halted symbol has only the date's origin."""
+    table = fills.merge(signals, "left", ["ordered", "symbol"])
+    table["origin"] = table["origin"].fillna(table["ordered"].map(signals.groupby("ordered")["origin"].max()))
+    table = table.sort_values(["timestamps", "drift"], ascending=[True, False], ignore_index=True)
+    return table[["symbol", "timestamps", "origin", "forecast", "weight", "price", "drift"]]
+
+
+def _count_stops(market: Market, account: Account) -> dict[str, int]:
+    stops = market.stops
+    times = market.opens.index.get_indexer(pd.Index(stops["last"]))
+    was_held = account.is_held_TM[times, market.opens.columns.get_indexer(pd.Index(stops["symbol"]))]
+    counts: dict[str, int] = {}
+    for name, is_kind in (("halts", ~stops["is_delisted"]), ("delistings", stops["is_delisted"])):
+        counts |= {name: int(is_kind.sum()), f"{name}_held": int((is_kind & was_held).sum())}
+    return counts
 
 
 def _when_known(candles: pd.DataFrame, signals: pd.DataFrame) -> pd.Series:
     """Return the time from which each forecast can be traded on: when the last candle of its date has closed."""
-    period = usual_period(candles)
-    origins = signals["origin"]
-    coming = candles.assign(origin=candles["timestamps"], closed=candles.groupby("symbol")["timestamps"].shift(-1))
-    coming = coming[["symbol", "origin", "closed"]].drop_duplicates(["symbol", "origin"], keep="last")
-    closed = signals.merge(coming, "left", ["symbol", "origin"])["closed"].set_axis(signals.index)
-    if period:  # a holiday of one market does not hold up the others
-        closed = closed.clip(upper=origins + pd.Timedelta(period, "us"))
-    return closed.groupby(to_dates(origins, period)).transform("max")
-
-
-def _prices(candles: pd.DataFrame) -> pd.DataFrame:
-    """Return the open at which each symbol can next be traded at each time, and then a last row of closes."""
-    opens = candles.groupby(["timestamps", "symbol"])["open"].first().unstack()
-    closes = candles.groupby("symbol")["close"].last()
-    opens.loc[opens.index[-1] + opens.index.to_series().diff().median()] = closes
-    wrong = opens.columns[(opens <= 0).any()]
-    if len(wrong):
-        raise UserError(f"{wrong[0]} has a price of 0 or less, at which nothing can be traded. Remove those rows.")
-    return opens.bfill()
-
-
-def _account(prices: pd.DataFrame, weights: pd.DataFrame, cost: float) -> tuple[pd.Series, float]:
-    """Return the equity before any trade at each time, from 1, and the sum of the trades' shares of it.
-
-    Between trades the shares stay as they are. An account that has lost everything stays empty.
-    """
-    targets = dict(zip(prices.index.get_indexer(weights.index), weights.to_numpy(), strict=True))
-    cash = 1.0
-    shares_M = np.zeros(prices.shape[1])
-    traded = 0.0
-    equity_T = np.zeros(len(prices))
-    for time, prices_M in enumerate(prices.to_numpy()):
-        equity = cash + shares_M @ prices_M
-        if equity <= 0:
-            break
-        equity_T[time] = equity
-        if time in targets:
-            trades_M = targets[time] * equity - shares_M * prices_M
-            shares_M = shares_M + trades_M / prices_M
-            cash -= trades_M.sum() + cost * abs(trades_M).sum()
-            traded += abs(trades_M).sum() / equity
-    return pd.Series(equity_T, prices.index), traded
+    ends = candles.assign(origin=candles["timestamps"], closed=closing_times(candles))[["symbol", "origin", "closed"]]
+    closed = signals.merge(ends.drop_duplicates(["symbol", "origin"], keep="last"), "left")["closed"]
+    return closed.groupby(to_dates(signals["origin"], usual_period(candles))).transform("max")
 
 
 def _score(equity: pd.Series, traded: float, holding: int) -> dict[str, Any]:
