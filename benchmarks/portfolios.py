@@ -1,19 +1,21 @@
-"""Updates, joint paths and large panels.
+"""Updates, joint paths, future times and large panels.
 
-python benchmarks portfolios DATA OUT [--only updates|correlations|panels], where DATA holds fx_daily.csv and
-xauusd_1h.csv.
+python benchmarks portfolios DATA OUT [--only updates|correlations|seeds|dates|panels], where DATA holds the candle
+files of docs/performance.md.
 """
 
 import argparse
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 from made_up import random_walks
 from processes import report, train, verb
 
 import lmtrain
 from lmtrain.kline import read_candles
 from lmtrain.kline.forecasting.portfolio import RECENT
+from lmtrain.kline.forecasting.times import next_times
 
 KINDS = ("kline_forecaster", "kline_predictor")
 
@@ -55,6 +57,28 @@ def correlations(data: Path, out: Path) -> None:
         print(f"  equal weights lost more than their value at risk: {breaches | {'by_step': '...'}}")
 
 
+def seeds(data: Path, out: Path) -> None:
+    candles = read_candles(data / "fx_daily.csv")
+    weights = dict.fromkeys(candles["symbol"].unique(), 1 / candles["symbol"].nunique())
+    for kind in KINDS:
+        model = lmtrain.load(older_model(data, out, kind, "fx_daily")[0])
+        risks = [model.forecast(candles, 1, weights=weights, seed=seed)["value_at_risk_01"][0] for seed in range(10)]
+        report(f"{kind}: the largest value at risk of ten seeds over the smallest", max(risks) / min(risks))
+
+
+def dates(data: Path) -> None:
+    """Cut each symbol at random places, and compare the next ten times with those that followed."""
+    for name in ("us_stocks_daily.csv.gz", "fx_daily.csv", "xauusd_1h.csv", "btcusdt_1m.csv", "xshg_600977_5min.csv"):
+        symbols = read_candles(data / name).groupby("symbol")["timestamps"]
+        rng = np.random.default_rng(0)
+        right = []
+        for _, stamps in symbols:
+            times = pd.DatetimeIndex(stamps)
+            cuts = rng.integers(300, len(times) - 10, 2400 // symbols.ngroups)
+            right += [(next_times(times[:cut], 10) == times[cut : cut + 10]).all() for cut in cuts]
+        report(f"{name}: the share of cuts with all ten times right", np.mean(right))
+
+
 def panels(out: Path) -> None:
     measured = {}
     for symbols in (50, 500):
@@ -77,13 +101,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("out", type=Path, help="a new folder for the runs")
-    parser.add_argument("--only", choices=["updates", "correlations", "panels"])
+    parser.add_argument("--only", choices=["updates", "correlations", "seeds", "dates", "panels"])
     arguments = parser.parse_args()
     arguments.out.mkdir(parents=True)
     if arguments.only in (None, "updates"):
         updates(arguments.data, arguments.out)
     if arguments.only in (None, "correlations"):
         correlations(arguments.data, arguments.out)
+    if arguments.only in (None, "seeds"):
+        seeds(arguments.data, arguments.out)
+    if arguments.only in (None, "dates"):
+        dates(arguments.data)
     if arguments.only in (None, "panels"):
         panels(arguments.out)
 

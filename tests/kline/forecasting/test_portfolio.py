@@ -1,5 +1,6 @@
 import json
 import random
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,8 @@ from samples import save
 
 import lmtrain
 from lmtrain import UserError
-from lmtrain.kline.forecasting.portfolio import read_weights
+from lmtrain.kline.candles import PRICES
+from lmtrain.kline.forecasting.portfolio import rank_correlations, read_weights, returns_by_date
 
 PANEL = panel()
 
@@ -31,11 +33,57 @@ def test_paths_move_together_as_the_symbols_did_and_keep_their_own_bands(either_
 
 def test_a_portfolio_of_one_symbol_has_its_risk_and_a_hedge_has_less(either_run):
     model = lmtrain.load(either_run)
-    own, risk = model.forecast(PANEL, paths=400)[:3], model.forecast(PANEL, weights={"A": 0.5}, paths=400)
+    own, risk = model.forecast(PANEL, paths=2000)[:3], model.forecast(PANEL, weights={"A": 0.5})
     for ours, theirs in (("value_at_risk_05", "close_q05"), ("expected_shortfall_05", "close_es05")):
         np.testing.assert_allclose(risk[ours], 0.5 * (1 - own[theirs] / own["last_close"]), rtol=0.03)
     hedged, doubled = (model.forecast(PANEL, weights={"A": 0.5, "B": share}) for share in (0.5, -0.5))
     assert (hedged["value_at_risk_05"] < 0.7 * doubled["value_at_risk_05"]).all()
+
+
+def test_value_at_risk_hardly_depends_on_the_seed(either_run):
+    model, weights = lmtrain.load(either_run), {"A": 0.5, "C": 0.5}
+    risks = np.array([model.forecast(PANEL, 2, weights=weights, seed=seed)["value_at_risk_01"] for seed in range(4)])
+    assert (risks.max(0) < 1.03 * risks.min(0)).all()
+
+
+def test_a_portfolio_takes_paths_and_quantiles(forecaster_run):
+    forecast = partial(lmtrain.load(forecaster_run).forecast, PANEL, 1, quantiles=[0.025, 0.9])
+    own, risk = forecast()[:1], forecast(weights={"A": 1})
+    for ours, theirs in ((-risk["value_at_risk_02.5"], "close_q02.5"), (risk["return_q90"], "close_q90")):
+        np.testing.assert_allclose(ours, own[theirs] / own["last_close"] - 1, rtol=0.01)
+    assert (risk["value_at_risk_10"] < risk["expected_shortfall_10"]).all()
+    few, many = (
+        np.std([forecast(weights={"A": 1, "B": 1}, paths=paths, seed=seed)["value_at_risk_01"] for seed in range(5)])
+        for paths in (1, 200)
+    )
+    assert many < few / 3
+
+
+def test_symbols_that_are_stamped_apart_still_move_together(forecaster_run):
+    model, weights = lmtrain.load(forecaster_run), {"A": 0.5, "B": -0.5}
+    apart = PANEL.assign(
+        timestamps=PANEL["timestamps"].mask(PANEL["symbol"] == "B", lambda t: t + pd.Timedelta("30min"))
+    )
+    np.testing.assert_allclose(
+        *(model.forecast(one, weights=weights)["value_at_risk_01"] for one in (PANEL, apart)), rtol=0.06
+    )
+    assert model.evaluate(apart, stride=100, weights=weights)["portfolio"]["origins"] >= 9
+
+
+def test_correlations_survive_other_times_and_a_short_history():
+    prices = 100 * np.exp(np.random.default_rng(0).normal(0, 0.01, 400).cumsum())
+    walk = pd.DataFrame({"timestamps": pd.date_range("2024-01-01", periods=400, freq="30min"), "volume": 1.0})
+    walk = walk.assign(**dict.fromkeys(PRICES, prices))
+    parts = {"hour": walk[::2], "half past": walk[1::2], "new": walk[320::2]}
+    candles = pd.concat([one.assign(symbol=name) for name, one in parts.items()], ignore_index=True)
+    assert rank_correlations(returns_by_date(candles)).min() > 0.75  # it is 1, but for the noise of 39 returns
+
+
+def test_a_delisted_symbol_is_refused_and_one_on_holiday_is_not(forecaster_run):
+    model, weights = lmtrain.load(forecaster_run), {"A": 0.5, "D": 0.5}
+    with pytest.raises(UserError, match=r"D last traded at .* delisted"):
+        model.forecast(PANEL[:-100], weights=weights)
+    assert len(model.forecast(PANEL[:-2], 3, weights=weights)) == 3
 
 
 def test_the_commands_give_the_risk_and_how_often_it_was_breached(forecaster_run, verb):
@@ -69,6 +117,9 @@ def test_weights_come_back_however_they_are_saved(seed):
         ("EURUSD,0.5\nEURUSF,0.5", "no candles of EURUSF to forecast. Did you mean EURUSD"),
         ("EURUSD,0.5\nEURUSD,0.5", "row 2.*comes twice"),
         ("symbol,weight\nEURUSD,half", "row 2.*is not a weight"),
+        ("EURUSD,half\nGBPUSD,0.5", "row 1.*is not a weight"),
+        ("EURUSD,0.5x\nGBPUSD,0.5", "row 1.*is not a weight"),
+        ("EURUSD,\nGBPUSD,0.5", "row 1.*needs one weight"),
         ("EURUSD,60\nGBPUSD,40", "come to 100 times the capital"),
         ("symbol,weight", "Give a row for each symbol"),
         ("a,b,c\n1,2,3", "no columns named symbol and weight"),

@@ -1,7 +1,7 @@
 """A forecast as users get it: a table, its paths, a portfolio's risk and a picture."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -35,12 +35,7 @@ def read_levels(given: Quantiles | None) -> dict[str, float]:
     levels = pd.to_numeric(pd.Series(items, dtype=object), errors="coerce")
     if not levels.between(0.001, 0.999).all():
         raise UserError(f"quantiles={given} is not allowed. Give levels from 0.001 to 0.999, as in 0.01,0.99.")
-    return {_column_of(level): level for level in levels}
-
-
-def _column_of(level: float) -> str:
-    percent = f"{100 * level:g}"
-    return f"close_q0{percent}" if level < 0.1 else f"close_q{percent}"
+    return {f"close_q{portfolio.percent_name(level)}": level for level in levels}
 
 
 def _find_stale(candles: pd.DataFrame, origins: np.ndarray) -> np.ndarray:
@@ -58,6 +53,7 @@ class Forecast:
     sampling: Sampling
     levels: dict[str, float]  # beside the usual ones
     weights: pd.Series | None = None
+    held_batches: Iterable[Batch] = ()  # of the symbols in the weights, with enough closes for their tails
 
     @property
     def table(self) -> pd.DataFrame:
@@ -73,7 +69,6 @@ class Forecast:
         shocks_MNS = None
         if len(self._origins) > 1:
             recent = self._returns[self.candles["symbol"].iloc[self._origins]]
-            portfolio.warn_if_apart(recent)
             draws = max(self.sampling.paths, portfolio.LEAST_DRAWS)
             steps = self.batches[0].steps
             shocks_MNS = portfolio.joint_shocks(recent, draws, steps, self.sampling.seed)
@@ -85,15 +80,17 @@ class Forecast:
             parts.append(part.assign(**dict(zip(CHANNELS, paths_BPSC.reshape(len(part), -1).T, strict=True))))
         return self._in_order(parts)
 
-    @property
+    @cached_property
     def portfolio(self) -> pd.DataFrame:
         """For each step, the return and the risk of the portfolio that `weights` gives."""
         if self.weights is None:
             raise UserError("This forecast has no portfolio. Give predict some weights, as in weights={'AAPL': 1.0}.")
         symbols = self.candles["symbol"]
         stamps = self.candles["timestamps"]
-        portfolio.warn_if_apart(self._returns[self.weights.index])
-        table = portfolio.risk(self.batches, symbols, self.weights, self._returns, self.sampling.seed)
+        returns_MQS = portfolio.held_returns(self.held_batches, symbols, self.weights)
+        draws = portfolio.SCENARIOS_PER_PATH * self.sampling.paths
+        levels = {name.removeprefix("close_q"): level for name, level in self.levels.items()}
+        table = portfolio.risk(returns_MQS, self.weights, self._returns, draws, self.sampling.seed, levels)
         # The portfolio takes its times from the symbol in it that has the newest candle.
         times_after = {
             origin: times
