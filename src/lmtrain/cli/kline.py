@@ -128,7 +128,7 @@ def update(
 def backtest(
     model: Model,
     file: Annotated[str | None, typer.Argument()] = None,
-    output: Annotated[Path | None, typer.Option("--output", "-o", help="Write the positions to this file.")] = None,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="Write each fill to this file.")] = None,
     plot: Annotated[Path | None, typer.Option(help="Draw the equity into this image.")] = None,
     tokenizer: Tokenizer = None,
     **options: Any,

@@ -38,6 +38,7 @@ class CandleData(TaskData):
 
     unit = "windows"
     path_settings = (*TaskData.path_settings, "splits")
+    path_settings = (*TaskData.path_settings, "splits")
 
     @classmethod
     def keep_table(cls, table: Source, settings: Values) -> dict[str, Any]:
@@ -132,6 +133,7 @@ class KlineData(CandleData):
         splits: str | None = None,
         repair: bool = False,
         longest_lookback: Count | None = None,
+        drop_fillers: bool = False,
     ) -> None:
         self.spec = WindowSpec(lookback, horizon, clip)
         super().__init__(batch_size, self.spec.inference_batch_size, val_limit, workers, seed)
@@ -146,8 +148,11 @@ class KlineData(CandleData):
             splits=splits and absolute(splits),
             repair=repair,
         )
-        by_time = read_splits(path, val_path, test_path, val_ratio, test_ratio, val_start, test_start, hints)
+        by_time = read_splits(
+            path, val_path, test_path, val_ratio, test_ratio, val_start, test_start, hints, drop_fillers
+        )
         self._begin_record(by_time, hints, path, val_path, test_path)
+        self._record["drop_fillers"] = drop_fillers
         self.windows = {name: by_time.windows(name, self.spec) for name in by_time.candles}
         self._labels = {name: candles[["symbol", "timestamps"]].copy() for name, candles in by_time.candles.items()}
         self._record = asdict(self.spec) | self._record

@@ -50,6 +50,7 @@ class ForecasterData(CandleData):
         adjust: bool = False,
         splits: str | None = None,
         repair: bool = False,
+        drop_fillers: bool = False,
     ) -> None:
         super().__init__(batch_size, _SCORING_BATCH_SIZE, val_limit, workers, seed)
         hints = Hints(
@@ -63,8 +64,11 @@ class ForecasterData(CandleData):
             splits=splits and absolute(splits),
             repair=repair,
         )
-        self.candles = read_splits(path, val_path, test_path, val_ratio, test_ratio, val_start, test_start, hints)
+        self.candles = read_splits(
+            path, val_path, test_path, val_ratio, test_ratio, val_start, test_start, hints, drop_fillers
+        )
         self._begin_record(self.candles, hints, path, val_path, test_path)
+        self._record["drop_fillers"] = drop_fillers
         tables = self.candles.candles
 
         # A short file gets a shorter context, which leaves it some windows to learn from.

@@ -150,6 +150,8 @@ def _drift_shrinkage(errors: Errors) -> np.ndarray:
 class MoveForecaster(Forecaster):
     """The network and its calibration, under one set of sampling options."""
 
+    samples_closes = False
+
     def __init__(self, network: KlineForecaster, calibration: Calibration, spans: Spans, sampling: Sampling) -> None:
         lookback = sampling.lookback or spans.lookback
         super().__init__(sampling, lookback, min(lookback, 2 * WARM_UP), min(lookback, _SCORED_HISTORY))
@@ -167,6 +169,9 @@ class MoveForecaster(Forecaster):
     def origins_at_once(self, steps: int) -> int:
         draws = max(self.sampling.paths, LEAST_DRAWS)
         return max(1, min(_CANDLES_READ_AT_ONCE // self.spans.context, _CANDLES_DRAWN_AT_ONCE // (steps * draws)))
+
+    def has_signal(self, steps: int) -> bool:
+        return self.calibration.drifts[:steps][-1] > LEAST_DRIFT
 
     def history_lengths(self, known: np.ndarray) -> np.ndarray:
         context = self.spans.context

@@ -265,6 +265,9 @@ class KronosForecaster(Forecaster):
     def origins_at_once(self, steps: int) -> int:
         return max(1, _BATCH_NUMBERS // (self.sampling.paths * max(64, self.sampler.predictor.config.width)))
 
+    def has_signal(self, steps: int) -> bool:
+        return self.calibration is not None and self.calibration.drift > LEAST_DRIFT
+
     def futures(self, history_BTC: np.ndarray, times_BT: np.ndarray) -> SampledPaths:
         steps = times_BT.shape[1] - history_BTC.shape[1]
         shocks = find_shocks(history_BTC, steps)

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from lmtrain.errors import UserError
+from lmtrain.kline import fillers
 from lmtrain.kline.candles import PRICES, Hints, read
 from lmtrain.kline.candles.adjusting import FACTOR
 from lmtrain.kline.candles.sources import sample_path
@@ -98,9 +99,10 @@ def read_splits(
     val_start: str | None = None,
     test_start: str | None = None,
     reading: Hints = Hints(),  # noqa: B008 (it is frozen)
+    drop_fillers: bool = False,
 ) -> Splits:
     """Read the splits. One without a file is cut from the end of `path`, at its date or else by its ratio."""
-    rest = _read(path, reading)
+    rest = _read(path, reading, drop_fillers)
     total = len(rest)
     held_out = {}
     cuts: dict[str, str | None] = {"val_start": None, "test_start": None}
@@ -115,7 +117,7 @@ def read_splits(
         if file and start:
             raise UserError(f"data.{name}_path and data.{name}_start both say what the split is. Give one of them.")
         if file:
-            held_out[name] = _read(file, reading)
+            held_out[name] = _read(file, reading, drop_fillers)
         elif start or ratio:
             cut = _parse_cut(f"data.{name}_start", start, reading) if start else _cut_for(rest, round(ratio * total))
             later = (rest["timestamps"] >= cut).groupby(rest["symbol"]).cummax()  # a clock may be put back an hour
@@ -146,12 +148,14 @@ def _leading_up_to(later: pd.DataFrame, candles: pd.DataFrame) -> pd.DataFrame:
     return candles.assign(**scaled)
 
 
-def _read(path: str | None, hints: Hints) -> pd.DataFrame:
+def _read(path: str | None, hints: Hints, drop_fillers: bool) -> pd.DataFrame:
     # The sample's findings are not logged, as they are not the user's to fix.
     reading = read(sample_path() if path is None else path, hints)
     if path is not None:
         reading.log_and_get_candles()
     candles = reading.with_factors()
+    if drop_fillers:
+        candles = fillers.drop_fillers(candles)
     return candles.assign(timestamps=candles["timestamps"].dt.tz_localize(None))  # to compare with any cut date
 
 

@@ -112,6 +112,8 @@ class Forecaster(ABC):
         after_batch: Called where a long job can be stopped.
     """
 
+    samples_closes = True  # and does not compute their quantiles, so that more paths give better tails
+
     def __init__(self, sampling: Sampling, lookback: int, least_history: int, scored_history: int) -> None:
         self.sampling = sampling
         self.lookback = lookback
@@ -126,6 +128,10 @@ class Forecaster(ABC):
     @abstractmethod
     def futures(self, history_BTC: np.ndarray, times_BT: np.ndarray) -> Futures:
         """`times_BT` has the times of the history and then those of the S steps, on the market's own clock."""
+
+    def has_signal(self, steps: int) -> bool:
+        """Whether validation bore out the drift over so many steps."""
+        return False
 
     def history_lengths(self, known: np.ndarray) -> np.ndarray:
         """Return how many of so many known candles to use. Only histories of one length share a batch."""

@@ -265,7 +265,7 @@ def score_portfolio(
     parts = []
     shared = pd.DataFrame(latest).dropna()
     for date, rows in zip(shared.index, shared.to_numpy(int), strict=True):
-        returns_MQS = held_returns(forecaster.forecast(candles, rows, steps), symbols, weights)
+        returns_MQS = held_returns(forecaster.forecast(candles, rows, steps, times_after=None), symbols, weights)
         recent = returns[returns.index <= date].tail(RECENT * len(weights))
         table = risk(returns_MQS, weights, recent, draws, forecaster.sampling.seed, {})
         real_MS = closes[rows[:, None] + np.arange(1, steps + 1)] / closes[rows, None] - 1

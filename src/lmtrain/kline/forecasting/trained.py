@@ -24,13 +24,15 @@ from lmtrain.files.paths import StrPath, user_path
 from lmtrain.kline import leakage
 from lmtrain.kline.calendar import usual_period
 from lmtrain.kline.candles import Hints, Source
+from lmtrain.kline.fillers import drop_fillers
 from lmtrain.kline.forecasting import portfolio, scores, update, walk
 from lmtrain.kline.forecasting.backtest import Backtest, Strategy, forecast_returns, run_backtest
 from lmtrain.kline.forecasting.futures import Forecaster, NextTimes, PathOptions, Sampling, SamplingOptions
+from lmtrain.kline.forecasting.given_times import Times, given_times, next_sessions, read_times
 from lmtrain.kline.forecasting.portfolio import Weights, read_weights
 from lmtrain.kline.forecasting.rivals import RIVALS
 from lmtrain.kline.forecasting.tables import Forecast, Quantiles, last_candles, read_levels
-from lmtrain.kline.forecasting.times import Times, given_times, next_sessions, next_times, read_times
+from lmtrain.kline.forecasting.times import name_exchanges, next_times
 from lmtrain.kline.forecasting.update import UpdateWindows
 from lmtrain.kline.splits import Period, Splits
 from lmtrain.kline.trained import CandleModel, ReadingOptions
@@ -152,7 +154,7 @@ class ForecastModel(CandleModel):
         levels = read_levels(quantiles)
         if times is not None and calendar:
             raise UserError("The times and the calendar both say when the future candles are. Give one of them.")
-        table = self._read(candles, self._hints(options))
+        table = drop_fillers(self._read(candles, self._hints(options)))
 
         times_after: NextTimes = next_times
         if calendar:
@@ -163,11 +165,14 @@ class ForecastModel(CandleModel):
                 raise UserError(f"The horizon is {horizon}, and {len(given)} times are given. Give one for each step.")
             steps = self._steps(horizon or len(given))
             times_after = partial(given_times, given)
+        else:
+            name_exchanges(table)
 
         origins = last_candles(table, forecaster.least_history)
         shares = None if weights is None else read_weights(weights, table["symbol"].iloc[origins])
         batches = list(forecaster.forecast(table, origins, steps, times_after))
-        return Forecast(table, batches, forecaster.sampling, levels, shares)
+        held = portfolio.forecast_held(self.forecaster, forecaster.sampling, table, origins, steps, times_after, shares)
+        return Forecast(table, batches, forecaster.sampling, levels, shares, held)
 
     @_with_upstream_names
     def evaluate(
@@ -241,7 +246,7 @@ class ForecastModel(CandleModel):
         seed = checked(_ranges, {"seed": seed})["seed"]
         if output:
             check_export_folder(user_path(output), remedy="Name a new folder.")
-        table = self._read(candles, hints)
+        table = drop_fillers(self._read(candles, hints))
         model, report = self._updated(table, seed)
         if not report["calibrated"]:
             log.warning(
@@ -289,7 +294,7 @@ class ForecastModel(CandleModel):
         period = self._period(source, options)
         candles = period.candles
         times = period.candles["timestamps"]
-        origins = walk.unseen_origins(period, self.data, forecaster.scored_history, 1)
+        origins = walk.unseen_origins(period, self.data, forecaster.scored_history, 0)  # a last candle counts too
         origins = walk.after_all_seen(period, self.data, origins)
         origins, _ = walk.thin_by_date(candles, origins, steps, len(origins))
 
@@ -305,7 +310,7 @@ class ForecastModel(CandleModel):
                 with suppress(UserError):  # too few candles have come to learn from
                     model, _ = model._updated(known, forecaster.sampling.seed)
             signals.append(forecast_returns(model.forecaster(forecaster.sampling), candles, rows, steps))
-        return run_backtest(candles, pd.concat(signals), strategy, steps)
+        return run_backtest(candles, pd.concat(signals), strategy, steps, forecaster.has_signal(steps))
 
     def describe(self, metrics: dict[str, Any]) -> str:
         return scores.describe_verdict(metrics)
@@ -324,13 +329,15 @@ class ForecastModel(CandleModel):
         steps = self._steps(steps)
         candles = period.candles
         history = forecaster.scored_history
-        origins = walk.unseen_origins(period, self.data, history, steps)
-        origins, stride = walk.thin_by_date(candles, origins, stride, most_origins or self.most_origins)
+        unseen = walk.unseen_origins(period, self.data, history, steps)
+        origins, stride = walk.thin_by_date(candles, unseen, stride, most_origins or self.most_origins)
         table = walk.walk_forward(forecaster, candles, origins, steps, rivals)
         metrics = scores.score_forecasts(table, stride, usual_period(candles))
         metrics = scores.with_verdicts(metrics) | {"split": period.name}
         if weights is not None:
-            metrics["portfolio"] = portfolio.score_portfolio(forecaster, candles, origins, steps, stride, weights)
+            metrics["portfolio"] = portfolio.score_portfolio(
+                forecaster, candles, unseen, origins, steps, stride, weights
+            )
         return table, metrics
 
     def _updated(self, candles: pd.DataFrame, seed: int) -> tuple[Self, dict[str, Any]]:
@@ -372,7 +379,7 @@ class ForecastModel(CandleModel):
     def _period(self, source: Source | None, options: Mapping[str, Any]) -> Period:
         hints = self._hints(options)
         if source is not None:
-            return Period.alone("file", self._read(source, hints))
+            return Period.alone("file", drop_fillers(self._read(source, hints)))
         ignored = [name for name in parameters(Hints) if name in options]
         if ignored:
             log.warning(f"Without a file the data is read as in training, whatever {' and '.join(ignored)} may say.")
