@@ -1,5 +1,7 @@
 """The default tokenizer: its fitted quantiser, its rival, and what it keeps of a candle."""
 
+from unittest import mock
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -34,12 +36,14 @@ def error(network, x):
 
 @pytest.fixture(scope="module")
 def market(tmp_path_factory):
-    return save(random_candles(3000), tmp_path_factory.mktemp("data") / "market.csv")
+    return save(random_candles(1500), tmp_path_factory.mktemp("data") / "market.csv")
 
 
 @pytest.fixture(scope="module")
 def fitted(market, tmp_path_factory):
-    return lmtrain.train("kline_tokenizer", f"data.path={market}", *QUICK, f"run_dir={tmp_path_factory.mktemp('run')}")
+    folder = tmp_path_factory.mktemp("run")
+    with mock.patch("lmtrain.kline.tokenizer_scoring.KMEANS_CANDLES", 60_000):  # the real rival
+        return lmtrain.train("kline_tokenizer", f"data.path={market}", *QUICK, f"run_dir={folder}")
 
 
 @pytest.mark.parametrize(

@@ -62,6 +62,20 @@ def drop_fillers(candles: pd.DataFrame) -> pd.DataFrame:
     return candles[~is_closed].reset_index(drop=True)
 
 
+def without_halts(candles: pd.DataFrame) -> pd.DataFrame:
+    """Leave out a long halt's flat rows, which would pass for a calm market.
+
+    If a symbol is still halted, its last real candle takes the time of its last row, so that the future starts there.
+    """
+    is_idle = has_no_trades(candles)
+    times = candles["timestamps"].groupby((~is_idle).cumsum())  # each group is a candle and the idle rows after it
+    is_long = times.transform("max") - times.transform("min") >= pd.Timedelta(_LONGEST_CLOSURE, "us")
+    kept = candles[~(is_idle & is_long)].copy()
+    lasts = kept.groupby("symbol", sort=False).tail(1)
+    kept.loc[lasts.index, "timestamps"] = candles.groupby("symbol")["timestamps"].transform("max")[lasts.index]
+    return kept.reset_index(drop=True)
+
+
 def _ends_in_running_row(clock: np.ndarray, period: int) -> bool:
     """Whether the last row falls within the period of the one before it, as no earlier row does."""
     if len(clock) < 4:

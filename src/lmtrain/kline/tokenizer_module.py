@@ -81,7 +81,7 @@ class TokenizerModule(TaskModule):
         if self.codes == "kept" and not self._is_fine_tune:
             raise UserError("model.codes=kept keeps the codes of another model. Name one with init_from=.")
         if not self._is_fine_tune and not network.config.can_hold_quantiser:
-            log.warning(
+            log.info(
                 f"A fitted quantiser of {network.config.bits} bits needs a width of "
                 f"{FIRST_BIT_CHANNEL + network.config.bits}, heads of 8 channels and two layers. This network is "
                 "smaller, so it learns its codes by the gradient, with several times the error."

@@ -134,3 +134,24 @@ def test_real_splits_are_told_from_real_crashes(test_data):
         factors = read_candles(table.drop(columns=dropped))["close"] / table["close"]
         is_found = np.log(factors).groupby(table["symbol"]).diff().abs() > 0.2
         assert (is_found & is_split).sum() >= least and not (is_found & ~is_split).any()
+
+
+@pytest.mark.parametrize("evidence", ["column", "file"])
+def test_a_split_during_a_halt_is_taken_out_where_trading_resumes(evidence):
+    def halted(table):
+        table.loc[145:149, PRICES] = table["close"][144]
+        table.loc[145:149, ["volume", "amount"]] = 0.0
+        return table
+
+    Path("splits.csv").write_text(f"symbol,date,ratio\nACME,{TRUE['timestamps'][147]:%F},4\n")
+    column = {"split_coefficient": np.where(TRUE.index == 147, 4, 1)} if evidence == "column" else {}
+    found = read_candles(halted(traded(4)).assign(**column), splits="splits.csv" if evidence == "file" else None)
+    assert_frame_equal(found, halted(TRUE.copy()))
+
+
+def test_flat_weekends_do_not_hide_a_split():
+    days = pd.date_range(TRUE["timestamps"].min(), TRUE["timestamps"].max())
+    filled = traded(4).set_index("timestamps").reindex(days).fillna({"volume": 0.0, "amount": 0.0, "symbol": "ACME"})
+    closes = filled["close"].ffill()
+    found = read_candles(filled.fillna(dict.fromkeys(PRICES, closes)).reset_index(names="timestamps"))
+    np.testing.assert_allclose(found["close"][found["volume"] > 0], TRUE["close"])

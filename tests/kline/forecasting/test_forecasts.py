@@ -215,3 +215,13 @@ def test_upstreams_keywords_work_and_a_mistyped_one_names_the_nearest(either_run
     for method in (model.forecast, model.evaluate, model.backtest):
         with pytest.raises(UserError, match=r"no option horizn\. Did you mean horizon"):
             method(later(), horizn=3)
+
+
+def test_a_halt_written_as_flat_rows_is_no_calm_market(forecaster_run):
+    model, candles = lmtrain.load(forecaster_run), random_candles(600)
+    halted = candles.copy()
+    halted.loc[400:, ["open", "high", "low", "close"]] = candles["close"][399]
+    halted.loc[400:, ["volume", "amount"]] = 0.0
+    before, after = (model.forecast(table, 1, quantiles=[0.01]).iloc[0] for table in (candles[:400], halted))
+    assert after["last_close"] - after["close_q01"] > 0.7 * (before["last_close"] - before["close_q01"])
+    assert after["timestamps"] > halted["timestamps"].max()

@@ -36,7 +36,31 @@ class Steps(NamedTuple):
 
 
 def find_steps(candles: pd.DataFrame, listed: pd.DataFrame | None, timezone: str | None) -> Steps:
-    """Return the steps at each candle of one symbol. `listed` has its rows of the user's file of splits."""
+    """Return the steps at each candle of one symbol. `listed` has its rows of the user's file of splits.
+
+    Rows that only repeat the last close, as in a halt, show no split. One among them shows at the next trade.
+    """
+    is_repeat = candles[PRICES].eq(candles["close"].shift(), axis=0).all(axis=1) & (candles["volume"] == 0)
+    traded = np.flatnonzero(~is_repeat)
+    next_trades = np.searchsorted(traded, np.arange(len(candles)))
+    ratios = pd.Series(_declared_ratios(candles, listed, timezone)).groupby(next_trades).prod(min_count=1).to_numpy()
+    parts = []
+    for of_traded in _steps_of_trades(candles.iloc[traded], ratios[: len(traded)]):
+        parts.append(np.zeros(len(candles), of_traded.dtype))
+        parts[-1][traded] = of_traded
+    return Steps(*parts)
+
+
+def _declared_ratios(candles: pd.DataFrame, listed: pd.DataFrame | None, timezone: str | None) -> np.ndarray:
+    """Return the ratio that a column or the file of splits gives for each candle, or NaN."""
+    ratios = candles[SPLIT].to_numpy(copy=True) if SPLIT in candles else np.full(len(candles), np.nan)
+    if listed is not None:
+        rows = in_timezone(candles["timestamps"], timezone).dt.tz_localize(None).searchsorted(listed["date"])
+        ratios[rows[rows < len(candles)]] = listed["ratio"].to_numpy()[rows < len(candles)]
+    return ratios
+
+
+def _steps_of_trades(candles: pd.DataFrame, ratios: np.ndarray) -> Steps:
     close = candles["close"].to_numpy()
     gaps = gaps_of(candles)
     price = np.zeros(len(candles))
@@ -48,13 +72,8 @@ def find_steps(candles: pd.DataFrame, listed: pd.DataFrame | None, timezone: str
         is_stated |= candles[ADJUSTED].notna().to_numpy()
     shares = np.where(abs(price) > _LEAST_SPLIT, price, 0)
 
-    ratios = np.full(len(candles), np.nan)
     if SPLIT in candles:
-        ratios = candles[SPLIT].to_numpy(copy=True)
-        is_stated |= ~np.isnan(ratios)
-    if listed is not None:
-        rows = in_timezone(candles["timestamps"], timezone).dt.tz_localize(None).searchsorted(listed["date"])
-        ratios[rows[rows < len(candles)]] = listed["ratio"].to_numpy()[rows < len(candles)]
+        is_stated |= candles[SPLIT].notna().to_numpy()
     # Some vendors list splits beside prices that are already adjusted, and some write 2 for 1 as 1:2. The gap tells.
     left = gaps + price
     steps = -np.sign(left) * abs(_log_ratios(ratios, np.ones(len(candles))))

@@ -83,7 +83,8 @@ def forecast_returns(forecaster: Forecaster, candles: pd.DataFrame, origins: np.
         ratios_BQ = batch.futures.closes()[..., -1] / batch.last_close_B1
         low, median, high = np.quantile(np.log(ratios_BQ.clip(min=1e-9)), [0.25, 0.5, 0.75], axis=1)
         spread = np.where(high > low, (high - low) / _QUARTILES_APART, 1)
-        parts.append(pd.DataFrame({"forecast": np.expm1(median), "drift": median / spread}, batch.origins))
+        drift = (median / spread).round(9)  # or rounding errors would choose among equal drifts, and trade for nothing
+        parts.append(pd.DataFrame({"forecast": np.expm1(median), "drift": drift}, batch.origins))
     rows = candles.iloc[origins]
     expected = pd.concat(parts).loc[origins].set_axis(rows.index)
     return pd.DataFrame({"symbol": rows["symbol"], "origin": rows["timestamps"]}).join(expected)

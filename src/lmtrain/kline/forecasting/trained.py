@@ -24,7 +24,7 @@ from lmtrain.files.paths import StrPath, user_path
 from lmtrain.kline import leakage
 from lmtrain.kline.calendar import usual_period
 from lmtrain.kline.candles import Hints, Source
-from lmtrain.kline.fillers import drop_fillers
+from lmtrain.kline.fillers import drop_fillers, without_halts
 from lmtrain.kline.forecasting import portfolio, scores, update, walk
 from lmtrain.kline.forecasting.backtest import Backtest, Strategy, forecast_returns, run_backtest
 from lmtrain.kline.forecasting.futures import Forecaster, NextTimes, PathOptions, Sampling, SamplingOptions
@@ -154,7 +154,7 @@ class ForecastModel(CandleModel):
         levels = read_levels(quantiles)
         if times is not None and calendar:
             raise UserError("The times and the calendar both say when the future candles are. Give one of them.")
-        table = drop_fillers(self._read(candles, self._hints(options)))
+        table = without_halts(drop_fillers(self._read(candles, self._hints(options))))
 
         times_after: NextTimes = next_times
         if calendar:
