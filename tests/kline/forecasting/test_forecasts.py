@@ -218,7 +218,7 @@ def test_upstreams_keywords_work_and_a_mistyped_one_names_the_nearest(either_run
 
 
 def test_a_halt_written_as_flat_rows_is_no_calm_market(forecaster_run):
-    model, candles = lmtrain.load(forecaster_run), random_candles(600)
+    model, candles = lmtrain.load(forecaster_run), random_candles(400 + 7 * 24)  # to the same hour
     halted = candles.copy()
     halted.loc[400:, ["open", "high", "low", "close"]] = candles["close"][399]
     halted.loc[400:, ["volume", "amount"]] = 0.0
