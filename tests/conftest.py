@@ -12,7 +12,6 @@ from samples import random_candles, save, train
 from texts import sentences, train_text, write
 
 from lmtrain.cli import main
-from lmtrain.kline import tokenizer_scoring
 from lmtrain.kline.forecasting.module import ForecastModule
 from lmtrain.kline.tokenizer_module import TokenizerModule
 from lmtrain.text.classifier.module import ClassifierModule
@@ -50,14 +49,6 @@ def _ctrl_c_as_in_a_terminal():
 def _token_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
-        yield
-
-
-@pytest.fixture(autouse=True, scope="session")
-def _quick_kmeans():
-    """Fitting the rival in earnest takes longer than a smoke run of the tokenizer."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tokenizer_scoring, "KMEANS_CANDLES", 1500)
         yield
 
 

@@ -1,7 +1,5 @@
 """The default tokenizer: its fitted quantiser, its rival, and what it keeps of a candle."""
 
-from unittest import mock
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -42,8 +40,7 @@ def market(tmp_path_factory):
 @pytest.fixture(scope="module")
 def fitted(market, tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
-    with mock.patch("lmtrain.kline.tokenizer_scoring.KMEANS_CANDLES", 60_000):  # the real rival
-        return lmtrain.train("kline_tokenizer", f"data.path={market}", *QUICK, f"run_dir={folder}")
+    return lmtrain.train("kline_tokenizer", f"data.path={market}", *QUICK, f"run_dir={folder}")
 
 
 @pytest.mark.parametrize(

@@ -199,15 +199,15 @@ def test_tensorboard_has_samples_as_text_and_the_depths(recursive_model):
     assert board.Tags()["images"] == ["pictures/depth"]
 
 
-@pytest.mark.parametrize(("experiment", "command"), [("transformer_lm", "generate"), ("transformer_mlm", "fill")])
+@pytest.mark.parametrize(("experiment", "suggested"), [("transformer_lm", "generate"), ("transformer_mlm", "fill")])
 @pytest.mark.slow
-def test_a_run_needs_no_data_speaks_plainly_and_its_next_command_works(experiment, command):
+def test_a_run_needs_no_data_speaks_plainly_and_its_next_command_works(experiment, suggested):
     done = command("lmtrain.run", f"experiment={experiment}", "debug=smoke")
     assert done.returncode == 0, done.stderr
     assert all(fact in done.stderr for fact in ("Python's", "Token cache:", "samples/s"))
     assert "unigram" in done.stdout
     line = shlex.split(done.stdout.partition("Next:")[2])
-    assert line[-3] == command
+    assert line[-3] == suggested
     assert subprocess.run(line, check=True, capture_output=True, text=True).stdout.startswith(line[-1].split("<")[0])
 
 

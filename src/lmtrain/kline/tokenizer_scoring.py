@@ -19,7 +19,7 @@ from lmtrain.kline.tokenizer_network import KlineTokenizer
 from lmtrain.kline.windows import CLOSE, HIGH, LOW, OPEN, Windows, make_valid, unscale
 
 _ERRORS = ("mse", "mae", "coarse_mse", "coarse_mae", "baseline_mse")
-KMEANS_CANDLES = 60_000
+_KMEANS_CANDLES = 60_000
 _KMEANS_ROUNDS = 15
 _KMEANS_STAGE_BITS = 10
 _CHECKED_CANDLES = 50_000  # for the scores of a round trip
@@ -95,8 +95,8 @@ def fit_kmeans(windows: Windows, bits: int) -> list[Tensor]:
     from sklearn.exceptions import ConvergenceWarning
 
     rng = np.random.default_rng(0)
-    x_NC = windows[evenly_spaced(len(windows), 20 * KMEANS_CANDLES // windows.spec.length + 1)].flatten(0, 1).numpy()
-    x_NC = x_NC[rng.permutation(len(x_NC))[:KMEANS_CANDLES]]
+    x_NC = windows[evenly_spaced(len(windows), 20 * _KMEANS_CANDLES // windows.spec.length + 1)].flatten(0, 1).numpy()
+    x_NC = x_NC[rng.permutation(len(x_NC))[:_KMEANS_CANDLES]]
     stages = []
     for done in range(0, bits, _KMEANS_STAGE_BITS):
         count = min(2 ** min(_KMEANS_STAGE_BITS, bits - done), len(x_NC))
