@@ -52,4 +52,5 @@ def test_each_option_of_a_method_is_a_flag_of_its_command(model):
     ("keywords", "options"), [(futures.SamplingOptions, futures.Sampling), (ReadingOptions, Hints)]
 )
 def test_shared_keywords_are_the_fields_of_their_options(keywords, options):
-    assert keywords.__annotations__.keys() == {field.name for field in fields(options)} - {"repair"}  # of training
+    of_training = {"repair", "covariates"}
+    assert keywords.__annotations__.keys() == {field.name for field in fields(options)} - of_training

@@ -46,7 +46,7 @@ def use_config_dir(config_dir: StrPath) -> Path:
 
 def is_path(key: str) -> bool:
     """Whether the setting names a file or a folder, as far as its name tells."""
-    return key.endswith(("_path", ".path", "_dir")) or key == "data.tokenizer"
+    return key.endswith(("_path", ".path", "_dir")) or key in ("data.tokenizer", "data.events")
 
 
 def _is_verbatim(key: str) -> bool:

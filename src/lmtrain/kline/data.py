@@ -18,6 +18,7 @@ from lmtrain.files.paths import absolute, cache_folder
 from lmtrain.files.writing import atomic_write
 from lmtrain.kline import calendar, leakage
 from lmtrain.kline.candles import CHANNELS, Hints, Source, read
+from lmtrain.kline.candles.names import COVARIATE
 from lmtrain.kline.candles.sources import SAMPLE_CREDIT, sample_path
 from lmtrain.kline.splits import Splits, read_splits, short_symbols
 from lmtrain.kline.trained import CandleModel
@@ -38,14 +39,14 @@ class CandleData(TaskData):
 
     unit = "windows"
     path_settings = (*TaskData.path_settings, "splits")
-    path_settings = (*TaskData.path_settings, "splits")
 
     @classmethod
     def keep_table(cls, table: Source, settings: Values) -> dict[str, Any]:
         """Write the clean candles to the cache, named by their content, as a run needs a file to resume from."""
         hints = build(Hints, settings)
         candles = read(table, hints).log_and_get_candles()
-        content = candles.to_parquet(index=False)
+        candles = candles.rename(columns=lambda name: name.removeprefix(COVARIATE))
+        content = candles.loc[:, ~candles.columns.duplicated()].to_parquet(index=False)
         path = cache_folder() / "tables" / f"{hashlib.sha256(content).hexdigest()[:20]}.parquet"
         with atomic_write(path) as file:
             file.write(content)

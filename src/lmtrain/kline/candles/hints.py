@@ -2,6 +2,7 @@
 
 import codecs
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from zoneinfo import ZoneInfo
 
@@ -29,6 +30,7 @@ class Hints:
     adjust: bool = True  # whether to take out splits and dividends
     splits: StrPath | None = None  # a file of symbols, dates and ratios
     repair: bool = True  # false takes the file at its word: bad ticks stay, and to adjust is to follow Adj Close alone
+    covariates: Sequence[str] | None = None  # further columns of numbers to keep, where a file has them
 
     def __post_init__(self) -> None:
         self.named_columns()

@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from lmtrain.errors import UserError
@@ -12,6 +12,7 @@ from lmtrain.kline.candles.hints import SKIP, Hints, setting
 from lmtrain.kline.candles.names import (
     ADJUSTED,
     CHANNELS,
+    COVARIATE,
     PRICES,
     SPLIT,
     is_adjusted_close,
@@ -19,6 +20,7 @@ from lmtrain.kline.candles.names import (
     is_end,
     is_exchange,
     is_part_of_symbol,
+    is_plain_role,
     is_setting,
     is_split_ratio,
     is_start,
@@ -76,6 +78,7 @@ class Layout:
     undecided: list[int] = field(default_factory=list)  # numbers whose role their values must show
     # The unused columns that could be part of the symbol, by name or number, and whether their name says so.
     spare_words: dict[str, bool] = field(default_factory=dict)
+    covariates: dict[str, int] = field(default_factory=dict)  # by their names in the clean table
 
     @property
     def texts(self) -> list[int]:
@@ -84,13 +87,37 @@ class Layout:
 
     @property
     def numbers(self) -> list[int]:
-        return sorted({col for cols in self.series.values() for col in cols.values()} | set(self.undecided))
+        named = {col for cols in (*self.series.values(), self.covariates) for col in cols.values()}
+        return sorted(named | set(self.undecided))
 
 
 def find_layout(sheet: Sheet, hints: Hints, second_symbol: str | None = None) -> Layout:
     named = hints.named_columns()
     skipped = named.pop(SKIP, [])
-    return _Columns(sheet.name, _read_header(sheet, named), named, skipped, hints.adjust).layout(second_symbol)
+    header = _read_header(sheet, named)
+    covariates = find_named(sheet.name, header.labels, hints.covariates or ())
+    # A covariate such as `vix_close` is no candidate for a price. One such as `volume` keeps its role too.
+    skipped += [str(col + 1) for col in covariates.values() if not is_plain_role(header.labels[col])]
+    layout = _Columns(sheet.name, header, named, skipped, hints.adjust).layout(second_symbol)
+    layout.covariates = {COVARIATE + name: col for name, col in covariates.items()}
+    return layout
+
+
+def find_named(sheet_name: str, labels: Row, names: Iterable[str]) -> dict[str, int]:
+    """Return the column of each name that the header has, whatever its case and its spaces."""
+    found = {}
+    for name in names:
+        cols = [col for col, label in enumerate(labels) if label == name]
+        cols = cols or [col for col, label in enumerate(labels) if _bare(label) == _bare(name)]
+        if len(cols) > 1:
+            raise UserError(f"{sheet_name} has {len(cols)} columns named {name}. Rename all but one.")
+        if cols:
+            found[name] = cols[0]
+    return found
+
+
+def _bare(label: str) -> str:
+    return re.sub(r"[\s_]", "", label).casefold()
 
 
 def _read_header(sheet: Sheet, named: dict[str, list[str]]) -> Header:

@@ -9,6 +9,7 @@ PRICES = ["open", "high", "low", "close"]
 CHANNELS = [*PRICES, "volume", "amount"]
 COLUMNS = ["symbol", "timestamps", *CHANNELS]
 ADJUSTED, SPLIT = "adjusted close", "split"  # the roles of the columns that say how to adjust the prices
+COVARIATE = "covariate "  # starts the name of a further column that the user asked for, so that it clashes with none
 
 # Each role's names, without case, spaces or marks. Those of one line rank alike, and above those of the next.
 _NAMES = {
@@ -127,6 +128,12 @@ def _other_words(label: str) -> list[str]:
 def role_of(label: str) -> str | None:
     name = name_of(label)
     return name.role if name else None
+
+
+def is_plain_role(label: str) -> bool:
+    """Whether the label is a usual name of a candle's column, with no other word."""
+    name = name_of(label)
+    return bool(name and name.rank == 0 and not name.qualifier)
 
 
 def is_setting(cell: str) -> bool:

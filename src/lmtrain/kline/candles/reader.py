@@ -23,7 +23,7 @@ from lmtrain.kline.candles.adjusting import FACTOR
 from lmtrain.kline.candles.cleaning import Cleaner, Findings, TooManyClashes, period
 from lmtrain.kline.candles.hints import Hints
 from lmtrain.kline.candles.layout import Layout, NoCandles, find_layout
-from lmtrain.kline.candles.names import ADJUSTED, COLUMNS, PRICES, SPLIT, role_of
+from lmtrain.kline.candles.names import ADJUSTED, COLUMNS, COVARIATE, PRICES, SPLIT, role_of
 from lmtrain.kline.candles.series import Series, read_series
 from lmtrain.kline.candles.sources import FoundSheet, Source, is_path, open_sheets
 from lmtrain.kline.candles.table import Table
@@ -156,7 +156,8 @@ def _read(source: Source, hints: Hints, spare: dict[str, bool], second_symbol: s
     ]
     names = [part.name for part, _ in series]
     starts = np.cumsum([0, *(len(one.candles) for _, one in series)])
-    candles = pd.concat([one.candles.filter([*COLUMNS, ADJUSTED, SPLIT]) for _, one in series])
+    kept = [*COLUMNS, ADJUSTED, SPLIT, *(COVARIATE + name for name in hints.covariates or ())]
+    candles = pd.concat([one.candles.filter(kept) for _, one in series])
     is_one_sheet = len(parts) == 1
     del parts, series  # they hold a second copy of the candles
     cleaner = Cleaner(candles, names, starts, findings)

@@ -112,7 +112,7 @@ def _series(
             columns["symbol"] = symbols
             origins["symbol"] = " + ".join(map(table.label, layout.symbols))
 
-    plain = {col for role, col in cols.items() if role != SPLIT}
+    plain = {col for role, col in (cols | layout.covariates).items() if role != SPLIT}
     numbers = read_numbers(table, sorted({*plain, *layout.undecided}), hints.decimal, separator)
     if SPLIT in cols:
         numbers[cols[SPLIT]] = read_ratios(table, cols[SPLIT])
@@ -123,6 +123,7 @@ def _series(
         cols = cols | {"volume": cols["tick_volume"]}  # currencies have no other
     roles = (*CHANNELS, ADJUSTED, SPLIT)
     cols = {role: cols[role] for role in roles if role in cols and numbers[cols[role]].notna().any()}
+    cols |= layout.covariates
     origins |= {role: table.label(col) for role, col in cols.items()}
     candles = pd.DataFrame(columns | {role: numbers[col] for role, col in cols.items()}, copy=False)
     if "open" not in cols:
