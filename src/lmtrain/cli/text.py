@@ -133,7 +133,13 @@ def classify(model: Model, file: str, output: Output = None, **options: Any) -> 
 
 @app.command(epilog="Example: lmtrain embed runs/tickets new.csv -o vectors.parquet")
 @with_flags(ENCODING | TEXT_TABLES | DEVICE)
-def embed(model: Model, file: str, output: Output = None, **options: Any) -> None:
+def embed(
+    model: Model,
+    file: str,
+    output: Output = None,
+    prompt_name: Annotated[str | None, typer.Option(help="One of the encoder's own prompts, such as query.")] = None,
+    **options: Any,
+) -> None:
     """Write a vector for each text of a table, or each line of a text file. -o may end in .npy."""
     from lmtrain.text.corpus.sources import text_files
     from lmtrain.text.embedding import write_vectors
@@ -141,7 +147,7 @@ def embed(model: Model, file: str, output: Output = None, **options: Any) -> Non
     protect([output], [file], [model], text_files)
     loaded = open_model(model, options)
     texts = find_method(loaded, "embed", method="texts_in")(user_path(file), **options)
-    write_vectors(texts, loaded.embed(texts), output)
+    write_vectors(texts, loaded.embed(texts, prompt_name=prompt_name), output)
 
 
 def _lines_in(path: Path | None) -> list[str]:

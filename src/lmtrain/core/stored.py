@@ -30,7 +30,10 @@ _OPTIONAL_FILES = (
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
+    "config_sentence_transformers.json",
     "generation_config.json",
+    "modules.json",
+    "sentence_bert_config.json",
     "special_tokens_map.json",
 )
 _WHAT_TO_NAME = "Name a run folder, a checkpoint, a model folder or a hub name."

@@ -19,6 +19,8 @@ from lmtrain.errors import UserError, refuses_unknown_options
 from lmtrain.files.output import open_output, write_table
 from lmtrain.files.paths import suffix_of
 from lmtrain.files.records import COLUMNAR_SUFFIXES, JSON_SUFFIXES
+from lmtrain.text.formats.sentence_modules import SentenceModules
+from lmtrain.text.model_tokenizer import ModelTokenizer
 from lmtrain.text.networks.transformer import is_real
 from lmtrain.text.tokenizer import TextTokenizer
 from lmtrain.text.trained import TableOptions, open_texts, rows_of_text
@@ -71,12 +73,16 @@ def mean_of_rows(states_ND: Tensor, lengths_B: Tensor) -> Tensor:
 
 
 def mean_states(network: Any, tokens_BT: Tensor, lengths_B: Tensor) -> Tensor:
-    """Return the mean of each row's last states, for our own encoder or for one that transformers runs."""
-    if network.config.transformers is None:
-        return mean_of_rows(network.norm(network.hidden(tokens_BT, lengths_B).states_ND), lengths_B)
+    """Return the mean of each row's last states in our own encoder."""
+    return mean_of_rows(network.norm(network.hidden(tokens_BT, lengths_B).states_ND), lengths_B)
+
+
+def pretrained_vectors(
+    network: Any, modules: SentenceModules, prompt_tokens: int, tokens_BT: Tensor, lengths_B: Tensor
+) -> Tensor:
     real_BT = is_real(tokens_BT, lengths_B)
     states_BTD = network.model.base_model(tokens_BT, attention_mask=real_BT.long()).last_hidden_state
-    return mean_of_rows(states_BTD[real_BT], lengths_B)
+    return modules.vectors(states_BTD, real_BT, prompt_tokens)
 
 
 class Embedding:
@@ -89,11 +95,15 @@ class Embedding:
     autocast: Any
 
     @refuses_unknown_options
-    def embed(self, source: Any, **options: Unpack[TableOptions]) -> np.ndarray:
-        """Give each text a vector of length 1: the mean of its tokens' last states, as sentence-transformers takes it.
+    def embed(self, source: Any, *, prompt_name: str | None = None, **options: Unpack[TableOptions]) -> np.ndarray:
+        """Give each text a vector of length 1, as sentence-transformers does.
+
+        An encoder's own prompts, length limit, pooling and Dense layers apply. Without any, the vector is the mean of
+        the tokens' last states.
 
         Args:
             source: A path, a list of texts, a DataFrame or a Dataset. A text file has a text on each line.
+            prompt_name: Which of the encoder's prompts goes before each text, such as `query`. By default, its own.
             encoding: The text encoding of the files. By default it is detected.
             text_column: The column of a table that holds the text. By default, as in training.
 
@@ -103,9 +113,18 @@ class Embedding:
         Example:
             >>> model.embed(["Where is my card?", "My card has not come."]) @ model.embed(["lost card"]).T
         """
-        rows = self.rows_of(self.texts_in(source, **options))
+        modules = SentenceModules(self.tokenizer)
+        texts = modules.prepare(self.texts_in(source, **options), prompt_name)
+        run = partial(mean_states, self.network)
+        context = self.context
+        if self.network.config.transformers:
+            assert isinstance(self.tokenizer, ModelTokenizer)
+            (prompt,) = modules.prepare([""], prompt_name)
+            prompt_tokens = len(self.tokenizer.start + self.tokenizer.encode(prompt)) if prompt else 0
+            run = partial(pretrained_vectors, self.network, modules, prompt_tokens)
+            context = min(modules.longest or context, self.tokenizer.encoder_positions)
         with self.autocast():
-            vectors = in_batches(partial(mean_states, self.network), rows, self.network.device)
+            vectors = in_batches(run, self.rows_of(texts, context), self.network.device)
         return nn.functional.normalize(vectors.float(), dim=1).numpy()
 
     def texts_in(self, source: Any, **options: Unpack[TableOptions]) -> list[str]:
@@ -116,12 +135,13 @@ class Embedding:
             raise UserError(f"There is no text in {found.name}. Give some.")
         return texts
 
-    def rows_of(self, texts: Sequence[str]) -> list[np.ndarray]:
+    def rows_of(self, texts: Sequence[str], context: int | None = None) -> list[np.ndarray]:
+        context = context or self.context
         if self.data.get("lowercase"):
             texts = plain(texts)
-        rows, cut = encode_whole(self.tokenizer, texts, self.context)
+        rows, cut = encode_whole(self.tokenizer, texts, context)
         if cut:
-            log.warning(f"Texts of which only the first {self.context} tokens are read: {cut:,}.")
+            log.warning(f"Texts of which only the first {context} tokens are read: {cut:,}.")
         return rows
 
 

@@ -111,3 +111,71 @@ def test_an_export_over_another_model_takes_neither_its_template_nor_its_end_tok
     fresh = {file.name for file in model.export("fresh").iterdir()}
     assert {file.name for file in model.export(folder, overwrite=True).iterdir()} == fresh | {"notes.txt"}
     assert AutoTokenizer.from_pretrained(folder).chat_template is None
+
+
+def change_json(path, **changes):
+    Path(path).write_text(json.dumps(json.loads(Path(path).read_text()) | changes))
+
+
+def assert_logits_survive(folder):
+    tokens = torch.arange(80).view(2, 40)
+    expected = AutoModelForCausalLM.from_pretrained(folder)(tokens).logits
+    ours = lmtrain.load(folder)
+    rebuilt = type(ours).from_record(ours.record() | {"tokenizer": ours.tokenizer.definition})  # as a fine-tune is
+    rebuilt.network.eval().load_state_dict(ours.network.state_dict())
+    exported = AutoModelForCausalLM.from_pretrained(rebuilt.export("exported"))(tokens).logits
+    for logits in (ours.network(tokens), exported, lmtrain.load("exported").network(tokens)):
+        torch.testing.assert_close(logits, expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gpt2"])
+def test_a_stored_head_is_kept_though_the_config_calls_it_tied(model_type):
+    change_json(pretrained(model_type=model_type, tie_word_embeddings=False) / "config.json", tie_word_embeddings=True)
+    assert_logits_survive("theirs")
+    assert json.loads(Path("exported/config.json").read_text())["tie_word_embeddings"] is False
+
+
+def test_rotary_settings_that_disagree_are_read_as_transformers_reads_them():
+    change_json(pretrained() / "config.json", rope_scaling=LLAMA3, rope_theta=5.0)
+    assert_logits_survive("theirs")
+
+
+def test_tokens_that_only_the_settings_list_are_tokens_and_an_export_cuts_text_as_we_do():
+    folder = pretrained()
+    size = len(AutoTokenizer.from_pretrained(folder))
+    listed = {size: {"content": "<call>", "special": False}, size + 1: {"content": "<|note|>", "special": True}}
+    change_json(folder / "tokenizer_config.json", added_tokens_decoder=listed, pad_token="<pad>")
+    text = "the <call>owl<|note|> at 12 <pad>"
+    expected = AutoTokenizer.from_pretrained(folder)(text, add_special_tokens=False).input_ids
+    assert {size, size + 1, size + 2} < set(expected)
+    assert lmtrain.load(folder).tokenizer.encode(text) == expected
+
+    steps = [
+        {"type": "Digits", "individual_digits": True},
+        json.loads((folder / "tokenizer.json").read_text())["pre_tokenizer"],
+    ]
+    change_json(folder / "tokenizer.json", pre_tokenizer={"type": "Sequence", "pretokenizers": steps})
+    change_json(folder / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer")
+    ours = lmtrain.load(folder)
+    text += " ".join(map(str, range(100)))
+    theirs = AutoTokenizer.from_pretrained(ours.export("exported"))
+    assert theirs(text, add_special_tokens=False).input_ids == ours.tokenizer.encode(text)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"model_type": "modernbert", "architectures": ["ModernBertForMaskedLM"]}, "an encoder .* Name a BERT"),
+        ({"model_type": "t5"}, "no pretrained encoder-decoder"),
+        ({"model_type": "gemma3", "text_config": {}, "vision_config": {}}, "also takes images"),
+        ({"model_type": "llava", "vocab_size": 9, "vision_config": {}}, "also takes images"),
+        (None, "weights in pytorch_model.bin, .* save_pretrained"),
+    ],
+)
+def test_a_model_that_does_not_open_is_told_why(config, message):
+    folder = pretrained()
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    if config:
+        (folder / "config.json").write_text(json.dumps(config))
+    with pytest.raises(UserError, match=message):
+        lmtrain.load(folder)

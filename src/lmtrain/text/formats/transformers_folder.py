@@ -5,10 +5,12 @@ other causal model, and every encoder, stays in transformers' own class.
 """
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
+from tokenizers import AddedToken, Tokenizer
 
 from lmtrain.core.byte_level import read_definition
 from lmtrain.core.settings import checked
@@ -27,10 +29,17 @@ from lmtrain.errors import UserError, as_user_error
 from lmtrain.files.writing import read_json, write_json, write_text
 from lmtrain.text import tokenizer
 from lmtrain.text.config import MaskedConfig, TransformerConfig
+from lmtrain.text.formats import sentence_modules
 from lmtrain.text.model_tokenizer import ModelTokenizer
 from lmtrain.text.networks.lora import merged_weights
 from lmtrain.text.networks.transformer import TextNetwork, Transformer
-from lmtrain.text.networks.transformers_models import TransformersModel, causal_class, save_encoder, their_config
+from lmtrain.text.networks.transformers_models import (
+    TransformersModel,
+    causal_class,
+    require_safetensors,
+    save_encoder,
+    their_config,
+)
 from lmtrain.text.tokenizer import TextTokenizer
 
 EncoderConfig = TypeVar("EncoderConfig", bound=MaskedConfig)
@@ -78,14 +87,36 @@ def write(folder: Path, network: TextNetwork, vocabulary: TextTokenizer, context
     config = {name: value for name, value in config.items() if name not in ("torch_dtype", "auto_map")}
     if context > (vocabulary.positions or 0) and not isinstance(network, TransformersModel):
         config["max_position_embeddings"] = context
+    if not _is_tied(network) and config.get("tie_word_embeddings", isinstance(network, TransformersModel)):
+        config["tie_word_embeddings"] = False
     write_json(folder / "config.json", config | {"dtype": "float32", "vocab_size": vocabulary.size})
     if files["generation"]:
         write_json(folder / "generation_config.json", files["generation"])
     write_text(folder / tokenizer.FILE, vocabulary.definition)
-    write_json(folder / "tokenizer_config.json", files["settings"])
+    write_json(folder / "tokenizer_config.json", _plain_settings(files["settings"], config, vocabulary))
     template = files["settings"].get("chat_template")
     if isinstance(template, str):
         write_text(folder / "chat_template.jinja", template)
+
+
+def _is_tied(network: Any) -> bool:
+    if isinstance(network, TransformersModel):
+        return getattr(network.model.config, "tie_word_embeddings", False)
+    return network.config.tie_embeddings
+
+
+def _plain_settings(settings: dict[str, Any], config: dict[str, Any], vocabulary: TextTokenizer) -> dict[str, Any]:
+    """Name the class that follows tokenizer.json. A model's own class would build its steps anew, as it sees fit.
+
+    That class has no tokens by default, so those at the start and the end are spelt out.
+    """
+    backend = Tokenizer.from_str(vocabulary.definition)
+    start = config.get("bos_token_id")
+    ends = {"eos_token": vocabulary.end_name}
+    if isinstance(start, int) and start >= 0 and backend.id_to_token(start):
+        ends["bos_token"] = backend.id_to_token(start)
+    kept = {name: value for name, value in settings.items() if name != "auto_map"}
+    return ends | kept | {"tokenizer_class": "PreTrainedTokenizerFast"}
 
 
 def write_encoder(folder: Path, model: Any, vocabulary: ModelTokenizer, longest: int) -> None:
@@ -93,6 +124,7 @@ def write_encoder(folder: Path, model: Any, vocabulary: ModelTokenizer, longest:
     save_encoder(model, folder)
     write_text(folder / tokenizer.FILE, vocabulary.definition)
     write_json(folder / "tokenizer_config.json", vocabulary.conventions["settings"] | {"model_max_length": longest})
+    sentence_modules.SentenceModules(vocabulary).write(folder)
 
 
 def _own_conventions(vocabulary: TextTokenizer, context: int) -> dict[str, Any]:
@@ -158,15 +190,44 @@ def read_tokenizer(folder: Path, size: int) -> ModelTokenizer:
     conventions = {"config": optional("config.json"), "generation": optional("generation_config.json")}
     definition = read_definition(folder / tokenizer.FILE)
     with as_user_error(f"Cannot use the tokenizer in {folder}", "Copy or download the model again."):
+        definition = _with_listed_tokens(definition, settings, optional("added_tokens.json"), size)
         vocabulary = ModelTokenizer(definition, conventions | {"settings": settings, "size": size})
     if vocabulary.size > size:
         raise UserError(
             f"{folder} has {vocabulary.size:,} tokens for {size:,} embeddings. Use files that belong together."
         )
+    longest = min(settings.get("model_max_length") or vocabulary.encoder_positions, vocabulary.encoder_positions)
+    files = sentence_modules.read_files(folder, longest)
+    if files:
+        vocabulary.conventions[sentence_modules.CONVENTION] = files
     return vocabulary
 
 
+def _with_listed_tokens(definition: str, settings: dict[str, Any], older: dict[str, int], size: int) -> str:
+    """Add the tokens that only the other files list, in transformers' order, as far as there are embeddings."""
+    backend = Tokenizer.from_str(definition)
+    before = backend.get_added_tokens_decoder()
+    extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or []
+    named = [token for role, token in settings.items() if role.endswith("_token") and isinstance(token, str | dict)]
+    named += extra.values() if isinstance(extra, dict) else extra
+    special = [token if isinstance(token, dict) else {"content": token} for token in named]
+    special_names = {token["content"] for token in special}
+    numbered = settings.get("added_tokens_decoder") or {number: {"content": name} for name, number in older.items()}
+    listed = [numbered[number] for number in sorted(numbered, key=int)]
+
+    known = {token.content for token in before.values()}
+    for token in listed + special:
+        name = token["content"]
+        has_embedding = backend.token_to_id(name) is not None or backend.get_vocab_size() < size
+        if name and name not in known and has_embedding:
+            flags = {flag: token[flag] for flag in ("lstrip", "rstrip", "single_word", "normalized") if flag in token}
+            backend.add_tokens([AddedToken(name, special=token.get("special") or name in special_names, **flags)])
+            known.add(name)
+    return definition if len(known) == len(before) else backend.to_str()
+
+
 def read_network(folder: Path, config: TransformerConfig, size: int) -> TextNetwork:
+    require_safetensors(folder)
     if config.transformers:
         with NoLargerThan(stored_sizes(folder), folder):
             return TransformersModel(config, size, folder).eval()
@@ -174,8 +235,12 @@ def read_network(folder: Path, config: TransformerConfig, size: int) -> TextNetw
     if not files[0].exists():
         files = sorted(folder.glob("model-*.safetensors")) or files
     stored = {name: weight for file in files for name, weight in read_safetensors(file).items() if "rotary" not in name}
-    if config.tie_embeddings:
-        stored.pop("lm_head.weight", None)
+    if config.tie_embeddings and "lm_head.weight" in stored:
+        head = stored["lm_head.weight"]
+        if torch.equal(head, stored.setdefault("model.embed_tokens.weight", head)):
+            del stored["lm_head.weight"]
+        else:  # The weights count for more than the config, as they do in transformers.
+            config = replace(config, tie_embeddings=False)
     with NoLargerThan(stored_sizes(folder), folder), torch.device("meta"):
         network = Transformer(config, size)
     check_weights(stored, their_weights(network), files[0])
@@ -187,7 +252,12 @@ def _config_of(settings: dict[str, Any]) -> TransformerConfig:
     if "quantization_config" in settings:
         raise UserError("Its weights are quantised. Name the model that it was made from.")
     model_type = settings["model_type"]
-    rope = settings.get("rope_parameters") or settings.get("rope_scaling") or {}
+    if "vocab_size" not in settings and any(name.endswith("_config") for name in settings):
+        raise UserError(
+            f"It holds a {model_type} model, which also takes images or sound, and lmtrain runs models of text alone. "
+            "Name the text-only model of its family."
+        )
+    rope = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
     rope_type = rope.get("rope_type", rope.get("type", "default"))
     is_ours = all(settings.get(name, value) == value for name, value in _FIXED.items())
     is_causal = _CLASSES.get(model_type) in (settings.get("architectures") or _CLASSES.values())
@@ -195,7 +265,7 @@ def _config_of(settings: dict[str, Any]) -> TransformerConfig:
         _, theirs = causal_class(settings)
         sizes = {ours: getattr(theirs, name, 1) for name, ours in _SIZES.items()}
         return TransformerConfig(**sizes, transformers=json.dumps(settings))  # type: ignore[arg-type]
-    settings = _DEFAULTS | {"rope_theta": rope.get("rope_theta", 10_000.0)} | settings
+    settings = _DEFAULTS | settings | {"rope_theta": rope.get("rope_theta", settings.get("rope_theta", 10_000.0))}
     ours = {ours: settings[theirs] for theirs, ours in _SETTINGS.items()}
     ours["rope_scaling"] = [rope[name] for name in _SCALING] if rope_type == "llama3" else None
     return TransformerConfig(

@@ -10,6 +10,7 @@ import inspect
 import json
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from torch import Tensor, nn
 from lmtrain.core.settings import flatten
 from lmtrain.core.weights import NoLargerThan, stored_sizes
 from lmtrain.errors import UserError, as_user_error
-from lmtrain.text.config import MaskedConfig, TransformerConfig
+from lmtrain.text.config import AN_ENCODER, MaskedConfig, TransformerConfig
 from lmtrain.text.model_tokenizer import ModelTokenizer
 from lmtrain.text.networks.transformer import Hidden, TextNetwork, is_real, real_part
 
@@ -39,11 +40,45 @@ def causal_class(settings: dict[str, Any]) -> tuple[Any, Any]:
     known = transformers.CONFIG_MAPPING
     model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(known[name], None) if name in known else None
     if model_class is None or model_class.__name__ not in (settings.get("architectures") or [model_class.__name__]):
-        raise UserError(
-            f"It holds a {name} model that is not one of transformers' own causal language models, and a model's own "
-            "code is never run. Name one such as HuggingFaceTB/SmolLM2-135M-Instruct or gpt2."
-        )
+        raise UserError(f"It holds a {name} model{_why_not_causal(transformers, settings)}")
     return model_class, their_config(settings)
+
+
+def _why_not_causal(transformers: Any, settings: dict[str, Any]) -> str:
+    causal = "a causal language model, such as HuggingFaceTB/SmolLM2-135M-Instruct"
+    if settings["model_type"] not in transformers.CONFIG_MAPPING:
+        return f" that this transformers lacks, and a model's own code is never run. Upgrade it, or name {causal}."
+    config_class = transformers.CONFIG_MAPPING[settings["model_type"]]
+    if config_class in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return ", which also takes images, and lmtrain runs models of text alone. Name a text-only one of its family."
+    if config_class in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING:
+        return (
+            f", and lmtrain opens no pretrained encoder-decoder. Fine-tune {causal}, on prompts and completions, or "
+            "train a translator from nothing with experiment=seq2seq."
+        )
+    if config_class in transformers.MODEL_FOR_MASKED_LM_MAPPING:
+        return f", which is an encoder that lmtrain does not open. Name {AN_ENCODER}."
+    return f" that does not generate text. Name {causal}."
+
+
+def require_safetensors(folder: Path) -> None:
+    if not any(folder.glob("*.safetensors")):
+        pickles = sorted(folder.glob("pytorch_model*.bin"))
+        found = f"its weights in {pickles[0].name}" if pickles else "no weights in safetensors"
+        raise UserError(
+            f"{folder} has {found}, and lmtrain reads only safetensors, since a .bin file can hold code. If you trust "
+            "the model, open it in transformers and write it again with save_pretrained."
+        )
+
+
+def _as_loaded(config: Any, model: Any) -> Any:
+    """Untie the embeddings in both configs if the stored head differs from them, so that a copy keeps both."""
+    head = model.get_output_embeddings()
+    is_tied = head is None or head.weight is model.get_input_embeddings().weight
+    if is_tied or not getattr(model.config, "tie_word_embeddings", False):
+        return config
+    model.config.tie_word_embeddings = False
+    return replace(config, transformers=json.dumps(json.loads(config.transformers) | {"tie_word_embeddings": False}))
 
 
 def their_config(settings: dict[str, Any]) -> Any:
@@ -93,6 +128,7 @@ class TransformersModel(TextNetwork):
         with as_user_error(f"Cannot read the weights in {folder}", "Copy or download the model again."):
             self.model, report = model_class.from_pretrained(folder, config=settings, **_LOADING)
         refuse_missing(report["missing_keys"], folder)
+        self.config = _as_loaded(config, self.model)
 
     def hidden(self, tokens_BT: Tensor, lengths_B: Tensor, caches: Any = None) -> Hidden:
         if caches is None:  # the padding is on the right, where no real token looks
@@ -144,6 +180,7 @@ def build_encoder(head: str, config: MaskedConfig, folder: Path | None = None, *
     if folder is None:
         model, missing = model_class.from_config(theirs), set()
     else:
+        require_safetensors(folder)
         unreadable = as_user_error(f"Cannot read the weights in {folder}", "Copy or download the model again.")
         with _quiet(), torch.random.fork_rng([]), unreadable:
             torch.default_generator.manual_seed(0)  # a missing head must be the same each time, or no run could resume
@@ -191,6 +228,7 @@ class TransformersEncoder(TextNetwork):
     def __init__(self, config: MaskedConfig, vocab_size: int, folder: Path | None = None) -> None:
         super().__init__(config, vocab_size)
         self.model, missing = build_encoder("MaskedLM", config, folder)
+        self.config = _as_loaded(config, self.model)
         self.has_trained_head = not missing
         self._head = next(names for names in _HEADS if hasattr(self.model, names[0]))
 
