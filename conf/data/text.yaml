@@ -10,6 +10,7 @@ encoding: null
 val_ratio: 0.1
 test_ratio: 0.0
 held_out_megabytes: 4.0
+drop_held_out: true # from training, the text that a held-out split has too
 tokenizer: bpe # or bytes, a tokenizer.json, a run or a hub name
 vocab_size: 2048
 mode: packed # or lines, or documents

@@ -25,6 +25,7 @@ SPLIT_NAMES = {
     **dict.fromkeys(("val", "valid", "validation", "dev", "eval"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
+_FILLERS = ("data", "dataset", "set", "split")  # `test_set` is `test`
 
 
 @dataclass(eq=False)
@@ -112,6 +113,11 @@ def by_split(files: list[Path], suffixes: Collection[str]) -> dict[str, list[Pat
     if not splits:
         if {split for split, _ in labels.values()} > {"train"}:
             held_out = listing([file for file, (split, _) in labels.items() if split != "train"])
+            if len(labels) == len(files) or "" in families:
+                raise UserError(
+                    f"Some of the files are named as held out ({held_out}), but not as the training files are. Rename "
+                    "them to differ only in the split, or name them in data.val_path and data.test_path."
+                )
             log.warning(f"These are read as training text: {held_out}. If they are held out, set data.val_path.")
         return {"train": files}
     others = sorted(set(files).difference(*splits.values()))
@@ -133,6 +139,7 @@ def _label(path: Path, suffixes: Collection[str]) -> tuple[str, str] | None:
         words = [word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+", part)]
         named = {SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES}
         if len(named) == 1:
-            rest = [word for word in words if word not in SPLIT_NAMES and f".{word}" not in (*suffixes, *_PACKED)]
+            unsaid = {*SPLIT_NAMES, *_FILLERS, *(suffix.lstrip(".") for suffix in (*suffixes, *_PACKED))}
+            rest = [word for word in words if word not in unsaid]
             return named.pop(), "/".join([*path.parts[:depth], *rest])
     return None

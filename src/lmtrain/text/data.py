@@ -104,6 +104,8 @@ class TextData(Corpus, TaskData):
         prepared = self.prepared
         lines = [f"Data: {prepared.origins['train']}"]
         lines += [self._describe_split(split) for split in self.spans]
+        if prepared.overlap:
+            lines.append(f"  Dropped from training, as a held-out split has them too: {prepared.overlap:,} bytes")
         if self.mode == "lines":
             lines.append(f"  Lines dropped: {self.filter.report(prepared.dropped)}")
         if self.mode == "chats":

@@ -1,6 +1,7 @@
 import gzip
 import json
 import random
+import shutil
 from pathlib import Path
 
 import datasets
@@ -86,6 +87,7 @@ def test_each_file_of_a_folder_or_glob_is_a_document():
     [
         ("train.txt", "val.txt", "test.txt"),
         ("wiki.train.raw", "wiki.valid.raw", "wiki.test.raw"),
+        ("train.txt", "dev-data.txt", "test_set.txt"),
         ("train/a.txt", "dev/b.txt", "test/c.txt"),
         ("trainingData.txt", "evalData.txt", "testData.md"),
         ("train-0-of-2.txt", "validation-0-of-1.txt", "test-0-of-1.txt"),
@@ -103,6 +105,33 @@ def test_stories_are_not_taken_for_splits(caplog):
         write(f"books/{name}.txt", name)
     assert documents("books", val_path=write("val.txt", "v"))["train"] == ["emma", "night_train", "the_test"]
     assert "read as training text: the_test.txt" in caplog.text
+
+
+def test_a_held_out_file_with_an_unlike_name_is_refused():
+    write("data/train.txt", "a")
+    write("data/final_test.txt", "b")
+    with pytest.raises(UserError, match=r"named as held out \(final_test.txt\)"):
+        documents("data")
+    assert documents("data", val_path="data/final_test.txt") == {"train": ["a"], "val": ["b"]}
+
+
+def test_a_folder_of_source_files_is_a_corpus_with_validation_from_all_over_it():
+    names = [f"{package}/{number}.py" for package in ("a", "test", "z") for number in range(40)]
+    names += ["train.py", "test.py", "README.md"]
+    for name in [*names, "package.json", "node_modules/other.js"]:
+        write(f"project/{name}", name)
+    found = documents("project", val_ratio=0.2)
+    assert sorted(found["train"] + found["val"]) == sorted(names)
+    assert {name.split("/")[0] for name in found["val"]} >= {"a", "test", "z"}
+    assert documents(shutil.make_archive("packed", "zip", "project"), val_ratio=0.2) == found
+
+
+def test_code_may_come_in_splits_and_a_script_beside_a_book_is_no_corpus():
+    for name in ("code/train/a.py", "code/val/b.py", "book/get.py", "book/cut.py"):
+        write(name, name[-4])
+    write("book/input.txt", "0123456789")
+    assert documents("code") == {"train": ["a"], "val": ["b"]}
+    assert documents("book") == {"train": ["012345678"], "val": ["9"]}
 
 
 def test_a_folder_reports_what_it_leaves_out_and_skips_our_own(caplog):

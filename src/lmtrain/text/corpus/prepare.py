@@ -23,6 +23,7 @@ from lmtrain.text import tokenizer
 from lmtrain.text.chat.conversations import Conversation
 from lmtrain.text.chat.token_files import conversations_of, deal_out, write_chats
 from lmtrain.text.corpus import sample, sources
+from lmtrain.text.corpus.overlap import Overlap
 from lmtrain.text.corpus.readers import Document
 from lmtrain.text.corpus.sources import Source
 from lmtrain.text.corpus.token_files import Spool, TokenFile, cached, write_tokens
@@ -32,6 +33,7 @@ from lmtrain.text.tokenizer import TextTokenizer, Words
 log = logging.getLogger(__name__)
 
 Mode = Literal["packed", "lines", "documents", "chats"]
+_MOST_OVERLAP = 0.9  # of the training text, that may be dropped
 
 
 @dataclass(frozen=True)
@@ -100,6 +102,7 @@ class PreparedCorpus:
     fingerprint: str
     token_counts: list[int]  # in the training split
     dropped: dict[str, int]  # lines or conversations, by cause
+    overlap: int = 0  # the bytes that were dropped from training, as a held-out split has them
 
 
 @dataclass(eq=False)
@@ -124,6 +127,7 @@ class Corpus(CorpusLocation):
     context: Annotated[Count, Field(ge=2)] = 128
     cache_dir: str | None = None
     words: Words = field(default="bounded", kw_only=True)
+    drop_held_out: bool = field(default=False, kw_only=True)  # from training, the text that a held-out split has
 
     def prepare(self, given: TextTokenizer | None = None) -> PreparedCorpus:
         """Return the cached tokens, after building them if need be. `given` replaces the tokenizer of the settings."""
@@ -192,13 +196,16 @@ class Corpus(CorpusLocation):
                     times = repeats if split == "train" else [1.0] * len(divided)
                     copies = [parts[split].repeated(count) for parts, count in zip(divided, times, strict=True)]
                     spools[split] = spool(itertools.chain.from_iterable(copies))
+            overlap = self._overlap(spools)
+            if overlap.size:
+                spools["train"] = spool(overlap.rest())
             chosen = given or self._train_tokenizer(spools["train"])
             files = {}
             for split, text in spools.items():
                 files[split] = write_tokens(folder / f"{split}.bin", text, chosen, self._token_rules(split, dropped))
                 self._refuse_empty(len(files[split]), f"the {split} split", dropped)
         content = "".join(split + file_digest(file.path) for split, file in files.items())
-        return _finish(folder, chosen, files, content, dropped)
+        return _finish(folder, chosen, files, content, dropped) | {"overlap": overlap.size}
 
     def _build_chats(self, folder: Path, found: dict[str, Source], given: TextTokenizer | None) -> dict[str, Any]:
         if self.weights:
@@ -242,6 +249,19 @@ class Corpus(CorpusLocation):
                         f"tokens, or none to train on. Give more text, another ratio, or data.{split}_path."
                     )
         return {split: spools[split] for split in SPLITS if split in spools}
+
+    def _overlap(self, spools: dict[str, Spool]) -> Overlap:
+        train = spools["train"]
+        if not self.drop_held_out:
+            return Overlap(train, [])
+        overlap = Overlap.between(train, [spool for split, spool in spools.items() if split != "train"])
+        if overlap.size > _MOST_OVERLAP * train.size:
+            raise UserError(
+                f"The held-out text repeats {overlap.size / train.size:.0%} of the training text, so its score would "
+                "measure only memory. Hold out other text with data.val_path, or if the repeats are what the model "
+                "should learn, set data.drop_held_out=false."
+            )
+        return overlap
 
     def _train_tokenizer(self, spool: Spool) -> TextTokenizer:
         texts = list(spool.sample(self.tokenizer_megabytes * 1e6, self.tokenizer_min_chars))

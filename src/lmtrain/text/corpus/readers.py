@@ -23,6 +23,11 @@ Document = Iterable[str]  # in chunks of any size
 _TABLES = (".csv", ".tsv", *RECORD_SUFFIXES)
 _SUBTITLES = (".srt", ".vtt", ".sbv", ".ass", ".ssa")
 SUFFIXES = (".txt", ".text", ".md", ".rst", ".raw", ".tokens", *_SUBTITLES, *_TABLES)
+SOURCE_SUFFIXES = frozenset(
+    f".{name}"
+    for name in """asm bash c cc clj cpp cs css cu cuh cxx dart el erl ex exs f90 go h hh hpp hs java jl js jsx kt lean
+    lisp lua m mjs ml php pl py pyi pyx r rb rs scala scm sh sol sql svelte swift tex ts tsx v vue zig""".split()  # noqa: SIM905
+)
 
 REMEDY = "Name or number the one with the text in data.text_column= (--text-column to a command)."
 _DEEPEST = 6

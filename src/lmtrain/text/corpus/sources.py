@@ -15,11 +15,11 @@ from typing import Any
 
 from lmtrain.errors import UserError
 from lmtrain.files import hub
-from lmtrain.files.archives import choose_files, is_zip
+from lmtrain.files.archives import choose_files, is_zip, open_stored
 from lmtrain.files.digests import file_digest
 from lmtrain.files.paths import StrPath, find_files, is_note, suffix_of, user_path
 from lmtrain.files.records import SIDE_FILES, dataset_records, encoded_files, numbered
-from lmtrain.files.splits import SPLITS, CorpusLocation, by_split, not_held_out, pick
+from lmtrain.files.splits import SPLIT_NAMES, SPLITS, CorpusLocation, by_split, not_held_out, pick
 from lmtrain.files.text import excerpt, peek, warn_of_guessed_encodings
 from lmtrain.text.chat.conversations import as_plain_text, is_chat, read_conversation
 from lmtrain.text.corpus import readers
@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 
 _SHOWN = 3  # documents, by `inspect`
 _LONGEST_FILE_NAME = 255  # bytes
+_INSTALLED = {"node_modules", "site-packages"}  # the folders of a project that hold other people's code
 
 
 @dataclass
@@ -75,13 +76,26 @@ def from_texts(name: str, texts: Collection[Any]) -> Source:
 
 
 def from_path(
-    path: StrPath, column: str, encoding: str | None, without: Collection[Path] = (), keeps_blanks: bool = False
+    path: StrPath,
+    column: str,
+    encoding: str | None,
+    without: Collection[Path] = (),
+    keeps_blanks: bool = False,
+    shuffles_code: bool = False,
 ) -> dict[str, Source]:
-    """Return the text at a path, by split. Text that names no splits is all `train`."""
+    """Return the text at a path, by split. Text that names no splits is all `train`.
+
+    With `shuffles_code`, a folder of source files comes in a fixed random order, so that its end is from all over it.
+    """
     if hub.is_saved_dataset(user_path(path)):
         return _from_dataset(hub.saved_dataset(user_path(path)), column, _digest_saved)
     files = not_held_out(text_files(path), without, path)
-    groups = by_split(files, readers.SUFFIXES)
+    if _is_folder(path) and any(map(_is_source_file, files)):
+        if shuffles_code:
+            files.sort(key=lambda file: _digest(ascii(file.relative_to(user_path(path)).as_posix())))
+        groups = _code_by_split(files, user_path(path))
+    else:
+        groups = by_split(files, readers.SUFFIXES)
     warn_of_guessed_encodings(encoded_files(file for group in groups.values() for file in group), encoding)
     return {split: _from_files(group, column, encoding, keeps_blanks) for split, group in groups.items()}
 
@@ -101,7 +115,7 @@ def sources_at(location: CorpusLocation, column: str, encoding: str | None) -> d
     taken = [file for source in held_out.values() for file in source.files]
     corpora = []
     for path in location.paths:
-        parts = from_path(path, column, encoding, without=taken)
+        parts = from_path(path, column, encoding, without=taken, shuffles_code=True)
         corpora.append(parts | {"train": pick(parts, "train", path)})
     mixed = {split: [parts[split] for parts in corpora if split in parts] for split in SPLITS}
     return {split: _joined(parts) for split, parts in mixed.items() if parts} | held_out
@@ -164,18 +178,56 @@ def text_files(path: StrPath) -> list[Path]:
     """Return the files of text that a file, a glob, a folder or a zip stands for."""
     folder = user_path(path)
     suffixes = readers.SUFFIXES
-    if not (folder.is_dir() or is_zip(folder)):
+    if not _is_folder(path):
         return [one for file in find_files(path, suffixes) for one in (text_files(file) if is_zip(file) else [file])]
-    files, left_out = choose_files(
-        folder, lambda found: [one for one in found if suffix_of(one) in suffixes], SIDE_FILES
-    )
+    files, left_out = choose_files(folder, partial(_text_or_code, folder), SIDE_FILES)
     if not files:
-        raise UserError(f"The folder {folder} holds no {', '.join(suffixes)} file. Name a file or a glob instead.")
+        raise UserError(
+            f"The folder {folder} holds no {', '.join(suffixes)} file, and no source code. "
+            "Name a file or a glob instead."
+        )
     if left_out:
         others = Counter(suffix_of(file) or "with no suffix" for file in left_out)
         counts = ", ".join(f"{count:,} {suffix}" for suffix, count in sorted(others.items()))
         log.warning(f"Files of {folder} that are left out: {counts}. A glob reads files of any name.")
     return files
+
+
+def _is_folder(path: StrPath) -> bool:
+    return user_path(path).is_dir() or is_zip(user_path(path))
+
+
+def _is_source_file(file: Path) -> bool:
+    return suffix_of(file) in readers.SOURCE_SUFFIXES
+
+
+def _text_or_code(folder: Path, files: list[Path]) -> list[Path]:
+    """Choose a folder's text and tables, or if it has more source code than those, its code and its prose."""
+    text = [file for file in files if suffix_of(file) in readers.SUFFIXES]
+    own = [file for file in files if _INSTALLED.isdisjoint(file.relative_to(folder).parts)]
+    code = list(filter(_is_source_file, own))
+    # A lone table or book often comes with the scripts that made it, so the sizes decide.
+    if not code or _size(code) <= _size(set(text).intersection(own)):
+        return text
+    prose = {file for file in text if not readers.is_table(file)}
+    return [file for file in own if file in prose or _is_source_file(file)]
+
+
+def _size(files: Collection[Path]) -> int:
+    size = 0
+    for path in files:
+        with open_stored(path) as file:
+            size += file.seek(0, os.SEEK_END)
+    return size
+
+
+def _code_by_split(files: list[Path], folder: Path) -> dict[str, list[Path]]:
+    """A project's `train.py` and `test/` are code like the rest. Only subfolders that hold all its code are splits."""
+    splits = {file: SPLIT_NAMES.get(file.relative_to(folder).parts[0].lower(), "") for file in files}
+    named = {split for file, split in splits.items() if _is_source_file(file)}
+    if "" in named or "train" not in named:
+        return {"train": files}
+    return {split: [file for file in files if splits[file] == split] for split in SPLITS if split in named}
 
 
 def _from_files(files: list[Path], column: str, encoding: str | None, keeps_blanks: bool = False) -> Source:

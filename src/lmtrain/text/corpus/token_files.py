@@ -5,10 +5,12 @@ with an end token before, between and after its documents. Their places are kept
 end token can also stand inside a document. The cache keeps those files between runs.
 """
 
+import itertools
 import logging
 import os
 import re
 import shutil
+import sys
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -17,6 +19,8 @@ from typing import IO, Any, Self
 
 import numpy as np
 from filelock import FileLock, Timeout
+from rich.console import Console
+from rich.progress import Progress
 
 from lmtrain.core.upgrade import FORMAT_VERSION
 from lmtrain.errors import UserError, as_user_error
@@ -73,22 +77,31 @@ class Spool:
         head, tail = np.append(bounds[: bounds.searchsorted(cut)], cut), np.append(cut, bounds[bounds > cut])
         return replace(self, bounds=head), replace(self, bounds=tail)
 
+    def read(self, start: int, size: int) -> bytes:
+        self.file.seek(start)
+        return self.file.read(size)
+
+    def spans(self) -> Iterator[tuple[int, int]]:
+        """Yield the start and the end of each document."""
+        return itertools.pairwise(map(int, self.bounds))
+
     def pieces(self) -> Iterator[tuple[str, bool]]:
         """Yield the text in small pieces, each with whether it ends its document."""
-        for document in range(len(self)):
-            start, end = self.bounds[document : document + 2].tolist()
+        for start, end in self.spans():
             while start < end:
                 piece = self._piece(start, end)
                 start += len(piece)
                 yield piece.decode(), start == end
+
+    def text_between(self, start: int, end: int) -> Document:
+        return (text for text, _ in replace(self, bounds=np.array([start, end])).pieces())
 
     def repeated(self, times: float) -> Iterator[Document]:
         """Yield the documents so many times. A fraction takes that share of the bytes, from the start."""
         whole, fraction = divmod(times, 1)
         rest = [self.cut_off(self.size * (1 - fraction), whole_documents=len(self) > 1)[0]] if fraction > 0.01 else []
         for copy in [self] * int(whole) + rest:
-            for document in range(len(copy)):
-                yield (text for text, _ in replace(copy, bounds=copy.bounds[document : document + 2]).pieces())
+            yield from itertools.starmap(copy.text_between, copy.spans())
 
     def sample(self, size: float, min_chars: int) -> Iterator[str]:
         """Yield about `size` bytes, spread over the documents of more than `min_chars` characters."""
@@ -104,20 +117,16 @@ class Spool:
             starts_document = ends_document
 
     def _piece(self, start: int, end: int) -> bytes:
-        piece = self._read(start, min(PIECE, end - start))
+        piece = self.read(start, min(PIECE, end - start))
         if start + len(piece) == end:
             return piece
         word = _WORD_START.match(piece, PIECE // 2)
         return piece[: word.end() if word else self._character_start(start + PIECE) - start]
 
     def _character_start(self, place: int) -> int:
-        while b"\x80" <= self._read(place, 1) < b"\xc0":  # within a character
+        while b"\x80" <= self.read(place, 1) < b"\xc0":  # within a character
             place -= 1
         return place
-
-    def _read(self, start: int, size: int) -> bytes:
-        self.file.seek(start)
-        return self.file.read(size)
 
 
 @dataclass(frozen=True)
@@ -189,7 +198,15 @@ def write_tokens(
 
 
 def _encoded(spool: Spool, tokenizer: TextTokenizer) -> Iterator[tuple[list[int], bool]]:
-    pieces = spool.pieces()
+    is_shown = spool.size > _BATCH_CHARACTERS and sys.stderr.isatty()
+    with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False, disable=not is_shown) as bar:
+        task = bar.add_task("Tokenizing", total=spool.size)
+        for texts, endings in _batches(spool.pieces()):
+            yield from zip(tokenizer.encode_batch(texts), endings, strict=True)
+            bar.advance(task, len("".join(texts).encode()))
+
+
+def _batches(pieces: Iterator[tuple[str, bool]]) -> Iterator[tuple[list[str], list[bool]]]:
     while True:
         texts, endings = [], []
         characters = 0
@@ -201,7 +218,7 @@ def _encoded(spool: Spool, tokenizer: TextTokenizer) -> Iterator[tuple[list[int]
                 break
         if not texts:
             return
-        yield from zip(tokenizer.encode_batch(texts), endings, strict=True)
+        yield texts, endings
 
 
 def cached(root: str | None, inputs: Any, build: Callable[[Path], dict[str, Any]]) -> tuple[Path, dict[str, Any]]:
