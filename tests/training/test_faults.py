@@ -1,12 +1,15 @@
+import errno
 import resource
 import shlex
 from pathlib import Path
 
 import pytest
+import safetensors.torch
 import torch
 from breaks import SETTINGS, assert_same, broken_at
 from samples import DIVISIBLE, train, weights
 
+import lmtrain
 from lmtrain import UserError
 from lmtrain.kline.tokenizer_module import TokenizerModule
 from lmtrain.training import failures
@@ -95,6 +98,40 @@ def test_a_full_disk_spares_the_earlier_checkpoint(candle_file):
     assert_same(train(candle_file, "run", *SETTINGS), train(candle_file, "whole", *SETTINGS))
 
 
+def assert_exported(run):
+    exported, best = (lmtrain.load(path).network.state_dict() for path in (run.path / "best_model", run))
+    torch.testing.assert_close(exported, best, rtol=0, atol=0)
+
+
+def test_a_run_is_complete_only_when_its_export_is(candle_file):
+    def no_space(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with pytest.MonkeyPatch.context() as patch:
+        fill = broken_at(0, lambda: patch.setattr(safetensors.torch, "save_file", no_space))
+        with fill, pytest.raises(UserError, match=r"No space left.*same command"):
+            train(candle_file, "run", *SETTINGS)
+    assert RUN.results["status"] == "failed"
+    with pytest.raises(UserError):  # it holds the untrained weights
+        lmtrain.load("run/best_model")
+    assert_same(train(candle_file, "run", *SETTINGS), train(candle_file, "whole", *SETTINGS))
+    assert RUN.results["best_step"] > 0
+    assert_exported(RUN)
+
+
+def test_the_same_command_repairs_the_export_of_a_complete_run(candle_file):
+    folder = train(candle_file, "run").path / "best_model"
+    written = (folder / "model.safetensors").stat().st_ino
+    train(candle_file, "run")
+    assert (folder / "model.safetensors").stat().st_ino == written
+    stale = lmtrain.load(RUN)
+    stale.outcome = {}  # as in an export from before the end of the run
+    next(stale.network.parameters()).data += 1
+    for damage in (lambda: stale.export(folder, overwrite=True), (folder / "config.json").unlink):
+        damage()
+        assert_exported(train(candle_file, "run"))
+
+
 def test_a_folder_that_cannot_be_made_is_refused(candle_file):
     Path("file").touch()
     with pytest.raises(UserError, match="Cannot use file/run as a run folder"):
@@ -145,7 +182,7 @@ def test_files_that_are_open_elsewhere_as_on_windows_do_not_end_a_run(candle_fil
     whole, replace, busy = train(candle_file, "whole"), Path.replace, ["last.ckpt"] * 3
 
     def unless_open(source, target):
-        if target.name in ("history.csv", "model.safetensors") or (target.name in busy and busy.pop()):
+        if target.name == "history.csv" or (target.name in busy and busy.pop()):
             raise PermissionError(13, "Access is denied")
         return replace(source, target)
 

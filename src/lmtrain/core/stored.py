@@ -17,7 +17,7 @@ from lmtrain.core.weights import NoLargerThan, load_weights, read_safetensors, w
 from lmtrain.errors import UserError, as_user_error
 from lmtrain.files import hub
 from lmtrain.files.paths import StrPath, user_path
-from lmtrain.files.writing import atomic_folder, read_json, write_json, write_text
+from lmtrain.files.writing import atomic_folder, is_empty, read_json, sole_writer, write_json, write_text
 
 RECORD_FILE = "lmtrain.json"  # in an exported folder: what the other files have no place for
 WEIGHTS_FILE = "model.safetensors"
@@ -161,12 +161,13 @@ class TrainedModel(ABC):
         folder = user_path(folder)
         if folder.suffix.lower() == ".gguf":
             raise UserError(f"A {self.kind} model has no GGUF form. Name a folder.")
-        check_export_folder(folder, overwrite, "Name a new folder, or pass --overwrite (overwrite=True in Python).")
-        with atomic_folder(folder, "config.json", _OPTIONAL_FILES) as temporary:
-            self.save_network(temporary)
-            record = without_paths(self.record())
-            write_json(temporary / RECORD_FILE, record)
-            write_text(temporary / CARD_FILE, model_card(record))
+        with sole_writer(folder):
+            check_export_folder(folder, overwrite, "Name a new folder, or pass --overwrite (overwrite=True in Python).")
+            with atomic_folder(folder, "config.json", _OPTIONAL_FILES) as temporary:
+                self.save_network(temporary)
+                record = without_paths(self.record())
+                write_json(temporary / RECORD_FILE, record)
+                write_text(temporary / CARD_FILE, model_card(record))
         return folder
 
     def save_network(self, folder: Path) -> None:
@@ -229,7 +230,7 @@ class TrainedModel(ABC):
 def check_export_folder(folder: Path, overwrite: bool = False, remedy: str = "") -> None:
     if (folder / BEST_CHECKPOINT).exists():
         raise UserError(f"{folder} is a run folder, whose checkpoint would hide the export. Name another folder.")
-    if not overwrite and folder.is_dir() and any(folder.iterdir()):
+    if not overwrite and folder.is_dir() and not is_empty(folder):
         raise UserError(f"{folder} is not empty. {remedy}")
 
 

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from lmtrain.errors import UserError, as_user_error
 from lmtrain.files.paths import StrPath
-from lmtrain.files.writing import atomic_write
+from lmtrain.files.writing import atomic_path
 
 Weights = dict[str, Tensor]
 
@@ -40,14 +40,16 @@ def _read_errors(path: Path) -> AbstractContextManager[None]:
 
 
 def write_safetensors(path: Path, weights: Weights) -> None:
-    with atomic_write(path) as file:
-        mode = Path(file.name).stat().st_mode
+    # safetensors renames a private file of its own over ours, which Windows allows only while ours is closed.
+    with atomic_path(path) as temporary:
+        temporary.touch()
+        usual_mode = temporary.stat().st_mode
         try:  # this writes from the tensors' own memory, where `save` would copy them twice
-            safetensors.torch.save_file(weights, file.name, {"format": "pt"})
+            safetensors.torch.save_file(weights, temporary, {"format": "pt"})
         except safetensors.SafetensorError as error:
             raise OSError(str(error)) from error
-        Path(file.name).chmod(mode)  # safetensors puts a private file of its own there
-        with Path(file.name).open("r+b") as written:
+        temporary.chmod(usual_mode)
+        with temporary.open("r+b") as written:
             os.fsync(written.fileno())
 
 

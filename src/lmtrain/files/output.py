@@ -3,14 +3,16 @@
 A table gets the format that the suffix of its name asks for.
 """
 
+import csv
 import errno
 import io
+import itertools
 import json
-import logging
 import math
 import os
 import stat
 import sys
+import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
@@ -19,13 +21,12 @@ from typing import IO, TYPE_CHECKING, Any
 
 from lmtrain.errors import UserError, as_user_error
 from lmtrain.files.archives import compressed
+from lmtrain.files.formulas import escaped
 from lmtrain.files.paths import suffix_of
-from lmtrain.files.writing import FORMULA_START, atomic_write
+from lmtrain.files.writing import atomic_write
 
 if TYPE_CHECKING:
     from pandas import DataFrame
-
-log = logging.getLogger(__name__)
 
 _EXCEL_ROWS, _EXCEL_CHARACTERS = 2**20 - 1, 2**15 - 1
 _ROWS_AT_ONCE = 10_000
@@ -180,21 +181,27 @@ def write_rows(rows: Iterable[Mapping[str, Any]], path: Path | None) -> None:
         _write_json(rows, file, is_array=suffix == ".json")
 
 
-def _write_delimited(table: "DataFrame", file: IO[bytes], delimiter: str) -> None:
-    from pandas.api.types import infer_dtype  # slow to import
+def write_delimited(table: "DataFrame", file: IO[bytes], delimiter: str = ",") -> None:
+    """Write CSV or TSV in which every text stays one cell, and none is a formula."""
 
-    texts = {
-        name: cells for name, cells in table.items() if infer_dtype(cells) == "string" or name in ("symbol", "text")
-    }
-    formulas = {name: cells.str.match(FORMULA_START, na=False) for name, cells in texts.items()}
-    safe = {str(name): cells.mask(formulas[name], "'" + cells) for name, cells in texts.items()}
-    changed = sum(int(found.sum()) for name, found in formulas.items() if name != "symbol")  # reading restores it
-    if changed:
-        log.warning(
-            f"Put an apostrophe before {changed:,} text(s) that a spreadsheet would run as a formula. "
-            "It stays when the file is read. To keep the texts as they are, write .jsonl or .parquet."
-        )
-    table.assign(**safe).to_csv(file, sep=delimiter, index=False, mode="wb")
+    def as_text(cell: Any) -> Any:
+        return escaped(cell) if isinstance(cell, str) else cell
+
+    table = table.rename(columns=as_text)
+    texts = set(map(str, table.columns))
+    for col, dtype in enumerate(table.dtypes):
+        if dtype.kind == "O":  # strings, categories, or cells of several types
+            cells = table.iloc[:, col].to_numpy(object, copy=True)
+            for row, cell in enumerate(cells):
+                if isinstance(cell, str):
+                    cells[row] = escaped(cell)
+                    texts.add(cell)
+            table.isetitem(col, cells)
+    # Before Python 3.13, the csv module quotes a carriage return only if it ends its own lines with one.
+    # And where a cell holds a tab, a quoted header tells readers of TSV that the quotes are no part of the text.
+    quotes_all = any("\r" in text or "\t" in text for text in texts)
+    quoting = csv.QUOTE_NONNUMERIC if quotes_all else csv.QUOTE_MINIMAL
+    table.to_csv(file, sep=delimiter, index=False, mode="wb", quoting=quoting, lineterminator="\n")
 
 
 def _write_json(rows: Iterable[Mapping[str, Any]], file: IO[bytes], is_array: bool) -> None:
@@ -226,26 +233,43 @@ def _records(table: "DataFrame") -> Iterator[dict[Any, Any]]:
 def _write_excel(table: "DataFrame", file: IO[bytes]) -> None:
     import xlsxwriter  # slow to import
 
-    too_large = UserError(
-        f"Excel holds {_EXCEL_ROWS:,} rows, and {_EXCEL_CHARACTERS:,} characters in a cell. Write .csv or .parquet."
-    )
     if len(table) > _EXCEL_ROWS:
-        raise too_large
+        raise _too_large_for_excel()
     options = {"constant_memory": True, "default_date_format": "yyyy-mm-dd hh:mm:ss"}
     content = io.BytesIO()
-    with xlsxwriter.Workbook(content, options) as book:
+    problem = "Cannot build the workbook in the folder for temporary files"
+    remedy = "Make room there, name another folder in TMPDIR, or write .csv or .parquet."
+    with (
+        as_user_error(problem, remedy, OSError, xlsxwriter.exceptions.FileCreateError),
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
+    ):
+        book = xlsxwriter.Workbook(content, options | {"tmpdir": scratch})
         sheet = book.add_worksheet()
         sheet.set_column(0, len(table.columns), 19)  # a narrower one shows a time as ###
-        sheet.write_row(0, 0, table.columns)
-        for number, row in enumerate(_records(table), 1):
-            for col, cell in enumerate(row.values()):
-                if getattr(cell, "tzinfo", None) or getattr(cell, "year", 1901) <= 1900:  # Excel's dates have neither
-                    cell = cell.isoformat()
-                write = sheet.write_string if isinstance(cell, str) else sheet.write
-                error_code = write(number, col, cell)
+        rows = (row.values() for row in _records(table))
+        for number, row in enumerate(itertools.chain([table.columns], rows)):
+            for col, cell in enumerate(row):
+                error_code = _write_excel_cell(sheet, number, col, cell)
                 if error_code:
-                    raise too_large
+                    raise _too_large_for_excel()
+        book.close()
     file.write(content.getvalue())
+
+
+def _write_excel_cell(sheet: Any, row: int, col: int, cell: Any) -> int:
+    if getattr(cell, "tzinfo", None) or getattr(cell, "year", 1901) <= 1900:  # Excel's dates have neither
+        cell = cell.isoformat()
+    if not isinstance(cell, str):
+        return sheet.write(row, col, cell)
+    if cell.startswith("<r>") and cell.endswith("</r>"):  # xlsxwriter would take it for markup of its own
+        return sheet.write_rich_string(row, col, cell[0], cell[1], cell[2:])
+    return sheet.write_string(row, col, cell)
+
+
+def _too_large_for_excel() -> UserError:
+    return UserError(
+        f"Excel holds {_EXCEL_ROWS:,} rows, and {_EXCEL_CHARACTERS:,} characters in a cell. Write .csv or .parquet."
+    )
 
 
 def _write_feather(table: "DataFrame", file: IO[bytes]) -> None:
@@ -255,8 +279,8 @@ def _write_feather(table: "DataFrame", file: IO[bytes]) -> None:
 
 
 _WRITERS: dict[str, Callable[["DataFrame", IO[bytes]], Any]] = {
-    ".csv": partial(_write_delimited, delimiter=","),
-    ".tsv": partial(_write_delimited, delimiter="\t"),
+    ".csv": write_delimited,
+    ".tsv": partial(write_delimited, delimiter="\t"),
     **dict.fromkeys((".parquet", ".pq"), lambda table, file: file.write(table.to_parquet(index=False))),
     ".json": lambda table, file: _write_json(_records(table), file, is_array=True),
     **dict.fromkeys((".jsonl", ".ndjson"), lambda table, file: _write_json(_records(table), file, is_array=False)),

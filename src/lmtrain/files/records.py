@@ -76,10 +76,28 @@ def numbered(rows: Iterable[Any], name: object) -> Records:
     return ((f"Row {number:,} of {name}", row) for number, row in enumerate(rows, 1))
 
 
+def within_limit(records: Records) -> Records:
+    """Refuse a row that has more text than a line may, in a format that has no lines to measure."""
+    for where, record in records:
+        size = 0
+        parts = [record]
+        while parts:
+            part = parts.pop()
+            if isinstance(part, str):
+                size += len(part)
+            elif isinstance(part, dict):
+                parts += part.values()
+            elif isinstance(part, list):
+                parts += part
+        if size > LONGEST_LINE:
+            raise UserError(f"{where} has over {LONGEST_LINE:,} characters, which is the limit. Divide it.")
+        yield where, record
+
+
 def dataset_records(dataset: Any, name: str, columns: ChooseColumns = list) -> Records:
     """Yield the records of a `datasets.Dataset`."""
     batches = dataset.select_columns(columns(dataset.column_names)).with_format("arrow").iter(_ROWS_AT_ONCE)
-    yield from numbered((row for batch in batches for row in batch.to_pylist()), name)
+    yield from within_limit(numbered((row for batch in batches for row in batch.to_pylist()), name))
 
 
 def columnar_records(path: Path, columns: ChooseColumns) -> Records:

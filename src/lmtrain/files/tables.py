@@ -15,8 +15,17 @@ from typing import Any
 
 from lmtrain.errors import UserError
 from lmtrain.files.archives import is_pipe
+from lmtrain.files.formulas import unescaped
 from lmtrain.files.paths import suffix_of
-from lmtrain.files.records import Records, columnar_records, format_of, json_tables, numbered, workbook_sheets
+from lmtrain.files.records import (
+    Records,
+    columnar_records,
+    format_of,
+    json_tables,
+    numbered,
+    within_limit,
+    workbook_sheets,
+)
 from lmtrain.files.text import LONGEST_LINE, encoding_of, read_chunks, split_at
 
 Row = list[str]
@@ -57,7 +66,8 @@ class Grid:
 
     def __init__(self, rows: Rows, roles: Roles, advice: str) -> None:
         self.advice = advice  # for a row of the wrong width
-        self._rest = (one for one in rows if not _DELIMITER_HINT.fullmatch("".join(one[1])))
+        first = [one for one in itertools.islice(rows, 1) if not _DELIMITER_HINT.fullmatch("".join(one[1]))]
+        self._rest = itertools.chain(first, rows)
         self._start: list[tuple[str, Row]] = []
         self._filled: list[int] = []  # the places in it of the rows that are not blank
         for where, row in self._rest:
@@ -94,6 +104,7 @@ def read_table(path: Path, encoding: str | None, roles: Roles) -> Grid | Records
         records = _only_table(_workbook_tables(path, roles), path)
     else:
         records = columnar_records(path, roles.needed_columns)
+    records = within_limit(records)
     start = list(itertools.islice(records, 1))
     records = itertools.chain(start, records)
     if start and _is_list_of_cells(start[0][1]):
@@ -209,18 +220,29 @@ def _delimited_grid(path: Path, encoding: str, roles: Roles) -> Grid:
     if delimiter == "\t" and not (roles.is_joined_lines and suffix_of(path) == ".csv"):
         is_quoted = None if is_pipe(path) else _has_csv_quoting(itertools.islice(read_lines(), top, None))
         if is_quoted is False or (is_quoted is None and roles.is_joined_lines):
-            rows = ((f"Line {number:,} of {path}", line[:-1].split("\t")) for number, line in enumerate(body, top + 1))
-            return Grid(rows, roles, "Put one tab between two cells, and none inside a cell.")
+            cells = (line[:-1].split("\t") for line in body)
+            return Grid(
+                _located(enumerate(cells, top + 1), path),
+                roles,
+                "Put one tab between two cells, and none inside a cell.",
+            )
 
     skip_spaces = delimiter != "\t" if roles.is_joined_lines else _is_typed_with_spaces(head, delimiter, header_line)
 
-    def located() -> Rows:
-        for number, row in read_rows(body, path, delimiter, skip_spaces, top + 1):
-            if delimiter == "\t" and not roles.is_joined_lines and any("\t" in cell and "\n" in cell for cell in row):
-                raise _unreadable_row(path, number, delimiter, "a quote at the start of a text takes in the rows below")
-            yield f"Line {number:,} of {path}", row
+    has_quoted_header = header_line is not None and head[header_line].startswith('"')
+    may_have_stray_quotes = delimiter == "\t" and not roles.is_joined_lines and not has_quoted_header
 
-    return Grid(located(), roles, _quoting_advice(delimiter))
+    def checked_rows() -> Iterator[tuple[int, Row]]:
+        for number, row in read_rows(body, path, delimiter, skip_spaces, top + 1):
+            if may_have_stray_quotes and any("\t" in cell and "\n" in cell for cell in row):
+                raise _unreadable_row(path, number, delimiter, "a quote at the start of a text takes in the rows below")
+            yield number, row
+
+    return Grid(_located(checked_rows(), path), roles, _quoting_advice(delimiter))
+
+
+def _located(rows: Iterable[tuple[int, Row]], path: Path) -> Rows:
+    return ((f"Line {number:,} of {path}", list(map(unescaped, row))) for number, row in rows)
 
 
 def _delimiter_and_header_line(lines: list[str], path: Path, roles: Roles) -> tuple[str, int | None]:
@@ -230,7 +252,7 @@ def _delimiter_and_header_line(lines: list[str], path: Path, roles: Roles) -> tu
     if not headers:
         return guess_delimiter(lines, candidates), None
     line, width, delimiter = min(headers, key=lambda header: (header[0], -header[1]))
-    return delimiter if width > 1 else ",", line
+    return delimiter if width > 1 else candidates[0], line
 
 
 def _delimiter_of_joined_lines(lines: list[str], path: Path, roles: Roles) -> str:

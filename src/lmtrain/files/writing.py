@@ -7,10 +7,13 @@ import logging
 import os
 import re
 import shutil
+import signal
+import threading
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
+from types import FrameType
 from typing import IO, Any
 
 from filelock import FileLock, Timeout
@@ -20,20 +23,18 @@ from lmtrain.errors import UserError, as_user_error
 log = logging.getLogger(__name__)
 
 DEEPEST, _WIDEST = 30, 10**6  # of settings in JSON or YAML
-FORMULA_START = r"'*[=+\-@\t\r]"  # a spreadsheet would run a cell that starts so; an apostrophe keeps it text
+_LEFTOVER = re.compile(r"\.(?P<target>.*)\.(\d+\.tmp|writing)")  # the names of our temporary files and their locks
+_ENDING_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
 
 @contextmanager
-def atomic_write(path: Path, patience: float = 0.5) -> Iterator[IO[bytes]]:
-    """Write beside the target, sync, then rename: the target is always the old file or the whole new one.
+def atomic_path(path: Path, patience: float = 0.5) -> Iterator[Path]:
+    """Give a name beside the target to write to, then rename it: the target is the old file or the whole new one.
 
     Windows cannot replace a file while another program reads it, so the rename waits up to `patience` seconds.
     """
     with _temporary(path, path.parent) as temporary:
-        with temporary.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
+        yield temporary
         deadline = time.monotonic() + patience
         while time.monotonic() < deadline:
             with suppress(PermissionError):
@@ -41,6 +42,15 @@ def atomic_write(path: Path, patience: float = 0.5) -> Iterator[IO[bytes]]:
                 return
             time.sleep(0.05)
         temporary.replace(path)
+
+
+@contextmanager
+def atomic_write(path: Path, patience: float = 0.5) -> Iterator[IO[bytes]]:
+    """Open a file that replaces the target once it is whole and on the disk."""
+    with atomic_path(path, patience) as temporary, temporary.open("wb") as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
 
 
 @contextmanager
@@ -79,9 +89,31 @@ def atomic_folder(folder: Path, key_file: str, optional: Iterable[str] = ()) -> 
 
 
 @contextmanager
+def sole_writer(target: Path) -> Iterator[None]:
+    """Keep other processes from writing this file or folder, and clear away what a killed one left of it."""
+    real = target.resolve()  # so that every spelling of the path has the same lock
+    parent = real if real.is_dir() else real.parent
+    lock_file = parent / f".{real.name}.writing"
+    with _cleaning_up_if_ended():
+        with _write_errors(target):
+            parent.mkdir(parents=True, exist_ok=True)
+            try:
+                lock = FileLock(lock_file).acquire(blocking=False)
+            except Timeout:
+                raise UserError(f"Another process is writing {target}. Wait for it, or give another name.") from None
+        try:
+            with lock:
+                clear_temporaries(parent, of=real.name)
+                yield
+        finally:
+            with suppress(OSError):  # Windows keeps a file that the next writer has opened
+                lock_file.unlink()
+
+
+@contextmanager
 def _temporary(target: Path, parent: Path) -> Iterator[Path]:
     temporary = parent / f".{target.name}.{os.getpid()}.tmp"
-    with as_user_error(f"Cannot write {target}", "Check the path, its permissions and the disk.", OSError):
+    with _cleaning_up_if_ended(), _write_errors(target):
         parent.mkdir(parents=True, exist_ok=True)
         try:
             yield temporary
@@ -89,10 +121,42 @@ def _temporary(target: Path, parent: Path) -> Iterator[Path]:
             _remove(temporary)
 
 
-def clear_temporaries(folder: Path) -> None:
-    """Remove the temporary files that a killed process left. The caller must hold the lock."""
+def _write_errors(target: Path) -> AbstractContextManager[None]:
+    return as_user_error(f"Cannot write {target}", "Check the path, its permissions and the disk.", OSError)
+
+
+@contextmanager
+def _cleaning_up_if_ended() -> Iterator[None]:
+    """Let the block's `finally` clauses run before a signal ends the process. A program's own handlers stay."""
+    received = []
+
+    def unwind(number: int, frame: FrameType | None) -> None:
+        received.append(number)
+        raise SystemExit(128 + number)
+
+    can_listen = threading.current_thread() is threading.main_thread()
+    unhandled = [number for number in _ENDING_SIGNALS if can_listen and signal.getsignal(number) is signal.SIG_DFL]
+    for number in unhandled:
+        signal.signal(number, unwind)
+    try:
+        yield
+    finally:
+        for number in unhandled:
+            signal.signal(number, signal.SIG_DFL)
+        if received:
+            signal.raise_signal(received[0])
+
+
+def is_empty(folder: Path) -> bool:
+    """Whether the folder holds nothing but our own temporary files, which a user does not see."""
+    return all(_LEFTOVER.fullmatch(path.name) for path in folder.iterdir())
+
+
+def clear_temporaries(folder: Path, of: str | None = None) -> None:
+    """Remove the temporary files that a killed process left, or only those `of` one name. It needs the lock."""
     for path in folder.glob(".*.tmp"):
-        if re.search(r"\.\d+\.tmp$", path.name):
+        leftover = _LEFTOVER.fullmatch(path.name)
+        if leftover and of in (None, leftover["target"]):
             _remove(path)
 
 

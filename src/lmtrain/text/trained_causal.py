@@ -13,6 +13,7 @@ from lmtrain.core.settings import build, checked
 from lmtrain.core.stored import scored_on
 from lmtrain.errors import UserError, refuses_unknown_options
 from lmtrain.files.paths import StrPath, user_path
+from lmtrain.files.writing import sole_writer
 from lmtrain.text.chat.conversations import as_plain_text, read_conversation
 from lmtrain.text.chat.token_files import conversations_of
 from lmtrain.text.config import is_encoder_config
@@ -180,11 +181,12 @@ class TrainedLanguageModel(TrainedTextModel):
             return super().export(folder, overwrite)
         from lmtrain.text.formats import gguf_file  # slow to import
 
-        if path.exists() and not overwrite:
-            raise UserError(f"{path} exists. Name a new file, or pass --overwrite (overwrite=True in Python).")
         options = checked(gguf_file.write, {"dtype": (dtype or "f16").lower()})
         favours_chat = self.is_foreign or self.data["mode"] == "chats"
-        gguf_file.write(path, self.network, self.tokenizer, self.positions, self._start, favours_chat, **options)
+        with sole_writer(path):
+            if path.exists() and not overwrite:
+                raise UserError(f"{path} exists. Name a new file, or pass --overwrite (overwrite=True in Python).")
+            gguf_file.write(path, self.network, self.tokenizer, self.positions, self._start, favours_chat, **options)
         return path
 
     @torch.no_grad()

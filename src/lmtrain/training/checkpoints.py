@@ -5,7 +5,7 @@ import io
 import math
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -177,7 +177,7 @@ class CheckpointCallback(Callback):
         self.write_history(trainer)
         if is_best and trainer.is_global_zero:
             with self._saving(), warn_if_unwritten():
-                self._whole_model().export(self.folder / BEST_MODEL, overwrite=True)
+                self._export(self._whole_model())
         if not trainer.sanity_checking:
             trainer.should_stop |= self.stop_reason is not None
             self._end_step(trainer)
@@ -213,8 +213,19 @@ class CheckpointCallback(Callback):
             model, best = self._whole_model(), self.folder / BEST_CHECKPOINT
             model.outcome = outcome
             AtomicCheckpointIO().save_checkpoint(read_checkpoint(best) | model.record(), best)
-            with warn_if_unwritten():
-                model.export(self.folder / BEST_MODEL, overwrite=True)
+            try:
+                self._export(model)
+            except UserError as error:
+                raise UserError(f"{error} The same command then finishes the run.") from error
+
+    def _export(self, model: TrainedModel) -> None:
+        """Write `best_model/`. If that fails, the earlier weights in it must not pass for the best."""
+        try:
+            model.export(self.folder / BEST_MODEL, overwrite=True)
+        except UserError:
+            with suppress(OSError):
+                (self.folder / BEST_MODEL / "config.json").unlink()
+            raise
 
     def _whole_model(self) -> TrainedModel:
         """Return the best model. A sharded module holds only a slice of it, so then it is read from the checkpoint."""

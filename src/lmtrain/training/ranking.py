@@ -1,16 +1,15 @@
 """A sweep's jobs as one table, best first, with a row for all the seeds of each setting."""
 
+import io
 import math
-import re
 from collections import defaultdict
-from collections.abc import Callable
 from itertools import groupby
 from statistics import fmean, stdev
 from typing import Any
 
 import pandas as pd
 
-from lmtrain.files.writing import FORMULA_START
+from lmtrain.files.output import write_delimited
 
 Job = dict[str, Any]  # its `folder` and swept `settings`, with its results or its `error`
 Row = dict[str, Any]
@@ -69,10 +68,9 @@ def _row(seeds: list[Job]) -> Row:
 
 
 def to_csv(rows: list[Row]) -> str:
-    def as_text(cell: Any) -> Any:
-        return f"'{cell}" if isinstance(cell, str) and re.match(FORMULA_START, cell) else cell
-
-    return _frame(rows, as_text).to_csv(index=False, lineterminator="\n")
+    content = io.BytesIO()
+    write_delimited(pd.DataFrame(rows, dtype=object), content)
+    return content.getvalue().decode()
 
 
 def for_screen(rows: list[Row]) -> str:
@@ -81,12 +79,9 @@ def for_screen(rows: list[Row]) -> str:
             return ""
         return f"{cell:.4g}" if isinstance(cell, float) else str(cell)
 
-    lines = ["", _frame(rows, as_text).drop(columns=["folder", "error"]).to_string(index=False), ""]
+    table = pd.DataFrame([{name: as_text(cell) for name, cell in row.items()} for row in rows])
+    lines = ["", table.drop(columns=["folder", "error"]).to_string(index=False), ""]
     lines += dict.fromkeys(f"Failed: {row['error']}" for row in rows if row["status"] == "failed")
     if rows[0]["rank"]:
         lines += ["The spread is the standard deviation over seeds.", f"Best:   {rows[0]['folder']}"]
     return "\n".join(lines)
-
-
-def _frame(rows: list[Row], convert: Callable[[Any], Any]) -> pd.DataFrame:
-    return pd.DataFrame([{name: convert(cell) for name, cell in row.items()} for row in rows], dtype=object)

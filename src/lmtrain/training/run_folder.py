@@ -17,7 +17,9 @@ from lmtrain.core.stored import (
     BEST_MODEL,
     LAST_CHECKPOINT,
     RUN_FILE,
+    WEIGHTS_FILE,
     read_checkpoint,
+    read_record,
     read_versioned,
 )
 from lmtrain.core.upgrade import FORMAT_VERSION
@@ -31,6 +33,7 @@ from lmtrain.files.writing import (
     write_json,
     write_text,
 )
+from lmtrain.loading import load_model
 
 log = logging.getLogger(__name__)
 
@@ -127,6 +130,19 @@ class Run:
             with warn_if_unwritten():
                 write_text(self.path / "config.yaml", OmegaConf.to_yaml(config.to_dict()))
             yield step
+
+    def repair_export(self, config_dir: Path | None) -> None:
+        """Write a complete run's `best_model/` again, if it is missing, unfinished or of another step than the best."""
+        folder, results = self.path / BEST_MODEL, self.results
+        with suppress(UserError):  # a damaged record is written again too
+            step = read_record(folder).get("outcome", {}).get("step")
+            if step == results["best_step"] and all((folder / name).exists() for name in ("config.json", WEIGHTS_FILE)):
+                return
+        if (self.path / BEST_CHECKPOINT).exists():
+            log.info(f"Writing {folder} again, as it does not hold the best checkpoint")
+            model = load_model(self.path, config_dir)
+            model.outcome = {"experiment": results["experiment"], "step": results["best_step"]} | self.metrics
+            model.export(folder, overwrite=True)
 
     def _latest_step(self) -> int:
         """Make `last.ckpt` the latest checkpoint that holds all that an exact resume needs, and return its step."""

@@ -42,7 +42,9 @@ def train(request: Request, ranks: Ranks) -> Run:
     plan = ranks.on_first(make_plan, settings, models, data)  # resolves each `auto`; the settings stay as they are
     _mention_kept_settings(request)
     with ranks.enter_on_first(plan.claim_run_folder()) as first_step:
-        if first_step is not None:  # or the run is complete already
+        if first_step is None:  # the run is complete already
+            ranks.on_first(plan.run.repair_export, request.config_dir)
+        else:
             ranks.check_access(plan.run, data)
             for name in settings.stages:  # the parts that the user has not named are trained first
                 models.parts[name] = _train_stage(name, settings, plan, ranks)

@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lmtrain.errors import UserError
-from lmtrain.files.writing import FORMULA_START
+from lmtrain.files.formulas import unescaped
 from lmtrain.kline.candles.hints import setting
 
 _BLANKS = ("null", "nan", "na", "n/a", "#n/a", "none", "nat", "<na>", "\\n")
@@ -72,7 +72,7 @@ class Table:
         if not may_be_blank:
             self.refuse(symbols == "", col, "is blank. Fill it in, or remove the column")
         distinct = symbols.drop_duplicates()
-        plain = distinct.str.replace(rf"^'({FORMULA_START})", r"\1", regex=True)
+        plain = distinct.map(unescaped).astype(distinct.dtype)
         plain = plain.str.replace(r'^="(.*)"$', r"\1", regex=True).where(distinct.str.startswith('="'), plain)
         return symbols if plain.equals(distinct) else symbols.map(dict(zip(distinct, plain, strict=True)))
 
