@@ -11,6 +11,7 @@ encoding: null
 val_ratio: 0.05
 test_ratio: 0.05
 held_out_pairs: 1000 # the most that either ratio takes
+drop_leaks: true # training goes without the sources that a held-out split has
 vocabulary: subwords # or words
 vocab_size: 4000 # of each side
 max_length: 128 # tokens; longer training pairs are dropped

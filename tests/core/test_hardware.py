@@ -89,3 +89,11 @@ def test_seeding_touches_only_the_cpu_and_the_device(monkeypatch):
         monkeypatch.setattr(getattr(torch, kind), "manual_seed", lambda seed, kind=kind: seeded.append((kind, seed)))
     hardware.seed_generators(torch.device("cuda"), 5)
     assert (seeded, torch.initial_seed()) == ([("cuda", 5)], 5)
+
+
+def test_cudnns_rnns_follow_tf32_too():
+    cudnn = torch.backends.cudnn
+    before = cudnn.allow_tf32, cudnn.rnn.fp32_precision
+    with hardware.tf32(False):
+        assert (cudnn.allow_tf32, cudnn.rnn.fp32_precision) == (False, "ieee")
+    assert (cudnn.allow_tf32, cudnn.rnn.fp32_precision) == before

@@ -1,5 +1,8 @@
+import json
 import random
+import re
 from datetime import datetime
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,9 +11,12 @@ from texts import random_string, write
 
 from lmtrain import UserError
 from lmtrain.core.batches import LengthBatches
+from lmtrain.core.upgrade import upgrade
+from lmtrain.translation.copying import Copier
 from lmtrain.translation.corpus.sample import in_words
 from lmtrain.translation.corpus.splits import Corpus
 from lmtrain.translation.data import TranslationData
+from lmtrain.translation.sentences import SentenceRules
 from lmtrain.translation.tokens import END, Vocabulary
 from lmtrain.translation.trained import tokenizer_for
 
@@ -111,3 +117,27 @@ def test_the_sample_spells_its_dates():
 )
 def test_bleu_counts_words_as_the_script_has_them(sentence, tokenizer):
     assert tokenizer_for([sentence]) == tokenizer
+
+
+def test_training_goes_without_the_sources_of_a_given_split_however_they_are_punctuated():
+    pairs = [(f"Satz {i}, ja.", f"sentence {i}") for i in range(40)]
+    given = [(f"satz {i} JA", "one") for i in range(10)]
+    data = TranslationData(
+        write_aligned("a", pairs), test_path=write_aligned("b", given), val_path="b", drop_leaks=True
+    )
+    assert (data.pairs["train"].targets, len(data.pairs["test"])) == ([target for _, target in pairs[10:]], 10)
+    assert "10 dropped because a held-out split has their source" in "\n".join(data.describe())
+
+
+def test_the_record_holds_no_word_of_the_text_nor_does_an_old_one_once_it_is_read():
+    source = "Kundin Ottilie zahlt lt. Vertrag {} an ottilie@example.org 48151623"
+    pairs = [(source.format(i), f"Customer pays {i} to ottilie@example.org 48151623") for i in range(200)]
+    record = TranslationData(write_aligned("a", pairs), copy=True).record()
+    rules = {"starters": ["Kundin"], "openers": ["Kundin"], "followers": {"Kundin": ["Ottilie"]}}
+    old = {"sentences": rules, "copying": {"words": "kundin ottilie zahlt ottilie@example.org 48151623"}}
+    upgraded = upgrade({"format_version": 1, "kind": "seq2seq", "data": old}, Path("a"))["data"]
+    for data in (record, upgraded):
+        assert not re.search("(?i)kundin|ottilie|zahlt|vertrag|48151623", json.dumps(data))
+        copier = Copier(**data["copying"])
+        assert copier.knows("zahlt") and not copier.knows("48151623") and not copier.knows("ottilie@example.org")
+        assert SentenceRules(**data["sentences"]).split("Es ist Nr. Kundin zahlt") == ["Es ist Nr.", "Kundin zahlt"]

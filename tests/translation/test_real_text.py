@@ -1,12 +1,18 @@
 """Paragraphs, and what must come through a translation unchanged."""
 
 import random
+from dataclasses import replace
+from xml.etree import ElementTree
 
+import numpy as np
 import pytest
 
+from lmtrain.translation.casing import Casing
 from lmtrain.translation.copying import Copier, restore
+from lmtrain.translation.decimals import decimal_mark_in
 from lmtrain.translation.sentences import SentenceRules
-from lmtrain.translation.tokens import PLACEHOLDERS
+from lmtrain.translation.tags import with_tags, without_tags
+from lmtrain.translation.tokens import PLACEHOLDERS, Vocabulary
 
 GERMAN = ["Ein Hund rennt über die Wiese.", "Zwei Kinder spielen am Strand mit 2 Bällen, sagt Max."] * 6
 ENGLISH = ["A dog runs over the meadow.", "Two children play on the beach with 2 balls, says Max."] * 6
@@ -40,7 +46,7 @@ def test_the_sources_show_whether_lines_are_sentences_and_which_words_are_abbrev
 
 @pytest.mark.parametrize(
     "span",
-    ["48213", "3,75", "Okonkwo", "Yuki Tanaka", "https://a.example/x?q=1", "kim.lee@example.org", "XJ-900", "東京"],
+    ["48213", "3:75", "Okonkwo", "Yuki Tanaka", "https://a.example/x?q=1", "kim.lee@example.org", "XJ-900", "東京"],
 )
 def test_what_training_never_saw_is_hidden(span):
     hidden = Copier.learn(GERMAN, ENGLISH).hide(f"Ein Hund rennt mit {span} über die Wiese.")
@@ -98,3 +104,84 @@ def test_an_opener_within_a_name_begins_no_sentence(sources, sentences):
     starts = {"english": ["A man reads", "The dog runs", "Woman in red"], "german": ["Ein Mann", "Der Hund"]}
     common, *rare = starts[sources]
     assert SentenceRules.learn([common] * 900 + rare * 60).split(" ".join(sentences)) == sentences
+
+
+@pytest.mark.parametrize(
+    "span",
+    "{name} {0} {} {{user.name}} ${total} %d %1$s %(user)s %.2f %@ %1 <file> <br_x/> &nbsp; max_size __init__ "  # noqa: SIM905
+    "my_file.txt $HOME --dry-run".split(),
+)
+def test_markup_is_hidden_whole_also_if_training_had_it(span):
+    for sources, targets in (
+        (GERMAN, ENGLISH),
+        ([f"{one} {span}" for one in GERMAN], [f"{one} {span}" for one in ENGLISH]),
+    ):
+        assert Copier.learn(sources, targets).hide(f"Ein Hund {span} rennt.") == [
+            (f"Ein Hund {PLACEHOLDERS[0]} rennt.", [span])
+        ]
+
+
+def test_markup_that_the_targets_lack_is_left_to_the_network():
+    copier = Copier.learn([f"<b>Hund</b> {number}" for number in range(20)], ["dog"] * 20)
+    assert copier.hide("<b>Hund</b>") == [("<b>Hund</b>", [])]
+
+
+@pytest.mark.parametrize(
+    ("marks", "sentence", "copy"),
+    [
+        (",.", "mit 1.500", "1,500"),
+        (",.", "mit 1.234.567,89", "1,234,567.89"),
+        (",.", "mit 1,5-2,5", "1.5-2.5"),
+        (",.", "mit 1,5kg", "1.5kg"),
+        (",.", "am 24.12.2020", "24.12.2020"),
+        (",.", "mit 3.11", "3.11"),
+        (",.", "mit 192.168.178.100", "192.168.178.100"),
+        (".,", "mit 1,500.25", "1.500,25"),
+        (".,", "mit 3.75", "3,75"),
+        (".,", "mit Max 3.11", "3.11"),
+        (",,", "mit 1.500", "1.500"),
+    ],
+)
+def test_a_number_keeps_its_value_under_the_targets_marks(marks, sentence, copy):
+    copier = replace(Copier.learn(GERMAN, ENGLISH), source_mark=marks[0], target_mark=marks[1])
+    assert copier.hide(sentence)[0][1][-1].endswith(copy)
+
+
+def test_the_decimal_mark_comes_from_the_numbers_or_else_the_words():
+    assert (decimal_mark_in(GERMAN), decimal_mark_in(ENGLISH), decimal_mark_in(["abc"])) == (",", ".", "")
+    assert decimal_mark_in([f"Ein Brot kostet {number}.50 Franken" for number in range(30)]) == "."
+
+
+@pytest.mark.parametrize("change", [str, str.upper, str.lower, str.title, lambda one: one.replace("Hund", "HUND")])
+def test_a_sentence_gets_the_case_of_training_back(change):
+    sources = [*GERMAN, *["Ein großer Hund rennt am Strand."] * 6]
+    vocabulary = Vocabulary.train(sources, "subwords", 500, 2)
+    casing = Casing(vocabulary, SentenceRules.learn(sources), Copier.learn(sources, ["a"] * len(sources)).knows)
+    sentence = "Ein großer Hund rennt über die Wiese mit"
+    assert casing.usual(change(sentence) + " {userName} Kim@example.org") == sentence + " {userName} Kim@example.org"
+
+
+def placed(line, translation, alignment):
+    """Tag a translation whose words are tokens, each of which attends to that word of the source."""
+    bare, tags = without_tags(line)
+    stops = [np.cumsum([len(word) for word in text.split()]) for text in (bare, translation)]
+    return with_tags(translation, tags, *stops, np.eye(len(stops[0]))[alignment])
+
+
+def test_tags_go_around_the_translation_of_their_words():
+    line = '<p>hat <a href="x. y">den <b>Hund</b></a> <i>gesehen</i></p>'
+    assert placed(line, "has seen the dog", [0, 3, 1, 2]) == '<p>has <i>seen</i> <a href="x. y">the <b>dog</b></a></p>'
+    assert without_tags("Öffne <file>, wenn a < b") == ("Öffne <file>, wenn a < b", [])
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_tags_stay_nested_wherever_the_attention_goes(seed):
+    rng = random.Random(seed)
+    words = ["wort"] * 8
+    for name in "biu":
+        start = rng.randrange(len(words))
+        stop = rng.randrange(start, len(words)) + 1
+        words[start:stop] = [f"<{name}>{' '.join(words[start:stop])}</{name}>"]
+    tagged = placed(" ".join(words), "a bb c dd e", rng.choices(range(8), k=5))
+    root = ElementTree.fromstring(f"<r>{tagged}</r>")
+    assert ("".join(root.itertext()), sorted(one.tag for one in root.iter())) == ("a bb c dd e", [*"biru"])

@@ -9,6 +9,7 @@ import sysconfig
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -62,10 +63,10 @@ def seed_generators(device: torch.device, seed: int) -> None:
 
 @contextmanager
 def tf32(allowed: bool) -> Iterator[None]:
-    """Allow or forbid a GPU to round the inputs of float32 matmuls to 10 bits. A CPU never rounds them.
+    """Allow or forbid a GPU to round the inputs of float32 matmuls, convolutions and RNNs to 10 bits.
 
-    torch has an old switch and new ones, and raises when the old one is read while they disagree, as Lightning reads
-    it. So they agree inside the block, and each gets the user's own value back.
+    A CPU never rounds them. torch has an old switch and new ones, and raises when the old one is read while they
+    disagree, as Lightning reads it. So they agree inside the block, and each gets the user's own value back.
     """
     gpu, cpu = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     new = gpu.fp32_precision, cpu.fp32_precision
@@ -73,9 +74,15 @@ def tf32(allowed: bool) -> Iterator[None]:
     old = torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision("high" if allowed else "highest")
     cpu.fp32_precision = "ieee"
+    cudnn: Any = torch.backends.cudnn  # It has switches of its own, which are on by default.
+    cudnn_before = cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision
+    cudnn.allow_tf32 = allowed
+    cudnn.conv.fp32_precision = cudnn.rnn.fp32_precision = "tf32" if allowed else "ieee"
     try:
         yield
     finally:
+        cudnn.allow_tf32 = "tf32" in cudnn_before
+        cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision = cudnn_before
         torch.set_float32_matmul_precision(old)
         gpu.fp32_precision, cpu.fp32_precision = new
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from lmtrain.core.byte_level import is_ours, read_definition
 from lmtrain.errors import as_user_error
+from lmtrain.files.digests import digest
 from lmtrain.files.writing import read_yaml
 
 FORMAT_VERSION = 2
@@ -78,11 +79,25 @@ def _model_from_1(model: Record, path: Path) -> Record:
         definition = model.get("tokenizer") or read_definition(path.with_name("tokenizer.json"))
         model["data"] = data | {"pretrained": not is_ours(definition)}
     if model["kind"] == "seq2seq" and data:
-        model["data"] = {"sentences": {}} | data  # The general rules divide a line, where none were learnt.
+        model["data"] = _without_words({"sentences": {}} | data)  # With no rules learnt, the general ones apply.
     if model["kind"] == "custom" and "recipe" not in model:
         config = _read_config(path.absolute().parents[1])  # above checkpoints/ or best_model/
         model["recipe"] = {name: config[name] for name in ("module", "model", "data", "seed") if name in config}
     return model
+
+
+def _without_words(data: Record) -> Record:
+    """Replace the words that a translator kept of its training text by digests. Addresses and long numbers go."""
+    rules = dict(data["sentences"])
+    for name in rules.keys() & {"abbreviations", "starters", "openers"}:
+        rules[name] = sorted(map(digest, rules[name]))
+    rules["followers"] = {digest(word): sorted(map(digest, rest)) for word, rest in rules.get("followers", {}).items()}
+    if "copying" not in data:
+        return data | {"sentences": rules}
+    copying = dict(data["copying"])
+    words = [word for word in copying.pop("words").split() if sum(map(str.isdigit, word)) <= 4]
+    copying["digests"] = " ".join(sorted(digest(word) for word in words if not {"@", "/", "_"} & set(word)))
+    return data | {"sentences": rules, "copying": copying}
 
 
 def _forecasts_from_1(metrics: Record) -> Record:

@@ -183,6 +183,8 @@ class TranslationData(Corpus, TaskData):
                 facts.append(f"{leaked:,} with a source that is also in training")
         if pairs.blank:
             facts.append(f"{pairs.blank:,} dropped for a blank side")
+        if pairs.leaked:
+            facts.append(f"{pairs.leaked:,} dropped because a held-out split has their source")
         too_long = len(pairs) - len(self.splits[split])
         if too_long:
             facts.append(f"{too_long:,} dropped for over {self.max_length} tokens")

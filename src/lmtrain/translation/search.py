@@ -7,7 +7,9 @@ Shapes: B sentences still open, K hypotheses of each, T tokens so far, P placeho
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain, islice
 from typing import Literal, NamedTuple, Protocol
 
@@ -18,10 +20,12 @@ from torch import Tensor
 from lmtrain.core.batches import by_length
 from lmtrain.core.settings import Count, NonNegative
 from lmtrain.errors import UserError
-from lmtrain.translation.copying import Copier, restore
+from lmtrain.translation.casing import Casing
+from lmtrain.translation.copying import Copier, restore, shown
 from lmtrain.translation.network import Translator
 from lmtrain.translation.sentences import SentenceRules, joined
-from lmtrain.translation.tokens import END, Sentences, Vocabularies
+from lmtrain.translation.tags import Tag, deal_out, size, with_tags, without_tags
+from lmtrain.translation.tokens import END, Sentences, Vocabularies, Vocabulary
 
 BEAM = 5
 LENGTH_PENALTY = 1.0
@@ -142,6 +146,7 @@ class Part(NamedTuple):
 
     tokens: list[int]
     spans: list[str]  # that its placeholders stand for
+    tags: Sequence[Tag] = ()  # that were taken out of it
 
 
 @dataclass
@@ -167,17 +172,34 @@ class LineSearch:
         """Divide a line into what the network reads at once. A sentence longer than any in training goes in pieces."""
         if not line:
             return []
+        tags: list[Tag] = []
+        if self.copier and self.copier.copies_markup and self.network.config.attention:
+            bare, tags = without_tags(line)
+            line, tags = (bare, tags) if bare else (line, [])
         prefers_whole = split == "lines" or (split == "auto" and not self.rules.are_single)
         if prefers_whole and len(self.vocabularies.source.encode([line])[0]) <= self.longest_source:
             sentences = [line]
         else:
             sentences = self.rules.split(line)
         parts = []
-        for sentence in sentences:
+        for sentence in map(self._casing.usual, sentences):
             hidden = self.copier.hide(sentence) if self.copier else [(sentence, [])]
             for text, spans in hidden:
                 parts += self._in_pieces(text, spans)
-        return parts
+        if not tags:
+            return parts
+        sizes = [size(shown(self.vocabularies.source.decode(part.tokens), part.spans)) for part in parts]
+        return [part._replace(tags=own) for part, own in zip(parts, deal_out(tags, sizes), strict=True)]
+
+    @cached_property
+    def _casing(self) -> Casing:
+        return Casing(self.vocabularies.source, self.rules, (self.copier or Copier()).knows)
+
+    @torch.no_grad()
+    def attention(self, source: list[int], target: list[int]) -> Tensor:
+        """Return where the decoder looks as it writes the target, as (target, source)."""
+        batch = (Sentences.of([side])[np.arange(1)].to(self.network.device) for side in (source, target))
+        return self.network.attention_map(*batch)[0].float().cpu()
 
     def _in_pieces(self, text: str, spans: list[str]) -> list[Part]:
         vocabulary = self.vocabularies.source
@@ -222,7 +244,19 @@ class LineSearch:
                 text = self.vocabularies.target.decode(tokens)
                 if part.spans:
                     text = restore(text, part.spans)
+                if part.tags:
+                    text = self._with_tags(text, tokens, part)
                 longer += [(so_far + score / len(parts), joined(start, text)) for start, so_far in best.items()]
             scores = {text: score for score, text in sorted(longer)}  # The last of each text, its best, stays.
             best = dict(sorted(scores.items(), key=lambda entry: -entry[1])[:count])
         return best
+
+    def _with_tags(self, translation: str, tokens: list[int], part: Part) -> str:
+        def stops(vocabulary: Vocabulary, tokens: list[int]) -> np.ndarray:
+            starts = (vocabulary.decode(tokens[: count + 1]) for count in range(len(tokens)))
+            return np.array([size(shown(text, part.spans)) for text in starts])
+
+        tokens = tokens or [END]
+        weights = self.attention(part.tokens, tokens)[:, :-1].numpy()  # without the source's end token
+        source_stops = stops(self.vocabularies.source, part.tokens[:-1])
+        return with_tags(translation, list(part.tags), source_stops, stops(self.vocabularies.target, tokens), weights)

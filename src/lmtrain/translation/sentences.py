@@ -7,6 +7,8 @@ from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Self
 
+from lmtrain.translation.pieces import sealed
+
 # A mark that may end a sentence, with the word before it and the quotes after it.
 _END = re.compile(r"(?<!\S)(\S*?)([.!?\u2026\u061f]{1,9})[\"'\u201c\u201d\u2019\xbb\xab)\]]{0,3} (?=(\S{1,40}))")
 _UNMARKED = re.compile(r"(?<=\w) (?=(\w{2,40}) (\S{1,40}))")
@@ -14,6 +16,7 @@ _WIDE_END = re.compile(r"[\u3002\uff01\uff1f\u0964]+[\u300d\u300f\u201d\uff09]*"
 _OPENING = "\"'([\u201e\u201c\u2018\xab\xbb\xbf\xa1"
 _TITLES = "mr mrs ms dr prof st sr sra jr mme mlle hr fr nr no vs ca bzw vgl ggf inkl evtl sog str mio mrd mt"
 _EXCLAIMED_NAMES = ("Yahoo", "Jeopardy", "Joomla", "Wham", "Yum")
+_OFTEN = 0.2  # of the sources
 _FEWEST_WORDS = 3  # in a sentence that ends without a mark
 _INITIALS_OR_ORDINAL = re.compile(r"\w(\.\w)*|\d\d(\d|\.\d\d?)?|1000|[IVX]+")  # as in "J. R." and "am 3. Mai"
 _WIDE_MARKS = "\u3002\uff01\uff1f"  # of the scripts that put no space after a sentence
@@ -21,7 +24,7 @@ _WIDE_MARKS = "\u3002\uff01\uff1f"  # of the scripts that put no space after a s
 
 @dataclass(frozen=True)
 class SentenceRules:
-    """Where sentences end. With no arguments, the rules know no language in particular."""
+    """Where sentences end. With no arguments, the rules know no language in particular. Each word is `sealed`."""
 
     are_single: bool = True  # whether the training sources were single sentences
     abbreviations: list[str] = field(default_factory=list)  # in lower case, without the full stop
@@ -30,6 +33,8 @@ class SentenceRules:
     # A rarer opener before a capital begins a title, as in "The New York Times", but for these usual second words.
     followers: dict[str, list[str]] = field(default_factory=dict)
     capitalises_nouns: bool = True  # as German does, where a capital letter does not show a name
+    are_often_lower: bool = False  # whether so many sources are in lower case that the network has learnt it
+    are_often_upper: bool = False
 
     @classmethod
     def learn(cls, sources: Sequence[str]) -> Self:
@@ -44,9 +49,9 @@ class SentenceRules:
             word[:-1].lower() for word, count in words.items() if word[-1] == "." and count > 1 and len(word) < 6
         }
         complete = {word.lower() for word in words} | {source.rpartition(" ")[2][:-1].lower() for source in sources}
-        abbreviations = sorted(word for word in stopped - complete if word.isalpha())[:500]
+        abbreviations = sorted(sealed(word) for word in stopped - complete if word.isalpha())[:500]
 
-        first_rules = cls(abbreviations=abbreviations, starters=starters)
+        first_rules = cls(abbreviations=abbreviations, starters=sorted(map(sealed, starters)))
         with_several = sum(len(first_rules.split(source)) > 1 for source in sources)
 
         openers = []
@@ -61,10 +66,12 @@ class SentenceRules:
         return cls(
             are_single=with_several < 0.15 * len(sources),
             abbreviations=abbreviations,
-            starters=starters,
-            openers=openers,
-            followers=followers,
+            starters=first_rules.starters,
+            openers=sorted(map(sealed, openers)),
+            followers={sealed(word): sorted(map(sealed, seconds)) for word, seconds in followers.items()},
             capitalises_nouns=capitals > words.total() / 6,
+            are_often_lower=sum(map(str.islower, sources)) > _OFTEN * len(sources),
+            are_often_upper=sum(map(str.isupper, sources)) > _OFTEN * len(sources),
         )
 
     def joined_with(self, other: Self) -> Self:
@@ -82,8 +89,8 @@ class SentenceRules:
         return [sentence for sentence in sentences if sentence]
 
     def _opens_sentence(self, found: re.Match[str]) -> bool:
-        word, second = found[1], found[2]
-        begins_title = second.istitle() and word in self.followers and second not in self.followers[word]
+        word, second = sealed(found[1]), found[2]
+        begins_title = second.istitle() and word in self.followers and sealed(second) not in self.followers[word]
         if word not in self.openers or begins_title:
             return False
         before = found.string[max(0, found.start() - 200) : found.start()].split()[-_FEWEST_WORDS:]
@@ -96,11 +103,11 @@ class SentenceRules:
         following = found[3].lstrip(_OPENING)
         if not following[:1].isalnum() or (following[0].islower() and not is_lower):
             return False
-        if following in self.starters:
+        if sealed(following) in self.starters:
             return True
         if mark != ".":
             return not (mark == "!" and word in _EXCLAIMED_NAMES)
-        is_abbreviation = word.lower() in (*_TITLES.split(), *self.abbreviations)
+        is_abbreviation = word.lower() in _TITLES.split() or sealed(word.lower()) in self.abbreviations
         return not (is_abbreviation or _INITIALS_OR_ORDINAL.fullmatch(word))
 
 

@@ -6,17 +6,19 @@ The scores are sacrebleu's BLEU and chrF, on cased and detokenised text.
 import logging
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from sacrebleu.metrics import BLEU, CHRF
 from torch import Tensor
 
+from lmtrain.core import hardware
 from lmtrain.core.batches import by_length
 from lmtrain.core.byte_level import read_definition
 from lmtrain.core.settings import build
@@ -31,10 +33,11 @@ from lmtrain.translation.corpus import sources
 from lmtrain.translation.corpus.pairs import Pairs, collapse_spaces, fingerprint
 from lmtrain.translation.corpus.sides import Sides
 from lmtrain.translation.corpus.splits import Corpus
+from lmtrain.translation.decimals import decimal_mark_of
 from lmtrain.translation.network import Translator
 from lmtrain.translation.search import BEAM, LENGTH_PENALTY, TOKENS_AT_ONCE, LineSearch, SearchOptions, Split
 from lmtrain.translation.sentences import SentenceRules
-from lmtrain.translation.tokens import END, Sentences, TokenPairs, Vocabularies, Vocabulary
+from lmtrain.translation.tokens import END, TokenPairs, Vocabularies, Vocabulary
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -105,9 +108,20 @@ class TrainedTranslator(TrainedModel):
         for name, vocabulary in zip(_FILES, self.vocabularies, strict=True):
             write_text(folder / name, vocabulary.definition)
 
+    @contextmanager
+    def autocast(self) -> Iterator[None]:
+        with super().autocast(), hardware.tf32(False):  # or cuDNN would round the GRUs' float32
+            yield
+
     @cached_property
     def copier(self) -> Copier | None:
-        return Copier(**self.data["copying"]) if "copying" in self.data else None
+        if "copying" not in self.data:
+            return None
+        learnt = Copier(**self.data["copying"])
+        source_mark, target_mark = map(decimal_mark_of, self.data["languages"])
+        return replace(
+            learnt, source_mark=learnt.source_mark or source_mark, target_mark=learnt.target_mark or target_mark
+        )
 
     @cached_property
     def sentence_rules(self) -> SentenceRules:
@@ -223,11 +237,10 @@ class TrainedTranslator(TrainedModel):
         part = self._search.parts(_cleaned(sentence, 1), "lines")[0]
         best = self._search.search([part], BEAM, LENGTH_PENALTY)[0][0]
         source, target = part.tokens, [*best.tokens, END]
-        batch = (Sentences.of([side])[np.arange(1)].to(self.network.device) for side in (source, target))
         return (
             [shown(spelling, part.spans) for spelling in self.vocabularies.source.spell(source)],
             [shown(spelling, part.spans) for spelling in self.vocabularies.target.spell(target)],
-            self.network.attention_map(*batch)[0].cpu(),
+            self._search.attention(source, target),
         )
 
     def attention_figure(self, sentence: str) -> "Figure":

@@ -136,3 +136,64 @@ def test_lone_words_beside_two_columns_of_sentences_need_a_choice():
     with pytest.raises(UserError, match=r"Column 1 .* lone words.*source_lang"):
         read("a.tsv")
     assert read("a.tsv", "2", "3")["train"][0] == ("Es ist abc.", "It is abc.")
+
+
+@pytest.mark.parametrize(
+    "header",
+    ["0,1", "1,2", "Original Text,Translated Text", "Texte original,Texte traduit", "Column 1,Column 2", "原文,译文"],
+)
+@pytest.mark.parametrize("form", ["Es ist {}.", "Haus{}"])
+def test_a_header_of_numbers_or_of_several_words_is_no_pair(header, form):
+    pairs = [(form.format(word), form.format(word.upper())) for word in "abcdefgh"]
+    assert read(write("a.csv", [header, *map(",".join, pairs)])) == {"train": pairs}
+
+
+def test_pandas_numbers_count_from_one_and_a_short_first_pair_stays():
+    pairs = [("Select text", "Text auswählen"), ("Open file", "Datei öffnen"), ("Save as", "Speichern unter")]
+    assert read(write("a.csv", map(",".join, pairs))) == {"train": pairs}
+    write("b.csv", [",0,1", *(f"{number},{a},{b}" for number, (a, b) in enumerate(pairs))])
+    assert read("b.csv") == read("b.csv", "2", "3") == {"train": pairs}
+
+
+@pytest.mark.parametrize("encoding", ["UTF-8", "ISO-8859-15"])
+def test_gettext_gives_its_finished_translations_and_plurals(encoding):
+    header = ['msgid ""', 'msgstr ""', r'"Language: de\n"', rf'"Content-Type: text/plain; charset={encoding}\n"']
+    entries = [
+        'msgctxt "menu"\nmsgid ""\n"Open \\"%s\\" "\n"now"\nmsgstr "Öffne \\"%s\\" für 5 €"',
+        '#, fuzzy\nmsgid "Close"\nmsgstr "Öffnen"',
+        'msgid "Save"\nmsgstr ""',
+        'msgid "%d file"\nmsgid_plural "%d files"\nmsgstr[0] "%d Datei"\nmsgstr[1] "%d Dateien"',
+        '#~ msgid "Old"\n#~ msgstr "Alt"',
+    ]
+    write("po/de.po", [*header, *(f"\n{entry}" for entry in entries)], encoding)
+    pairs = [('Open "%s" now', 'Öffne "%s" für 5 €'), ("%d file", "%d Datei"), ("%d files", "%d Dateien")]
+    assert read("po/de.po") == read("po", "en", "de") == {"train": pairs}
+    assert read("po/de.po", "de") == {"train": [pair[::-1] for pair in pairs]}
+    with pytest.raises(UserError, match=r"Cannot read bad\.po as gettext's.*line 1"):
+        read(write("bad.po", "Open it"))
+
+
+def test_both_versions_of_xliff():
+    pair = '<source>Hi <x equiv-text="{n}"/>, <g>you</g></source><target>Hallo <x equiv-text="{n}"/>, du</target>'
+    units = (
+        f"<group><trans-unit>{pair}<alt-trans><target>Nein</target></alt-trans></trans-unit></group>"
+        '<trans-unit><source>New</source><target state="needs-translation">New</target></trans-unit>'
+        '<trans-unit translate="no"><source>ID</source><target>ID</target></trans-unit>'
+    )
+    first = f'<xliff xmlns="urn:1"><file source-language="en-GB" target-language="de">{units}</file></xliff>'
+    second = f'<xliff srcLang="en" trgLang="de"><file><unit><segment>{pair}</segment></unit></file></xliff>'
+    assert (
+        read(write("a.xlf", first)) == read(write("b.xliff", second)) == {"train": [("Hi {n}, you", "Hallo {n}, du")]}
+    )
+    assert read("a.xlf", "de") == {"train": [("Hallo {n}, du", "Hi {n}, you")]}
+
+
+@pytest.mark.parametrize(("name", "separator"), [("tab", "\t"), ("Semicolon", ";")])
+def test_ankis_export_gives_the_fields_of_each_note(name, separator):
+    settings = [f"#separator:{name}", "#html:true", "#guid column:1", "#deck column:2", "#tags column:5"]
+    notes = [
+        ["q7#x", "My German deck", "the <b>dog</b>", '"der&nbsp;Hund<br>""Rex"" [sound:a.mp3]"', "noun pets"],
+        ["zz", "My German deck", "to run", "rennen", ""],
+    ]
+    pairs = [("the dog", 'der Hund "Rex"'), ("to run", "rennen")]
+    assert read(write("a.txt", [*settings, *map(separator.join, notes)])) == {"train": pairs}

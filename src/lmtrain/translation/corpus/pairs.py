@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+_NO_PUNCTUATION = {code: None for code in range(0x3040) if unicodedata.category(chr(code))[0] in "PZ"}
+
 
 def collapse_spaces(sentence: str) -> str:
     """Turn every run of white space into one space, so that no reader finds a line end inside a sentence."""
@@ -19,6 +21,12 @@ def sentence_hash(sentence: str) -> bytes:
     return hashlib.blake2b(unicodedata.normalize("NFC", sentence).casefold().encode(), digest_size=8).digest()
 
 
+def wording(sentence: str) -> str:
+    """Return what sentences have in common that differ only in case, spacing or punctuation."""
+    folded = unicodedata.normalize("NFKC", sentence).casefold()
+    return folded.translate(_NO_PUNCTUATION) or folded
+
+
 @dataclass
 class Pairs:
     origin: str
@@ -26,6 +34,7 @@ class Pairs:
     sources: list[str] = field(default_factory=list)
     targets: list[str] = field(default_factory=list)
     blank: int = 0  # pairs that were dropped for a blank side
+    leaked: int = 0  # pairs that were dropped because a held-out split has their source
 
     def __len__(self) -> int:
         return len(self.sources)

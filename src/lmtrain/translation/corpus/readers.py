@@ -12,12 +12,10 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from xml.etree import ElementTree
 
-from lmtrain.errors import UserError, as_user_error, brief
-from lmtrain.files.archives import open_unpacked
+from lmtrain.errors import UserError, brief
 from lmtrain.files.paths import suffix_of, unpacked_name
-from lmtrain.files.records import RECORD_SUFFIXES, Records, numbered
+from lmtrain.files.records import RECORD_SUFFIXES, Records
 from lmtrain.files.tables import (
     CLEAR_HEADER,
     LOOK_AHEAD,
@@ -31,12 +29,13 @@ from lmtrain.files.tables import (
     read_table,
 )
 from lmtrain.files.text import check_characters
+from lmtrain.translation.corpus.memories import MEMORY_SUFFIXES, memory_records
 from lmtrain.translation.corpus.sides import REMEDY, Sides, index_of, language_or_role
 
 log = logging.getLogger(__name__)
 
 
-TABLES = (".tsv", ".csv", ".tab", ".tmx", *RECORD_SUFFIXES)
+TABLES = (".tsv", ".csv", ".tab", *MEMORY_SUFFIXES, *RECORD_SUFFIXES)
 _ID = re.compile(r"(?=[!-~]*\d)[!-~]+|[\d\s.,:/'-]+")  # or a score, or a date
 _KEY = re.compile(r"\w+://\S+|[!-~]*[-_/:.#@][!-~]*[A-Za-z]")  # as `doc-a` is
 # It ends as one, or has four words, or six characters of a script without spaces. Tatoeba's credit is none.
@@ -46,8 +45,13 @@ Reading = tuple[str, Iterator[tuple[str, str]]]  # the direction in words, and t
 _LONGEST_ANY_TITLE = 4  # rows of several cells, above a header that names two languages
 
 SGML_SUFFIXES = (".sgm", ".sgml", ".xml")
-_FORMATTING = {"bpt", "ept", "it", "ph", "ut"}  # these hold the codes of the original document, and no words
-_DEEPEST = 50
+# The starts of the words that headers have, as in `Original Text` or `Texte traduit`.
+_HEADING = re.compile(
+    r"(?i)\b(?:(?:origin|translat|tradu|übersetz|vertal|tłumacz|text|tekst|testo|senten|satz|sätze|phrase|frase|segment"
+    r"|source|target|quell|ausgangs|ziel|cible|referen|language|sprache|langue|idioma|column|unnamed|перевод|оригинал"
+    r"|текст)\w{0,9}|\w{1,12}text|原文|[译訳譯]文|翻[译訳譯]|원문|번역문?)\b"
+)
+_LONGEST_HEADING = 4  # words
 
 
 @dataclass
@@ -97,8 +101,9 @@ def read_aligned(files: Mapping[str, Path], where: str, sides: Sides, encoding: 
 
 
 def read_pair_table(path: Path, sides: Sides, encoding: str | None) -> Reading:
-    if suffix_of(path) == ".tmx":
-        return from_records(_tmx_records(path), sides)
+    units = memory_records(path, encoding)
+    if units is not None:
+        return from_records(units, sides)
     table = read_table(path, encoding, _TwoSides(sides))
     return _from_grid(table, path, sides) if isinstance(table, Grid) else from_records(table, sides)
 
@@ -126,6 +131,8 @@ def _from_grid(grid: Grid, path: Path, sides: Sides) -> Reading:
     sample = [row for row in start if len(row) == width]
     if has_header:
         names = _bare_names(start[0], sides)
+        if _counts_columns(names):  # which a user numbers from 1, as without a header
+            names = [str(number) for number in range(1, width + 1)]
         source, target = sides.choose(names, path, _id_columns(sample[1:]))
         rows = grid.rows(top + 1, width)
     else:
@@ -212,9 +219,33 @@ def _is_header(row: Row, below: list[Row], sides: Sides) -> bool:
     named = [side for side in (sides.source, sides.target, *sides.known_names) if side and not side.isdecimal()]
     if any(index_of(side, row) is not None for side in named) or _names_two_sides(row):
         return True
+    if _counts_columns(row):
+        return not all(cell.strip().isdecimal() for other in below for cell in other[-2:])
+    if _are_headings(row, below):
+        return True
     # Bare names, above a column of sentences with not one lone word.
     in_sentences = [all(" " in other[index].strip() for other in below) for index in range(len(row))]
     return len(below) > 1 and any(in_sentences) and all(re.fullmatch(r"\s*([A-Za-z][\w-]*)?\s*", cell) for cell in row)
+
+
+def _counts_columns(row: Row) -> bool:
+    """Whether the row is `0,1` or `1,2`, as pandas names columns that have no names. Its index has none either."""
+    names = [cell.strip() for cell in (row if row[0] else row[1:])]
+    return len(names) > 1 and any(names == [str(first + step) for step in range(len(names))] for first in (0, 1))
+
+
+def _are_headings(row: Row, below: list[Row]) -> bool:
+    """Whether two cells speak of texts or languages in a few words. `Select text` does too, so the rest must differ."""
+    if any(len(cell.split()) > _LONGEST_HEADING or re.search(r"[.!?…。]\W*$", cell) for cell in row):
+        return False
+    cells = [re.findall(r"[^\W\d_]+", cell) for cell in row]
+    found = [[bool(_HEADING.fullmatch(word) or language_or_role(word)) for word in words] for words in cells]
+    if sum(all(words) for words in found if words) > 1:
+        return True
+    is_above_sentences = len(below) > 1 and sum(_mostly(_SENTENCE.match, column) for column in _columns(below)) > 1
+    long_words = [[word for word in words if len(word) > 3] for words in cells]  # `de` and `it` are words as well
+    named = sum(any(_HEADING.fullmatch(word) or language_or_role(word) for word in words) for words in long_words)
+    return is_above_sentences and named > 1
 
 
 def from_records(records: Records, sides: Sides) -> Reading:
@@ -252,23 +283,6 @@ def _text(where: str, record: Mapping[str, Any], key: str) -> str:
     return check_characters(str(record[key]), where)
 
 
-def _tmx_records(path: Path) -> Records:
-    """Return each unit's text by language, with the memory's source first. XML names its own encoding."""
-    units = []
-    source = ""
-    kinds = ElementTree.ParseError, ValueError, LookupError
-    with open_unpacked(path) as file, as_user_error(f"Cannot read {path} as TMX", "Export it again.", *kinds):
-        for _, element in ElementTree.iterparse(file):
-            if _tag(element) == "header":
-                source = element.get("srclang", "").lower()
-            elif _tag(element) == "tu":
-                variants = [one for one in element if _tag(one) == "tuv"]
-                units.append({_language(one): "".join(map(_words, one.findall("{*}seg"))) for one in variants})
-                element.clear()
-    languages = sorted(dict.fromkeys(language for unit in units for language in unit), key=lambda one: one != source)
-    return numbered((dict.fromkeys(languages) | unit for unit in units), path)
-
-
 def _sgml_segments(path: Path, encoding: str | None) -> dict[tuple[str, str, int], str]:
     """Return the sentences by their document and number. Of several reference translations, the first is taken.
 
@@ -294,18 +308,3 @@ def _sgml_segments(path: Path, encoding: str | None) -> dict[tuple[str, str, int
 def _attribute(name: str, attributes: str) -> str:
     found = re.search(rf"""(?i)\b{name} ?= ?("[^"]*"|'[^']*'|\S+)""", attributes[:1000])
     return found[1].strip("\"'") if found else ""
-
-
-def _tag(element: ElementTree.Element) -> str:
-    return element.tag.rpartition("}")[2]
-
-
-def _language(variant: ElementTree.Element) -> str:
-    return next((value for name, value in variant.items() if name.endswith("lang")), "").lower()
-
-
-def _words(element: ElementTree.Element, depth: int = 0) -> str:
-    if depth > _DEEPEST:
-        raise ValueError("its tags are nested too deeply")
-    inner = ("" if _tag(child) in _FORMATTING else _words(child, depth + 1) for child in element)
-    return (element.text or "") + "".join(text + (child.tail or "") for text, child in zip(inner, element, strict=True))

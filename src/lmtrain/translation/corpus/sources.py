@@ -19,6 +19,7 @@ from lmtrain.files.paths import StrPath, find_files, is_note, listing, suffix_of
 from lmtrain.files.records import SIDE_FILES, Records, dataset_records, encoded_files, numbered
 from lmtrain.files.splits import SPLIT_NAMES, SPLITS, by_split, not_held_out
 from lmtrain.files.text import excerpt, warn_of_guessed_encodings
+from lmtrain.translation.corpus.memories import MEMORY_SUFFIXES
 from lmtrain.translation.corpus.pairs import Pairs
 from lmtrain.translation.corpus.readers import (
     SGML_SUFFIXES,
@@ -36,7 +37,11 @@ log = logging.getLogger(__name__)
 
 _HELD_OUT = re.compile(r"(?i)(test|tst|dev)\d{4}")  # as WMT and IWSLT name theirs
 
-_LAST_RESORT = (*SIDE_FILES, *SGML_SUFFIXES, ".tmx")  # beside plain files, markup is their original or a test set
+_LAST_RESORT = (
+    *SIDE_FILES,
+    *SGML_SUFFIXES,
+    *MEMORY_SUFFIXES,
+)  # beside plain files, markup is their original or a test set
 
 _SHOWN = 3  # pairs, by `inspect`
 
@@ -112,7 +117,7 @@ def _join(readings: list[tuple[str, Reading]]) -> Pairs:
 
 
 def _from_files(files: list[Path], sides: Sides, encoding: str | None) -> Pairs:
-    warn_of_guessed_encodings(encoded_files(files), encoding)
+    warn_of_guessed_encodings(encoded_files(one for one in files if suffix_of(one) not in MEMORY_SUFFIXES), encoding)
     readings = []
     tables = set(files)
     for stem, by_side in by_stem(files, sides).items():

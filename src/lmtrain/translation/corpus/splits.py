@@ -1,7 +1,7 @@
 """From a person's parallel corpus to its three splits, as text."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from lmtrain.core.settings import Count, ShareBelowOne
 from lmtrain.errors import UserError
@@ -10,7 +10,7 @@ from lmtrain.files.paths import user_path
 from lmtrain.files.records import numbered
 from lmtrain.files.splits import SPLITS, CorpusLocation, pick
 from lmtrain.translation.corpus import sample, sources
-from lmtrain.translation.corpus.pairs import Pairs, hold_out, mixed, sentence_hash
+from lmtrain.translation.corpus.pairs import Pairs, hold_out, mixed, sentence_hash, wording
 from lmtrain.translation.corpus.sides import Sides
 from lmtrain.translation.corpus.sources import files_of
 
@@ -25,6 +25,7 @@ class Corpus(CorpusLocation):
     val_ratio: ShareBelowOne = 0.05
     test_ratio: ShareBelowOne = 0.05
     held_out_pairs: Count = 1000  # the most that either ratio takes
+    drop_leaks: bool = field(default=False, kw_only=True)  # whether training goes without the held-out sources
 
     def read(self, languages: Sequence[str] = ()) -> tuple[dict[str, Pairs], list[str]]:
         """Return the splits, and the names of their sides.
@@ -40,6 +41,8 @@ class Corpus(CorpusLocation):
         }
         corpora = [own | given | self._missing_splits(own | given, len(corpora)) for own in corpora]
         splits = corpora[0] if len(corpora) == 1 else self._mixed(corpora, given)
+        if self.drop_leaks:
+            splits["train"] = _without_leaks(splits)
         return {split: splits[split] for split in SPLITS if split in splits}, list(sides.known_names)
 
     def _mixed(self, corpora: list[dict[str, Pairs]], given: dict[str, Pairs]) -> dict[str, Pairs]:
@@ -85,3 +88,13 @@ class Corpus(CorpusLocation):
                 f"{empty[0]} split. Give more pairs, another data.val_ratio and data.test_ratio, or data.val_path."
             )
         return parts
+
+
+def _without_leaks(splits: dict[str, Pairs]) -> Pairs:
+    """Return the training pairs whose source no held-out split has. Those stay as given, so that scores compare."""
+    train = splits["train"]
+    held_out = {wording(source) for split, pairs in splits.items() if split != "train" for source in pairs.sources}
+    kept = [index for index, source in enumerate(train.sources) if wording(source) not in held_out]
+    if not kept:
+        raise UserError(f"Every source of {train.origin} is held out as well. Hold out other sentences.")
+    return Pairs(train.origin, train.direction, *train[kept], train.blank, len(train) - len(kept))
