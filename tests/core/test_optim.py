@@ -121,3 +121,13 @@ def test_shampoo_leaves_a_matrix_without_a_gradient_alone_and_survives_one_of_ze
         optimizer.step()
     assert not network[0].weight.any() and not network[1].weight.any()
     torch.testing.assert_close(network[2].weight, -0.12 * torch.eye(8))
+
+
+@pytest.mark.parametrize("make", [optim.adamw, optim.adam, optim.muon, optim.shampoo])
+@pytest.mark.parametrize("fused", [True, False])
+def test_a_state_from_another_machine_keeps_this_machines_kernels(make, fused):
+    network = random_tokenizer()
+    elsewhere, here = make()(network, not fused), make()(network, fused)
+    here.load_state_dict(elsewhere.state_dict())
+    # With False, and not None, torch would loop over the weights one by one on a GPU.
+    assert {group["fused"] for group in here.param_groups} == {True if fused else None}

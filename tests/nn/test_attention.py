@@ -41,3 +41,15 @@ def test_a_single_query_attends_as_any_other(rows, kv_heads, masked):
     mask = torch.arange(5) <= torch.randint(4, (rows, 1, 1, 1)) if masked else None
     found = attend_once(q[:, 0], k.transpose(1, 2), v.transpose(1, 2), mask)
     torch.testing.assert_close(found, attend(q, k, v, 0.0, mask, causal=False)[:, 0])
+
+
+def test_off_the_cpu_shared_keys_reach_the_kernel_repeated(monkeypatch):
+    """Or a GPU without Flash would take the kernel that keeps every score."""
+    calls = []
+    monkeypatch.setattr(
+        torch.nn.functional, "scaled_dot_product_attention", lambda q, k, v, *_, **more: calls.append((k, v, more)) or q
+    )
+    q, kv = torch.empty(1, 5, 6, 4, device="meta"), torch.empty(1, 5, 2, 4, device="meta")
+    attend(q, kv, kv, 0.0)
+    ((k, v, more),) = calls
+    assert (k.shape, v.shape, more) == ((1, 6, 5, 4), (1, 6, 5, 4), {"enable_gqa": False})

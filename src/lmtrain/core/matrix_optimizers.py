@@ -159,6 +159,9 @@ def _turn_basis(state: dict[str, Tensor], side: str) -> Tensor:
     diagonal_NS = scaled_NSS.diagonal(dim1=1, dim2=2)
     largest_first = diagonal_NS.clamp(min=_UNRESOLVED).argsort(dim=1, descending=True, stable=True)[:, None]
     diagonal_NS.add_(_UNRESOLVED)
-    turn_NSS = torch.linalg.qr(scaled_NSS.take_along_dim(largest_first, 2)).Q.contiguous()
+    sorted_NSS = scaled_NSS.take_along_dim(largest_first, 2)
+    if sorted_NSS.is_mps:  # which has no QR in torch 2.11
+        sorted_NSS = sorted_NSS.cpu()
+    turn_NSS = torch.linalg.qr(sorted_NSS).Q.contiguous().to(covariance_NSS.device)
     state[side], state[f"{side}_basis"] = turn_NSS.mT @ covariance_NSS @ turn_NSS, state[f"{side}_basis"] @ turn_NSS
     return turn_NSS

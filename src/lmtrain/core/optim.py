@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import nn
@@ -22,14 +23,16 @@ def adamw(
     lr: Positive = 1e-3, betas: Betas = (0.9, 0.999), eps: Positive = 1e-8, weight_decay: NonNegative = 0.01
 ) -> OptimizerFactory:
     """Return a factory of `torch.optim.AdamW` with these arguments."""
-    return lambda network, fused: torch.optim.AdamW(network.parameters(), lr, betas, eps, weight_decay, fused=fused)
+    settings = lr, betas, eps, weight_decay
+    return lambda network, fused: _portable(torch.optim.AdamW, fused, network.parameters(), *settings)
 
 
 def adam(
     lr: Positive = 1e-3, betas: Betas = (0.9, 0.999), eps: Positive = 1e-8, weight_decay: NonNegative = 0.0
 ) -> OptimizerFactory:
     """Return a factory of `torch.optim.Adam` with these arguments."""
-    return lambda network, fused: torch.optim.Adam(network.parameters(), lr, betas, eps, weight_decay, fused=fused)
+    settings = lr, betas, eps, weight_decay
+    return lambda network, fused: _portable(torch.optim.Adam, fused, network.parameters(), *settings)
 
 
 def muon(
@@ -51,7 +54,7 @@ def muon(
             {"params": matrices, "muon_momentum": momentum, "weight_decay": weight_decay},
             {"params": _others(network, matrices), "lr": lr * adamw_lr_ratio, "weight_decay": 0.0},
         ]
-        return Muon(groups, lr, betas, eps, fused=fused)
+        return _portable(Muon, fused, groups, lr, betas, eps)
 
     return build
 
@@ -83,9 +86,21 @@ def shampoo(
             {"params": _others(network, matrices), "lr": lr * adamw_lr_ratio, "weight_decay": 0.0},
         ]
         # Unfused on a GPU, so that the module skips a step that is not finite before it spoils the covariances.
-        return Shampoo(groups, lr, betas, eps, fused=fused and next(network.parameters()).is_cpu)
+        return _portable(Shampoo, fused and next(network.parameters()).is_cpu, groups, lr, betas, eps)
 
     return build
+
+
+def _portable(kind: type[torch.optim.Adam], fused: bool, *arguments: Any) -> Optimizer:
+    """Build an optimiser that keeps this machine's kernels when it loads a state from another."""
+    optimizer = kind(*arguments, fused=fused or None)  # False would turn off torch's `foreach` kernels as well
+    optimizer.register_load_state_dict_pre_hook(_with_own_kernels)
+    return optimizer
+
+
+def _with_own_kernels(optimizer: Optimizer, state: dict[str, Any]) -> dict[str, Any]:
+    kernels = {name: optimizer.defaults[name] for name in ("fused", "foreach")}
+    return state | {"param_groups": [group | kernels for group in state["param_groups"]]}
 
 
 def _hidden_matrices(network: nn.Module, optimizer: str, adamw_lr: float) -> list[nn.Parameter]:

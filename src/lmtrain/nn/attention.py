@@ -58,6 +58,10 @@ def attend(q: Tensor, k: Tensor, v: Tensor, dropout: float, mask: Tensor | None 
         if v.dtype == torch.bfloat16 and mask is None and k.shape == q.shape and q.size(2) <= PLAIN_ATTENTION_UP_TO:
             return _by_matmuls(q, k, v, dropout, causal).transpose(1, 2)
         q, k, v = q.float(), k.float(), v.float()
+    elif k.size(1) != q.size(1):
+        # Of a GPU's lean kernels only Flash shares keys, and it needs Ampere, 16 bits and no mask. The one that
+        # torch would take instead keeps every score.
+        k, v = (part.repeat_interleave(q.size(1) // part.size(1), 1) for part in (k, v))
     with torch.autocast("cpu", enabled=False) if torch.is_autocast_enabled("cpu") else nullcontext():
         y = F.scaled_dot_product_attention(q, k, v, mask, dropout, causal, enable_gqa=k.size(1) != q.size(1))
     return y.transpose(1, 2)
