@@ -10,7 +10,7 @@ import typer
 
 from lmtrain.cli.common import DEVICE, Flags, Model, app, open_model, protect, report, scored_sources, with_flags
 from lmtrain.cli.kline import FORECASTING, HINTS, WEIGHTS, Tokenizer
-from lmtrain.cli.text import LABELS, TEXT_TABLES
+from lmtrain.cli.text import DEPTH, LABELS, TEXT_TABLES, at_depth
 from lmtrain.cli.translation import BEAM, SIDES, SPLIT
 from lmtrain.errors import UserError
 
@@ -22,7 +22,7 @@ ConfigDir = Annotated[str | None, typer.Option(help="For a network of your own: 
 
 
 @app.command(epilog="Example: lmtrain evaluate runs/btc other.csv")
-@with_flags(TEXT_TABLES | LABELS | SIDES | BEAM | SPLIT | FORECASTING | _WALKING_FORWARD | HINTS | DEVICE)
+@with_flags(TEXT_TABLES | DEPTH | LABELS | SIDES | BEAM | SPLIT | FORECASTING | _WALKING_FORWARD | HINTS | DEVICE)
 def evaluate(
     model: Model,
     file: Annotated[str | None, typer.Argument()] = None,
@@ -32,7 +32,7 @@ def evaluate(
     **options: Any,
 ) -> None:
     """Print the metrics on a file, or on the model's own held-out split, as JSON."""
-    loaded = open_model(model, options, tokenizer, config_dir=config_dir)
+    loaded = at_depth(open_model(model, options, tokenizer, config_dir=config_dir), options)
     if output:
         options["output"] = output
     _refuse_unused(loaded, "evaluate", options)

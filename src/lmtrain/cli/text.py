@@ -31,6 +31,10 @@ from lmtrain.files.text import read_lines
 TEXT_TABLES: Flags = {"text_column": (str, "For a table of text: its column, by name or number from 1.")}
 LABELS: Flags = {"label_column": (str, "For a classifier: the column of true labels.")}
 
+DEPTH: Flags = {
+    "recursions": (int, "For Mixture-of-Recursions: the most that a token takes. Fewer are faster and worse."),
+    "threshold": (float, "For Mixture-of-Recursions: the probability over which a token goes deeper; 0.5 by default."),
+}
 
 _SAMPLING: Flags = TRUNCATION | {
     "seed": (int, "The same seed gives the same text."),
@@ -41,8 +45,16 @@ MaxTokens = Annotated[int, typer.Option(help="Stop after this many, if the text 
 Temperature = Annotated[float, typer.Option(help="Lower is tamer, and 0 takes the likeliest token.")]
 
 
+def at_depth(model: Any, options: dict[str, Any]) -> Any:
+    """Set the model's depth as the `DEPTH` flags say, and take those out of the options."""
+    depth = {name: options.pop(name) for name in DEPTH if name in options}
+    if depth and not hasattr(model, "at_depth"):
+        raise UserError(f"A {model.kind} model takes no --{min(depth)}. Leave it out.")
+    return model.at_depth(**depth) if depth else model
+
+
 @app.command(epilog='Example: lmtrain generate runs/plays "ROMEO:" --seed 1')
-@with_flags(_SAMPLING | DEVICE)
+@with_flags(_SAMPLING | DEPTH | DEVICE)
 def generate(
     model: Model,
     prompt: Annotated[str, typer.Argument(metavar="[PROMPT]", help="- reads standard input.", show_default=False)] = "",
@@ -57,7 +69,8 @@ def generate(
     protect([output], [prompts], [model])
     if prompts is None:
         prompt = _or_standard_input(prompt)
-        pieces = find_method(open_model(model, options), "generate", method="stream")(prompt, **options)
+        loaded = at_depth(open_model(model, options), options)
+        pieces = find_method(loaded, "generate", method="stream")(prompt, **options)
         if names_a_table(output):
             write_rows([{"prompt": prompt, "completion": "".join(pieces)}], output)
         else:
@@ -67,7 +80,7 @@ def generate(
         raise UserError("A prompt and --prompts both say what to continue. Give one of them.")
     path = None if prompts == "-" else user_path(prompts)
     lines = _lines_in(path)
-    texts = find_method(open_model(model, options), "generate")(lines, **options)
+    texts = find_method(at_depth(open_model(model, options), options), "generate")(lines, **options)
     rows = ({"prompt": line, "completion": text[len(line) :]} for line, text in zip(lines, texts, strict=True))
     write_rows(rows, output)
 
@@ -96,13 +109,14 @@ def chat(
 
 
 @app.command(epilog="Example: lmtrain score runs/plays lines.txt -o scores.csv")
-@with_flags(ENCODING | TEXT_TABLES | DEVICE)
+@with_flags(ENCODING | TEXT_TABLES | DEPTH | DEVICE)
 def score(model: Model, file: str, output: Output = None, **options: Any) -> None:
     """Write the loss and the perplexity of each line of a text file, or of each document or conversation."""
     from lmtrain.text.corpus.sources import text_files
 
     protect([output], [file], [model], text_files)
-    write_table(find_method(open_model(model, options), "score")(user_path(file), **options), output)
+    loaded = at_depth(open_model(model, options), options)
+    write_table(find_method(loaded, "score")(user_path(file), **options), output)
 
 
 @app.command(epilog='Example: lmtrain fill runs/plays "to be or <mask> to be"')

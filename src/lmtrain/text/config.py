@@ -1,15 +1,27 @@
 """The settings of the text networks. The vocabulary's size is not among them: the data decides it."""
 
+import sys
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import Field
 
-from lmtrain.core.settings import Count, ModelConfig, NonNegative, Positive, ShareBelowOne, check_heads
+from lmtrain.core.settings import (
+    Count,
+    ModelConfig,
+    NonNegative,
+    Positive,
+    Share,
+    ShareBelowOne,
+    check_heads,
+    import_target,
+)
 from lmtrain.errors import UserError
 
 _USUAL_DEPTH = 6  # layers as run, for Mixture-of-Recursions
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -28,6 +40,11 @@ class TextConfig(ModelConfig):
     @property
     def starts_informed(self) -> bool:
         return self.init == "informed"
+
+    @property
+    def own_code(self) -> list[str]:
+        """The names of the user's classes that the network is built from."""
+        return []
 
 
 @dataclass(frozen=True)
@@ -56,6 +73,7 @@ class TransformerConfig(TextConfig):
     qkv_bias: bool = False  # as in Qwen2
     rope_scaling: tuple[Positive, Positive, Positive, Positive] | None = None  # Llama 3's: see `rotary_frequencies`
     transformers: str | None = None  # from `init_from`: the config of an architecture that transformers runs for us
+    block: str | None = None  # the user's subclass of lmtrain.nn.block.Block
 
     def __post_init__(self) -> None:
         if self.transformers and self.kind != RecursiveConfig.kind:
@@ -69,6 +87,10 @@ class TransformerConfig(TextConfig):
     @property
     def starts_informed(self) -> bool:
         return super().starts_informed and not (self.init_std or self.transformers)
+
+    @property
+    def own_code(self) -> list[str]:
+        return [self.block] if self.block else []
 
     @property
     def sizes(self) -> dict[str, Any]:
@@ -91,7 +113,10 @@ class RecursiveConfig(TransformerConfig):
     """The settings of Mixture-of-Recursions."""
 
     kind = "mor_lm"
-    training_only = (*TransformerConfig.training_only, "choice_weight", "balance_weight", "z_weight", "compute_penalty")
+    training_only = (
+        *TransformerConfig.training_only,
+        *("choice_weight", "balance_weight", "z_weight", "compute_penalty", "depth_spread"),
+    )
 
     layers: Count | None = None  # type: ignore[assignment]  # as run at full depth; None: the nearest to 6 that fits
     recursions: Count = 4
@@ -103,6 +128,9 @@ class RecursiveConfig(TransformerConfig):
     balance_weight: NonNegative = 0.1  # token choice: evens out the depths
     z_weight: NonNegative = 1e-5  # token choice: keeps the router's logits small
     compute_penalty: NonNegative = 0.0  # weighs the expected depth
+    _: KW_ONLY
+    depth_spread: Share = 0.0  # expert choice: how far a training sample's shares of deeper tokens may be moved
+    router: str | None = None  # the user's subclass of lmtrain.text.networks.routers.Router, in place of `routing`
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -113,6 +141,10 @@ class RecursiveConfig(TransformerConfig):
                 f"model.layers={self.layers} counts the layers as run, and model.sharing={self.sharing} with "
                 f"model.recursions={self.recursions} runs {fitting} and so on. Set model.layers to one of those."
             )
+
+    @property
+    def own_code(self) -> list[str]:
+        return super().own_code + ([self.router] if self.router else [])
 
     @property
     def end_layers(self) -> int:
@@ -132,6 +164,26 @@ class RecursiveConfig(TransformerConfig):
     @property
     def sizes(self) -> dict[str, Any]:
         return super().sizes | {"layers": 2 * self.end_layers + self.shared_layers * self.recursions}
+
+
+def import_own_code(config: TextConfig) -> None:
+    """Import the classes that a run's settings name. Never pass it the config of a stored model."""
+    for name in config.own_code:
+        import_target(name)
+
+
+def own_class(name: str, base: type[T], setting: str) -> type[T]:
+    """Find the user's subclass among the imported modules. It imports none, as a model's files may give the name."""
+    module, _, attribute = name.rpartition(".")
+    if module not in sys.modules:
+        raise UserError(
+            f"{setting}={name} is code of your own. Name its folder: config_dir= in Python, or --config-dir to a "
+            "command."
+        )
+    found = vars(sys.modules[module]).get(attribute)
+    if not (isinstance(found, type) and issubclass(found, base)):
+        raise UserError(f"{setting}={name} must name a subclass of {base.__module__}.{base.__name__}.")
+    return found
 
 
 ENCODERS = ("bert", "camembert", "distilbert", "mpnet", "roberta", "xlm-roberta")  # as transformers calls them

@@ -19,11 +19,11 @@ from lmtrain.core.schedules import ScheduleFactory
 from lmtrain.core.stored import TrainedModel
 from lmtrain.core.weights import load_weights, weights_fingerprint
 from lmtrain.errors import UserError
-from lmtrain.text.config import RecursiveConfig, TextConfig
+from lmtrain.text.config import RecursiveConfig, TextConfig, import_own_code
 from lmtrain.text.data import TextData
 from lmtrain.text.examples import UNSCORED, Batch, Scorer, scored_states
 from lmtrain.text.generation import Sampling
-from lmtrain.text.networks.informed_init import MOST_TOKENS, InformedStart, inform
+from lmtrain.text.networks.informed_init import MOST_TOKENS, inform
 from lmtrain.text.networks.lora import Lora, add_adapters, is_adapter
 from lmtrain.text.networks.transformer import TextNetwork
 from lmtrain.text.tokenizer import TextTokenizer
@@ -82,15 +82,21 @@ class TextModule(TaskModule):
         token_counts: list[int],
         seed: int = 0,
     ) -> None:
+        import_own_code(config)
         metric = TextScores(Scorer(config, tokenizer, token_counts))
         super().__init__(network_for(config, tokenizer), metric, optimizer, schedule, seed)
         self.tokenizer = tokenizer
         self._head_loss = _head_loss
-        self._informed_start = InformedStart(self.network)
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        if stage == "fit" and self.logs_itself:  # under a plain Trainer, where no run has done this
+            self.start_from_data()
 
     def start_from_data(self) -> None:
-        if self._informed_start.suits(self.network):
-            inform(self.network, self.data.sample_of_tokens(MOST_TOKENS))
+        if self.network.awaits_informed_start:
+            data = getattr(self, "data", None)  # a plain DataLoader brings none
+            inform(self.network, data.sample_of_tokens(MOST_TOKENS) if data else None)
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         states_SD, targets_S, hidden = scored_states(self.network, batch)
@@ -103,7 +109,9 @@ class TextModule(TaskModule):
 
     def has_steady_shapes(self, data: TextData) -> bool:
         config = self.network.config
-        return data.mode == "packed" and not (isinstance(config, RecursiveConfig) and config.routing == "token")
+        if isinstance(config, RecursiveConfig) and (config.routing == "token" or config.depth_spread or config.router):
+            return False
+        return data.mode == "packed"
 
     def shardable_layers(self) -> list[nn.Module]:
         return self.network.unshared_layers()

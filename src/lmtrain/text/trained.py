@@ -32,7 +32,13 @@ from lmtrain.text.formats import transformers_folder
 from lmtrain.text.model_tokenizer import ModelTokenizer, open_tokenizer
 from lmtrain.text.networks.lora import Lora, add_adapters, merged_weights
 from lmtrain.text.networks.recursions import MixtureOfRecursions
-from lmtrain.text.networks.transformer import ClassicTransformer, MaskedTransformer, TextNetwork, Transformer
+from lmtrain.text.networks.transformer import (
+    ClassicTransformer,
+    MaskedTransformer,
+    TextNetwork,
+    Transformer,
+    is_standard,
+)
 from lmtrain.text.networks.transformers_models import TransformersEncoder, TransformersModel
 from lmtrain.text.tokenizer import TextTokenizer
 
@@ -181,7 +187,7 @@ class TrainedTextModel(TrainedModel):
         return super().record() | ({"conventions": self.tokenizer.conventions} if self.tokenizer.conventions else {})
 
     def save_network(self, folder: Path) -> None:
-        if type(self.network) in (Transformer, TransformersModel):
+        if is_standard(self.network) or type(self.network) is TransformersModel:
             transformers_folder.write(folder, self.network, self.tokenizer, self.context)
             return
         write_safetensors(folder / WEIGHTS_FILE, self.network.state_dict())

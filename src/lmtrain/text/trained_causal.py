@@ -1,15 +1,16 @@
 """A trained causal language model: what `lmtrain.load` returns for one. It generates, chats and scores text."""
 
+import copy
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Unpack
+from typing import TYPE_CHECKING, Any, ClassVar, Self, Unpack
 from unicodedata import east_asian_width
 
 import numpy as np
 import torch
 
-from lmtrain.core.settings import build, checked
+from lmtrain.core.settings import Count, Share, build, checked
 from lmtrain.core.stored import scored_on
 from lmtrain.errors import UserError, refuses_unknown_options
 from lmtrain.files.paths import StrPath, user_path
@@ -19,6 +20,7 @@ from lmtrain.text.chat.token_files import conversations_of
 from lmtrain.text.config import is_encoder_config
 from lmtrain.text.examples import SCORING_TOKENS, losses_by_row
 from lmtrain.text.generation import PROMPTS_AT_ONCE, Continuation, Sampling, SamplingOptions, continue_prompts
+from lmtrain.text.networks.recursions import MixtureOfRecursions
 from lmtrain.text.trained import BASELINE, TableOptions, TrainedTextModel, open_texts, rows_of_text
 
 if TYPE_CHECKING:
@@ -188,6 +190,27 @@ class TrainedLanguageModel(TrainedTextModel):
                 raise UserError(f"{path} exists. Name a new file, or pass --overwrite (overwrite=True in Python).")
             gguf_file.write(path, self.network, self.tokenizer, self.positions, self._start, favours_chat, **options)
         return path
+
+    def at_depth(self, recursions: Count | None = None, threshold: Share | None = None) -> Self:
+        """Set the cost of a Mixture-of-Recursions model: fewer recursions are faster, and more predict better.
+
+        Args:
+            recursions: The most that a token takes. By default, as many as in training.
+            threshold: The router's probability over which a token goes deeper, 0.5 by default. At 0 all do.
+
+        Returns:
+            A model on the same weights, whose methods all run at that depth. This one stays as it is.
+
+        Example:
+            >>> model.at_depth(recursions=1).generate("ROMEO:")
+        """
+        if not isinstance(self.network, MixtureOfRecursions):
+            raise UserError(f"A {self.kind} model gives every token the same depth. Train experiment=mor_lm.")
+        model = copy.copy(self)
+        model.network = self.network.at_depth(
+            **checked(self.at_depth, {"recursions": recursions, "threshold": threshold})
+        )
+        return model
 
     @torch.no_grad()
     def depths(self, text: str) -> list[tuple[str, int]]:

@@ -1,11 +1,16 @@
+import copy
+
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from lightning import Trainer
 from samples import weights
 from texts import train_text
 
 import lmtrain
+from lmtrain.core.optim import adamw
+from lmtrain.core.schedules import constant
 from lmtrain.text.config import ClassicConfig, RecursiveConfig, TransformerConfig
 from lmtrain.text.data import TextData
 from lmtrain.text.modules import LanguageModule
@@ -56,15 +61,39 @@ def test_a_run_learns_sooner_and_a_fine_tune_keeps_its_models_weights(text_file)
     torch.testing.assert_close(weights(tuned), weights(runs[0], "best"))
 
 
-class OwnEmbeddings(LanguageModule):
+class Rebuilt(LanguageModule):
     def __init__(self, *arguments, **options):
         super().__init__(*arguments, **options)
-        self.network.embed.weight.data.fill_(0.5)
+        self.network.build_layers()
 
 
-def test_a_subclass_keeps_the_weights_that_it_sets(text_file):
-    run = train_text("transformer_lm", text_file, "run", f"module={__name__}.OwnEmbeddings", "optim.lr=1e-12")
-    assert lmtrain.load(run).network.embed.weight.unique().tolist() == [0.5]
+def starts_informed(network):
+    queries, keys, _ = network.blocks[0].attention.qkv.weight.flatten().chunk(3)
+    return F.cosine_similarity(queries, keys, 0) > 0.8
+
+
+def test_a_subclass_that_rebuilds_its_layers_starts_informed_too(text_file):
+    run = train_text("transformer_lm", text_file, "run", f"module={__name__}.Rebuilt", "optim.lr=1e-12")
+    assert starts_informed(lmtrain.load(run).network)
+
+
+def test_a_plain_trainer_informs_new_weights_once_and_never_loaded_ones(text_file):
+    data = TextData(path=str(text_file), vocab_size=300, context=24)
+
+    def fit(module):
+        quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "limit_val_batches": 0}
+        Trainer(max_steps=1, accelerator="cpu", **quiet).fit(module, data)
+        return copy.deepcopy(module.state_dict())
+
+    config = TransformerConfig(width=16, heads=2, init="informed")
+    new, loaded = (LanguageModule(config, adamw(1e-12), constant(), **data.for_module()) for _ in range(2))
+    drawn = copy.deepcopy(new.state_dict())
+    informed = fit(new)
+    assert starts_informed(new.network)
+    assert not torch.allclose(informed["network.embed.weight"], drawn["network.embed.weight"], atol=0.01)
+    torch.testing.assert_close(fit(new), informed)
+    loaded.load_state_dict(drawn)
+    torch.testing.assert_close(fit(loaded), drawn)
 
 
 def test_init_std_draws_every_matrix(text_file):

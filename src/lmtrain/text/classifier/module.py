@@ -27,8 +27,9 @@ from lmtrain.text.classifier.data import Batch, LabelledData
 from lmtrain.text.classifier.networks import Classifier, OwnClassifier, new_classifier, take_encoder
 from lmtrain.text.classifier.scoring import BASELINE
 from lmtrain.text.classifier.trained import TrainedClassifier
+from lmtrain.text.config import import_own_code
 from lmtrain.text.embedding import in_batches
-from lmtrain.text.networks.informed_init import MOST_TOKENS, InformedStart, inform
+from lmtrain.text.networks.informed_init import MOST_TOKENS, inform
 from lmtrain.text.tokenizer import TextTokenizer
 
 _PROBE_TEXTS = 3000  # to which the last layer is fitted
@@ -87,13 +88,13 @@ class ClassifierModule(TaskModule):
         labels: list[str],
         seed: int = 0,
     ) -> None:
+        import_own_code(config)
         super().__init__(new_classifier(config, tokenizer, labels), ClassifierScores(), optimizer, schedule, seed)
         self.tokenizer = tokenizer
         self.labels = labels
         self.temperature = 1.0
         self._needs_last_layer = False
         self.light_best = bool(config.transformers)
-        self._informed_start = InformedStart(self.network)
 
     def start_from(self, source: TrainedModel) -> None:
         take_encoder(self.network, source.network)
@@ -102,7 +103,7 @@ class ClassifierModule(TaskModule):
             self.network.last_layer.load_state_dict(source.network.last_layer.state_dict())
 
     def start_from_data(self) -> None:
-        if isinstance(self.network, OwnClassifier) and self._informed_start.suits(self.network):
+        if isinstance(self.network, OwnClassifier) and self.network.awaits_informed_start:
             rows = self.data.splits["train"].rows
             chosen = evenly_spaced(len(rows), max(1, len(rows) * MOST_TOKENS // sum(map(len, rows))))
             tokens_N = np.concatenate([rows[index] for index in chosen]).astype(np.int64)

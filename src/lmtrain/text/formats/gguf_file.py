@@ -57,6 +57,8 @@ def write(
 
     llama.cpp starts chats and plain prompts alike. Where ours differ, `favours_chat` says which it is to get right.
     """
+    if network.config.own_code:
+        raise UserError(f"llama.cpp cannot run {network.config.own_code[0]}, which is your own code. Name a folder.")
     if type(network) is not Transformer:
         raise UserError(f"GGUF is written for the Transformer alone: a Llama, a Qwen2 or a Qwen3. {_CONVERTER}")
     with open_output(path) as file:

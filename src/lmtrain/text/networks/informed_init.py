@@ -3,8 +3,6 @@
 Shapes: N tokens of text, V the commonest tokens of the vocabulary, C their contexts, D width.
 """
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -19,24 +17,15 @@ _SMOOTHING = 0.25  # of a count, or chance meetings of rare tokens would outweig
 _LIKENESS = 0.95  # the correlation of a query's weights with its key's
 
 
-class InformedStart:
-    """Remembers a new network's random weights, so that `inform` never overwrites those that a subclass has set."""
-
-    def __init__(self, network: Any) -> None:
-        self._drawn = _sums_of_weights(network) if network.config.starts_informed else None
-
-    def suits(self, network: TextNetwork) -> bool:
-        return self._drawn is not None and self._drawn == _sums_of_weights(network)
-
-
-def _sums_of_weights(network: TextNetwork) -> list[float]:
-    return [weight.sum().item() for weight in network.parameters()]
-
-
 @torch.no_grad()
-def inform(network: TextNetwork, tokens_N: Tensor) -> None:
-    """Turn a network's random weights into those of `model.init=informed`, given tokens of its training text."""
-    _place_by_neighbours(network.embed.weight, tokens_N)
+def inform(network: TextNetwork, tokens_N: Tensor | None) -> None:
+    """Turn a network's random weights into those of `model.init=informed`, given tokens of its training text.
+
+    Without any, the embeddings stay random.
+    """
+    network.awaits_informed_start = False
+    if tokens_N is not None:
+        _place_by_neighbours(network.embed.weight, tokens_N)
     for layer in network.modules():
         if isinstance(layer, Attention):
             _attend_to_like_tokens(layer)

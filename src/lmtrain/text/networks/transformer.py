@@ -15,7 +15,7 @@ from lmtrain.nn.attention import Attention, Packed, Packing, Rotation, Scope, ro
 from lmtrain.nn.block import Block
 from lmtrain.nn.cache import Cache
 from lmtrain.nn.tuned import RMSNorm, linear
-from lmtrain.text.config import ClassicConfig, TextConfig, TransformerConfig
+from lmtrain.text.config import ClassicConfig, TextConfig, TransformerConfig, own_class
 
 Caches = defaultdict[int, Cache]  # by recursion. The first has every token, and a plain Transformer needs no other.
 
@@ -42,6 +42,8 @@ class TextNetwork(nn.Module):
         super().__init__()
         self.config = config
         self.vocab_size = vocab_size
+        self.awaits_informed_start = config.starts_informed
+        self.register_load_state_dict_post_hook(_keep_loaded_weights)
 
     def forward(self, tokens_BT: Tensor) -> Tensor:
         """Return the logits (B, T, V) of whole rows."""
@@ -66,7 +68,8 @@ class TextNetwork(nn.Module):
     def recompute_activations(self, past_bytes: float = 0) -> None:
         """Keep only a block's input for the backward pass, which then runs the block again.
 
-        With `past_bytes`, only on the CPU, and only the blocks whose activations would take more memory than that.
+        With `past_bytes`, only the blocks whose activations would take more memory than that. On a CUDA GPU a quarter
+        of its memory stands in for that number.
         """
         raise NotImplementedError
 
@@ -78,6 +81,10 @@ class TextNetwork(nn.Module):
         return next(self.parameters()).device
 
 
+def _keep_loaded_weights(network: TextNetwork, _: object) -> None:
+    network.awaits_informed_start = False
+
+
 def is_real(x_BT: Tensor, lengths_B: Tensor) -> Tensor:
     """Return (B, T): true for a token, and false for padding."""
     return torch.arange(x_BT.size(1), device=x_BT.device) < lengths_B[:, None]
@@ -85,6 +92,11 @@ def is_real(x_BT: Tensor, lengths_B: Tensor) -> Tensor:
 
 def real_part(x_BT: Tensor, lengths_B: Tensor) -> Tensor:
     return x_BT[is_real(x_BT, lengths_B)]
+
+
+def is_standard(network: nn.Module) -> bool:
+    """Whether it is the causal Transformer with our own blocks, which other tools can run."""
+    return type(network) is Transformer and not network.config.own_code
 
 
 class Transformer(TextNetwork):
@@ -113,8 +125,9 @@ class Transformer(TextNetwork):
 
     def new_blocks(self, count: int) -> nn.ModuleList:
         config = self.config
+        block_type = own_class(config.block, Block, "model.block") if config.block else Block
         blocks = nn.ModuleList(
-            Block(
+            block_type(
                 config.width,
                 config.heads,
                 config.sizes["ff_width"],
@@ -137,10 +150,13 @@ class Transformer(TextNetwork):
         self._kept_bytes = past_bytes
 
     def _keeps_activations(self, blocks: int, x_ND: Tensor) -> bool:
-        if not self.training or (self._kept_bytes and not x_ND.is_cpu):
+        if not self.training or self._kept_bytes == math.inf:
             return True
+        most = self._kept_bytes
+        if most and x_ND.is_cuda:
+            most = torch.cuda.get_device_properties(x_ND.device).total_memory / 4
         floats_a_token = 8 * self.config.width + 3 * self.config.sizes["ff_width"]  # about what a block saves
-        return torch.float32.itemsize * blocks * len(x_ND) * floats_a_token <= self._kept_bytes
+        return torch.float32.itemsize * blocks * len(x_ND) * floats_a_token <= most
 
     def hidden(self, tokens_BT: Tensor, lengths_B: Tensor, caches: Caches | None = None) -> Hidden:
         scope, position_N = self.scope_and_positions(Packing(lengths_B), caches)

@@ -1,0 +1,6 @@
+# @package _global_
+defaults:
+  - mor_lm
+
+model:
+  router: my_router.TwoLayers
