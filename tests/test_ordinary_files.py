@@ -13,6 +13,9 @@ from lmtrain.text.corpus.readers import read_documents
 
 FOLDER = Path(os.environ.get("LMTRAIN_TEST_DATA", "missing"), "ordinary-files").absolute()
 EXPECTED = json.loads((FOLDER / "expected.json").read_bytes()) if FOLDER.is_dir() else {}
+if EXPECTED:
+    HARD = json.loads((FOLDER / "../hard-cases/expected.json").read_bytes())
+    EXPECTED |= {f"../hard-cases/{name}": one for name, one in HARD.items() if one["reader"] in ("candles", "pairs")}
 
 
 def examples(reader):

@@ -155,3 +155,29 @@ def test_flat_weekends_do_not_hide_a_split():
     closes = filled["close"].ffill()
     found = read_candles(filled.fillna(dict.fromkeys(PRICES, closes)).reset_index(names="timestamps"))
     np.testing.assert_allclose(found["close"][found["volume"] > 0], TRUE["close"])
+
+
+@pytest.mark.parametrize(
+    ("table", "rows", "warnings"),
+    [
+        (traded(2), ["2024-07-29,2", "2024-07-29,2", "2019-01-02,3", "2030-01-02,3"], []),
+        (traded(4), ["2024-07-27,2", "2024-07-28,2"], []),
+        (traded(2).assign(adj_close=TRUE["close"]), ["2024-07-29,2"], []),
+        (traded(2), ["2024-07-29,1:2"], ["Reversed the ratio of 1 listed split"]),
+        (TRUE, ["2024-07-29,2"], ["Skipped 1 listed split that the prices do not show"]),
+        (traded(2), ["2024-07-30,2"], ["Adjusted for 1 share split", "Skipped 1 listed split"]),
+    ],
+)
+def test_a_listed_split_that_the_prices_contradict_is_named(table, rows, warnings):
+    Path("splits.csv").write_text("\n".join(["date,ratio", *rows]))
+    reading = read(table, Hints(splits="splits.csv"))
+    assert_frame_equal(reading.candles, TRUE)
+    lines = reading.findings.lines()
+    assert len(lines) == len(warnings) and all(map(str.startswith, lines, warnings))
+    assert all("row 15" in line for line in lines)
+
+
+def test_what_a_listed_ratio_leaves_of_a_jump_is_named(caplog):
+    Path("splits.csv").write_text("date,ratio\n2024-07-29,2")
+    assert_frame_equal(read_candles(traded(10), splits="splits.csv")[PRICES], traded(5)[PRICES])
+    assert "Counted 1 jump" in caplog.text

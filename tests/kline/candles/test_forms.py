@@ -60,12 +60,46 @@ def test_a_date_of_listing_is_no_opening_and_a_time_of_day_is_kept():
     check(read(table(values, date=times, datetime=closes)), closes, values)
 
 
-@pytest.mark.parametrize("word", ["H1", "1m", "15min", "1d", "Daily", "USD", "true", "PERIOD_M5"])
+@pytest.mark.parametrize("word", ["H1", "1m", "15min", "1d", "Daily", "USD", "true", "PERIOD_M5", "spot", "PERP"])
 def test_a_setting_is_no_symbol(word):
     _, times, values = made(0)
     check(read(table(values, False, time=times, word=word)), times, values)
     check(read(table(values, False, time=times, word=word, symbol="XYZ")), times, values, "XYZ")
     check(read(table(values, time=times, ticker=word)), times, values, word)
+
+
+@pytest.mark.parametrize("header", [False, ["Datum", "Börse", "Kürzel", "Auf", "Hoch", "Tief", "Schluss", "Stück"]])
+@pytest.mark.parametrize(("exchange", "name"), [("NASDAQ", "a.csv"), ("Tradegate", "a.csv"), ("OSL", "XYZ_1h.csv")])
+def test_an_exchange_before_the_ticker_is_no_symbol(header, exchange, name):
+    _, times, values = made(0)
+    check(read(table(values, header, time=times, exchange=exchange, ticker="XYZ"), name), times, values, "XYZ")
+
+
+@pytest.mark.parametrize("name", ["TTL_TRD_QNTY", "TtlTradgVol", "Total Traded Qty", "No.of Shares"])
+def test_a_volume_under_a_short_name(name):
+    _, times, values = made(0)
+    check(read(table(values.assign(DELIV_QTY=5), date=times).replace("volume", name)), times, values)
+
+
+@pytest.mark.parametrize("period", ["D", "h"])
+def test_spaces_separate_cells_and_may_stand_inside_times_and_names(period):
+    _, times, values = made(0, period)
+    dated = values.assign(**{"Adj Close": values["close"]}).set_index(times.rename("Date"))
+    for text in (
+        dated.to_csv().replace(",", " "),
+        dated.to_csv(sep=" "),
+        dated.reset_index().to_string(),
+        dated.rename_axis(None).to_string(),
+    ):
+        check(read(text), times, values)
+    closes = read(dated[["close"]].to_csv().replace(",", " "))
+    assert closes["close"].equals(values["close"]) and closes["timestamps"].equals(times)
+
+
+def test_numbered_columns_settle_a_header_that_is_too_short():
+    _, times, values = made(0)
+    text = "date,open,close\n" + table(values, False, time=times)
+    check(read(text, columns="time,open,high,low,close,volume"), times, values)
 
 
 def test_an_id_is_no_symbol_and_a_code_is():
@@ -139,7 +173,9 @@ def test_further_columns_without_a_header(seed):
     check(read(table(traded, False, time=epochs(times, "s"))), times, values)
 
 
-@pytest.mark.parametrize("last", ["Total,,1,2,1,2,900", ",,1,2,1,2,900", "acme,Total (60 days),1,2,1,2,900"])
+@pytest.mark.parametrize(
+    "last", ["Total,,1,2,1,2,900", ",,1,2,1,2,900", "acme,Total (60 days),1,2,1,2,900", "Total,60,900"]
+)
 def test_a_closing_row_of_totals_is_left_out(last, caplog):
     _, times, values = made(0)
     check(read(table(values, symbol="acme", date=times) + last), times, values)
@@ -203,7 +239,10 @@ def test_without_a_header_the_values_must_show_the_opening(spell):
     ends = times + pd.Timedelta("1h")
     check(read(table(values, False, a=spell(ends - pd.Timedelta("1s")), b=spell(times))), times, values)
     check(read(table(values, False, a=spell(times), b=spell(ends))), times, values)
-    check(read(table(values, False, a=spell(ends), b=spell(times))), ends, values)  # as local time beside UTC
+    check(read(table(values, False, a=spell(ends), b=spell(times))), times, values)
+    check(read(table(values, False, a=(ends - pd.Timedelta("1s")).astype(str), b=spell(times))), times, values)
+    local = times + pd.Timedelta("8h")
+    check(read(table(values, False, a=local.astype(str), b=spell(times))), local, values)
 
 
 def test_other_earlier_times_are_no_opening():

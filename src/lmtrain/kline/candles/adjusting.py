@@ -33,6 +33,8 @@ class Steps(NamedTuple):
     shares: np.ndarray  # of splits alone
     is_guessed: np.ndarray  # from the prices and volumes
     is_jump: np.ndarray  # as large as a split, and counted as real for want of evidence
+    is_skipped: np.ndarray  # the file of splits lists one that the prices do not show
+    is_reversed: np.ndarray  # or one that they show the other way round
 
 
 def find_steps(candles: pd.DataFrame, listed: pd.DataFrame | None, timezone: str | None) -> Steps:
@@ -43,24 +45,28 @@ def find_steps(candles: pd.DataFrame, listed: pd.DataFrame | None, timezone: str
     is_repeat = candles[PRICES].eq(candles["close"].shift(), axis=0).all(axis=1) & (candles["volume"] == 0)
     traded = np.flatnonzero(~is_repeat)
     next_trades = np.searchsorted(traded, np.arange(len(candles)))
-    ratios = pd.Series(_declared_ratios(candles, listed, timezone)).groupby(next_trades).prod(min_count=1).to_numpy()
+    in_column = candles[SPLIT].to_numpy() if SPLIT in candles else np.full(len(candles), np.nan)
+    in_file = _listed_ratios(candles, listed, timezone)
+    ratios = pd.DataFrame({"any": np.where(np.isnan(in_file), in_column, in_file), "listed": in_file})
+    ratios = ratios.groupby(next_trades).prod(min_count=1)[: len(traded)]
+    is_listed = (ratios["listed"].fillna(1) != 1).to_numpy()
     parts = []
-    for of_traded in _steps_of_trades(candles.iloc[traded], ratios[: len(traded)]):
+    for of_traded in _steps_of_trades(candles.iloc[traded], ratios["any"].to_numpy(), is_listed):
         parts.append(np.zeros(len(candles), of_traded.dtype))
         parts[-1][traded] = of_traded
     return Steps(*parts)
 
 
-def _declared_ratios(candles: pd.DataFrame, listed: pd.DataFrame | None, timezone: str | None) -> np.ndarray:
-    """Return the ratio that a column or the file of splits gives for each candle, or NaN."""
-    ratios = candles[SPLIT].to_numpy(copy=True) if SPLIT in candles else np.full(len(candles), np.nan)
-    if listed is not None:
-        rows = in_timezone(candles["timestamps"], timezone).dt.tz_localize(None).searchsorted(listed["date"])
-        ratios[rows[rows < len(candles)]] = listed["ratio"].to_numpy()[rows < len(candles)]
-    return ratios
+def _listed_ratios(candles: pd.DataFrame, listed: pd.DataFrame | None, timezone: str | None) -> np.ndarray:
+    """Return the ratio that the file of splits gives for each candle, or NaN. The first candle follows no split."""
+    if listed is None:
+        return np.full(len(candles), np.nan)
+    listed = listed.drop_duplicates()
+    rows = in_timezone(candles["timestamps"], timezone).dt.tz_localize(None).searchsorted(listed["date"])
+    return listed["ratio"][rows > 0].groupby(rows[rows > 0]).prod().reindex(range(len(candles))).to_numpy()
 
 
-def _steps_of_trades(candles: pd.DataFrame, ratios: np.ndarray) -> Steps:
+def _steps_of_trades(candles: pd.DataFrame, ratios: np.ndarray, is_listed: np.ndarray) -> Steps:
     close = candles["close"].to_numpy()
     gaps = gaps_of(candles)
     price = np.zeros(len(candles))
@@ -76,16 +82,22 @@ def _steps_of_trades(candles: pd.DataFrame, ratios: np.ndarray) -> Steps:
         is_stated |= candles[SPLIT].notna().to_numpy()
     # Some vendors list splits beside prices that are already adjusted, and some write 2 for 1 as 1:2. The gap tells.
     left = gaps + price
-    steps = -np.sign(left) * abs(_log_ratios(ratios, np.ones(len(candles))))
+    stated = _log_ratios(ratios, np.ones(len(candles)))
+    steps = np.where(abs(stated) > _LEAST_SPLIT, -np.sign(left) * abs(stated), stated)  # a small gap may be chance
     steps = np.where((abs(left + steps) < abs(left)) & (shares == 0), steps, 0)
     is_stated |= steps != 0
+    is_skipped = is_listed & (steps == 0) & (abs(price - stated) > abs(stated) / 2)
+    is_reversed = is_listed & (steps * stated < 0)
+    is_partly_explained = is_listed & (steps != 0) & is_jump(left + steps)
 
     guessed = np.zeros(len(candles))
     for row in np.flatnonzero(~is_stated & (abs(gaps) > _LEAST_SPLIT)).tolist():
         guessed[row] = _guess_step(candles, row, gaps[row])
     is_doubtful = ~is_stated & (guessed == 0) & is_jump(gaps)
     steps += guessed
-    return Steps(price + steps, shares + steps, guessed != 0, is_doubtful)
+    return Steps(
+        price + steps, shares + steps, guessed != 0, is_doubtful | is_partly_explained, is_skipped, is_reversed
+    )
 
 
 def gaps_of(candles: pd.DataFrame) -> np.ndarray:

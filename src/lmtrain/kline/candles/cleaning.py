@@ -19,6 +19,8 @@ MOST_CLASHES = 0.05
 _MOST_BAD_CLOSES = 0.2  # with more, the closes are not those of these candles, as when they alone are adjusted
 _GUESSED = "Adjusted for {} share split(s), each a gap at a round ratio with volume to match"
 _JUMPS = f"Counted {{}} jump(s) in price as real. If one is a share split, list it in {setting('splits', 'FILE')}"
+_SKIPPED = "Skipped {} listed split(s) that the prices do not show. Either they are adjusted, or the date is wrong"
+_REVERSED = "Reversed the ratio of {} listed split(s), as the prices moved the other way. Write 2 for 1 as 2:1"
 _UNADJUSTED = "Counted {} jump(s) in price as real, share splits too, because data.adjust or data.repair is off"
 _HOUR = 3600 * 10**6
 _DAY = 24 * _HOUR
@@ -30,13 +32,17 @@ class Findings:
     def __init__(self) -> None:
         self.dropped = 0
         self._counts: Counter[str] = Counter()
+        self._of_files: set[tuple[str, str]] = set()
         self._places: dict[str, list[tuple[str, Any]]] = defaultdict(list)
 
-    def add(self, finding: str, name: str, rows: Sequence[Any] | Any = (None,), dropped: bool = False) -> None:
+    def add(self, finding: str, name: str, rows: Sequence[Any] | Any = None, dropped: bool = False) -> None:
         """Record a finding about rows, or about a whole file.
 
         Its text has `{}` for the count and `(s)` for a plural.
         """
+        if rows is None:  # a file counts once, however many symbols it has
+            rows = [] if (finding, name) in self._of_files else [None]
+            self._of_files.add((finding, name))
         if len(rows):
             if dropped:
                 self.dropped += len(rows)
@@ -147,6 +153,8 @@ class Cleaner:
             prices[rows], shares[rows] = adjusting.factors_of(steps.price), adjusting.factors_of(steps.shares)
             self._report(_GUESSED, order[rows][steps.is_guessed])
             self._report(_JUMPS, order[rows][steps.is_jump])
+            self._report(_SKIPPED, order[rows][steps.is_skipped])
+            self._report(_REVERSED, order[rows][steps.is_reversed])
         if (prices == 1).all():
             return candles
         adjusted = {name: candles[name] * prices for name in PRICES} | {"volume": candles["volume"] / shares}

@@ -11,6 +11,7 @@ from lmtrain.files.paths import StrPath
 from lmtrain.kline.candles.names import CHANNELS, COLUMNS, role_of
 
 SKIP = "-"
+HEADER = "header"  # `symbol=header` says that each column holds the closes of the symbol above it
 _CHOICES = {"date_order": ("dmy", "mdy", "ymd"), "decimal": ("point", "comma")}
 
 
@@ -51,7 +52,8 @@ class Hints:
     def named_columns(self) -> dict[str, list[str]]:
         """Return the column names or numbers of each role, and under `SKIP` those to leave unread.
 
-        The time may have two, a date and a time of day, and the symbol may have several, which are joined.
+        The time may have two, a date and a time of day, and the symbol may have several, which are joined. Several
+        closes are those of as many symbols.
         """
         named: dict[str, list[str]] = {}
         for number, item in enumerate(self.columns.strip("[]{}").split(",") if self.columns else [], 1):
@@ -59,11 +61,16 @@ class Hints:
             if not word:
                 continue
             role = SKIP if word == SKIP else role_of(word)
-            if role not in (*COLUMNS, SKIP) or (role in named and role in CHANNELS):
+            if role not in (*COLUMNS, SKIP) or (role in named and role in CHANNELS and role != "close"):
                 raise UserError(
-                    f"columns={self.columns} has {word!r}{' twice' if role in named else ''}. Name time, symbol, "
-                    f"and each of {', '.join(CHANNELS)} at most once, as in close=Last,volume=6 or "
+                    f"columns={self.columns} has {word!r}{' twice' if role in named else ''}. The roles are time, "
+                    f"symbol, {', '.join(CHANNELS)}. Give them as in close=Last,volume=6 or "
                     f"date,time,open,high,low,close,{SKIP},volume."
                 )
             named.setdefault(role, []).append(column[0] if column else str(number))
+        is_wide = len(named.get("close", ())) > 1 or named.get("symbol") == [HEADER]
+        if is_wide and not named.keys() <= {"timestamps", "symbol", "close", SKIP}:
+            raise UserError(
+                f"columns={self.columns} gives the closes of several symbols, so it can name no other value."
+            )
         return named

@@ -1,14 +1,15 @@
-"""Where a sheet's header is and which column is which, as far as the names and the first candles can say."""
+"""Which of a sheet's columns is which, as far as the names and the first candles can say."""
 
-import itertools
 import re
-from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from lmtrain.errors import UserError
-from lmtrain.files.tables import CLEAR_HEADER, NO_HEADER, Row, find_header
-from lmtrain.kline.candles.hints import SKIP, Hints, setting
+from lmtrain.files.tables import Row
+from lmtrain.kline.candles.closes import are_closes
+from lmtrain.kline.candles.header import Header, NoCandles, read_header
+from lmtrain.kline.candles.hints import HEADER, SKIP, Hints, setting
 from lmtrain.kline.candles.names import (
     ADJUSTED,
     CHANNELS,
@@ -24,46 +25,16 @@ from lmtrain.kline.candles.names import (
     is_setting,
     is_split_ratio,
     is_start,
+    is_ticker,
+    is_venue,
     name_of,
     role_of,
-    words_of,
 )
-from lmtrain.kline.candles.sheets import HEAD_ROWS, Sheet
-from lmtrain.kline.candles.table import BLANKS, looks_like_number
-from lmtrain.kline.candles.times import (
-    counts_time,
-    is_serial,
-    looks_like_clock,
-    looks_like_time,
-    looks_like_written_time,
-)
+from lmtrain.kline.candles.sheets import Sheet
+from lmtrain.kline.candles.table import looks_like_number
+from lmtrain.kline.candles.times import counts_time, looks_like_clock, looks_like_time, looks_like_written_time
 
 RoleColumns = dict[str, int]  # of each role's column
-
-
-class NoCandles(UserError):
-    """Nothing in the sheet resembles a candle or its header."""
-
-
-@dataclass
-class Header:
-    first_row: int  # of the candles
-    labels: Row  # all empty where there is no header
-    sample: list[Row]  # the first candles
-    by_symbol: dict[str, list[int]] = field(default_factory=dict)  # the columns, where a second row names symbols
-
-    def cells(self, col: int) -> list[str]:
-        return [row[col] for row in self.sample if col < len(row) and row[col] not in BLANKS]
-
-    def mostly(self, col: int, test: Callable[[str], object]) -> bool:
-        cells = self.cells(col)
-        return sum(bool(test(cell)) for cell in cells) > len(cells) / 2
-
-    def listing(self, cols: list[int] | None = None) -> str:
-        if not any(self.labels):
-            return f"{len(self.labels)} without names"
-        shown = (cols or range(len(self.labels)))[:20]
-        return ", ".join(f"{col + 1} {self.labels[col][:30]!r}" for col in shown)
 
 
 @dataclass
@@ -79,6 +50,7 @@ class Layout:
     # The unused columns that could be part of the symbol, by name or number, and whether their name says so.
     spare_words: dict[str, bool] = field(default_factory=dict)
     covariates: dict[str, int] = field(default_factory=dict)  # by their names in the clean table
+    is_one_series: bool = False  # its only column of numbers is taken for the close, though nothing names it so
 
     @property
     def texts(self) -> list[int]:
@@ -94,10 +66,10 @@ class Layout:
 def find_layout(sheet: Sheet, hints: Hints, second_symbol: str | None = None) -> Layout:
     named = hints.named_columns()
     skipped = named.pop(SKIP, [])
-    header = _read_header(sheet, named)
-    covariates = find_named(sheet.name, header.labels, hints.covariates or ())
+    header = read_header(sheet, named)
+    covariates = find_named(sheet.name, header.names, hints.covariates or ())
     # A covariate such as `vix_close` is no candidate for a price. One such as `volume` keeps its role too.
-    skipped += [str(col + 1) for col in covariates.values() if not is_plain_role(header.labels[col])]
+    skipped += [str(col + 1) for col in covariates.values() if not is_plain_role(header.names[col])]
     layout = _Columns(sheet.name, header, named, skipped, hints.adjust).layout(second_symbol)
     layout.covariates = {COVARIATE + name: col for name, col in covariates.items()}
     return layout
@@ -120,93 +92,6 @@ def _bare(label: str) -> str:
     return re.sub(r"[\s_]", "", label).casefold()
 
 
-def _read_header(sheet: Sheet, named: dict[str, list[str]]) -> Header:
-    """Find the header and the first candle. `named` holds the column names that the user gave to some roles."""
-    rows = sheet.head
-    given = {tuple(words_of(name)): role for role, names in named.items() for name in names if not name.isdigit()}
-
-    def score(number: int) -> int:
-        """The row that names the most roles is the header."""
-        row = rows[number]
-        roles = {given.get(tuple(words_of(cell))) or role_of(cell) for cell in row} - {None}
-        is_closes = roles == {"close"} and len(row) == 2  # beside a column of times with any name
-        names_prices = len(roles) > 1 and not roles.isdisjoint(PRICES)
-        return CLEAR_HEADER + len(roles) if is_closes or names_prices else NO_HEADER
-
-    candles = (number for number, row in enumerate(rows) if _is_candle(row))
-    first, second = next(candles, len(rows)), next(candles, len(rows))  # the first may be a title that has figures
-    top = find_header(rows[:second], score)
-    if top is not None:
-        first = next((number for number in range(top + 1, len(rows)) if _has_data(rows[number])), len(rows))
-    if first == len(rows):
-        raise _no_candles_error(sheet, has_header=top is not None)
-    sample = [row for row in rows[first:] if any(map(looks_like_number, row))][:50]
-    if top is None:
-        while first and len(rows[first - 1]) == len(rows[first]) and _has_data(rows[first - 1]):
-            first -= 1
-        return Header(first, [""] * len(rows[first]), sample)
-
-    names = rows[top]
-    pairs = [(_unmerged(names), below) for below in rows[top + 1 : first]]
-    above = rows[top - 1] if top else []
-    may_name_symbols = len(above) == len(names) and (not above[0] or role_of(above[0]) == "symbol" or all(above))
-    if may_name_symbols:  # a title would fill its first cell and leave others empty
-        pairs.append((names, _unmerged(above)))
-    for labels, symbols in pairs:
-        by_symbol = _by_symbol(labels, symbols)
-        if by_symbol and "symbol" not in map(role_of, names):
-            return Header(first, labels, sample, by_symbol)
-    return Header(first, names, sample)
-
-
-def _is_candle(row: Row) -> bool:
-    numbers = sum(map(looks_like_number, row))
-    return numbers >= len(PRICES) and (any(map(looks_like_time, row)) or (numbers > len(PRICES) and is_serial(row[0])))
-
-
-def _has_data(row: Row) -> bool:
-    numbers = Counter(filter(looks_like_number, row))
-    is_tickers = min(numbers.values(), default=0) >= len(PRICES)  # as 7203, once for each price
-    return any(map(looks_like_written_time, row)) or (numbers.total() > 1 and not is_tickers) or _is_candle(row)
-
-
-def _unmerged(row: Row) -> Row:
-    """Repeat the text of each merged cell across the columns that it spans."""
-    unmerged = []
-    last = ""
-    for cell in row:
-        last = cell or last
-        unmerged.append(last)
-    return unmerged
-
-
-def _by_symbol(labels: Row, symbols: Row) -> dict[str, list[int]]:
-    """Group the columns by the symbol above or below them. Return nothing unless each symbol has all four prices."""
-    groups: dict[str, list[int]] = {}
-    for col, (label, symbol) in enumerate(zip(labels, itertools.chain(symbols, itertools.repeat("")), strict=False)):
-        is_trailing = not symbol and label in labels[:col]  # an empty column, taken for part of a merged cell
-        if (role_of(label) in CHANNELS or is_split_ratio(label)) and not is_trailing:
-            groups.setdefault(symbol, []).append(col)
-    # One column may hold the rows' titles: Price, Ticker.
-    groups = {one: cols for one, cols in groups.items() if cols != [0] and role_of(one) != "symbol"}
-    if not all(any(map(str.isalnum, symbol)) for symbol in groups):  # a row of units, with dashes or blanks
-        return {}
-    whole = ({role_of(labels[col]) for col in cols} >= set(PRICES) for cols in groups.values())
-    return groups if all(whole) else {}
-
-
-def _no_candles_error(sheet: Sheet, has_header: bool) -> UserError:
-    start = next((" ".join(row)[:80] for row in sheet.head if any(row)), None)
-    where = f" in its first {HEAD_ROWS} rows" if len(sheet.head) >= HEAD_ROWS else ""
-    beginning = "is empty" if start is None else f"starts with {start!r}"
-    error = UserError if has_header or sum(map(_has_data, sheet.head)) > 5 else NoCandles
-    return error(
-        f"{sheet.name} holds no candles{where}. It {beginning}. "
-        "Each row needs a time, and the open, high, low and close, in cells of their own. "
-        "To inspect another kind of file, give --as text or --as pairs."
-    )
-
-
 class _Columns:
     """Gives a header's columns their roles: first those that the user named, and then the `free` ones."""
 
@@ -215,10 +100,13 @@ class _Columns:
     ) -> None:
         self.name = name
         self.header = header
-        self.labels = header.labels
+        self.labels = header.labels()
         self.adjusts = adjusts
+        self.is_wide = named.get("symbol") == [HEADER] or len(named.get("close", ())) > 1
         self.taken = {
-            role: [self._find_column(one) for one in columns if one != SKIP] for role, columns in named.items()
+            role: [self._find_column(one) for one in columns if one != SKIP]
+            for role, columns in named.items()
+            if columns != [HEADER]
         }
         taken = {col for cols in self.taken.values() for col in cols}
         taken |= {int(one) - 1 if one.isdecimal() else self._find_column(one) for one in skipped}
@@ -233,39 +121,103 @@ class _Columns:
         if self.header.by_symbol and not names_prices:
             layout.series = {symbol: self._channels(cols) for symbol, cols in self.header.by_symbol.items()}
             return layout
-        if any(self.labels) or names_prices:
-            symbols = self._best_matches("symbol", free)
+        if self.is_wide:
+            layout.series = self._by_header(self.taken.get("close") or self._may_be_closes(free))
+            return layout
+        symbols = self._best_matches("symbol", free)
+        if self.header.names_prices or names_prices:
             layout.undecided = self._kinds_of_volume(free)
             if layout.undecided and len(self._best_matches("volume", free)) > 1:
                 free = [col for col in free if col not in layout.undecided]
             layout.series = {None: self._channels(free)}
         else:
-            free = [col for col in free if not self.header.mostly(col, lambda cell: cell.endswith("%"))]
-            symbols = self.taken.get("symbol", [col for col in free if self._is_symbol(col, layout.times[0])])
-            layout.series = {None: {role: self.taken[role][0] for role in CHANNELS if self.taken.get(role)}}
-            layout.undecided = [col for col in free if col not in symbols and self._is_number(col)]
+            symbols = self._lay_out_by_values(layout, free, symbols)
         self._choose_symbols(layout, symbols, second_symbol)
         return layout
+
+    def _lay_out_by_values(self, layout: Layout, free: list[int], named_symbols: list[int]) -> list[int]:
+        """Give roles to columns of which none is named as a price, and return those that could be the symbol."""
+        free = [col for col in free if not self.header.mostly(col, lambda cell: cell.endswith("%"))]
+        symbols = named_symbols
+        if not symbols and not layout.is_symbol_named:
+            symbols = [col for col in free if self._is_symbol(col, layout.times[0])]
+        free = [col for col in free if col not in symbols]
+        known = {role: self.taken[role][0] for role in CHANNELS if self.taken.get(role)}
+        numbers = [col for col in free if self._is_number(col)]
+        closes = self._may_be_closes(free)
+        if len(closes) == 1 and are_closes(self.header, closes):
+            layout.series = {None: known | {"close": closes[0]}}
+            layout.is_one_series = True
+            # Beside a series stand weekdays and flags. One that is needed as the symbol shows by clashing times.
+            return named_symbols if any(self.header.names) else symbols
+        if not symbols and are_closes(self.header, closes):
+            layout.series = self._by_header(closes)
+        elif len(numbers) >= len(PRICES):
+            layout.series = {None: known}
+            layout.undecided = numbers
+        else:
+            raise NoCandles(
+                f"{self.name} does not show which column is the close. Its columns are: {self.header.listing()}. "
+                f"Give each its role, as in {setting('columns', 'time,close,volume')}, or symbol={HEADER} if each "
+                "holds the closes of a symbol."
+            )
+        return symbols
+
+    def _may_be_closes(self, cols: list[int]) -> list[int]:
+        """Under a header, a column without a name numbers the rows, and one that starts empty is listed later."""
+        names = self.header.names
+        if not any(names):
+            return [col for col in cols if self._is_number(col)]
+        numbers = [col for col in cols if names[col] and self._is_number(col)]
+        return sorted(numbers + [col for col in cols if is_ticker(names[col]) and not self.header.cells(col)])
+
+    def _by_header(self, closes: list[int]) -> dict[str | None, RoleColumns]:
+        symbols = [self.header.names[col] or f"column {col + 1}" for col in closes]
+        if not closes or len(set(symbols)) < len(symbols):
+            raise UserError(
+                f"{self.name} needs another symbol above each column of closes. It has: {self.header.listing()}. "
+                f"Rename them, or choose some, as in {setting('columns', 'close=2,close=3')}."
+            )
+        return {symbol: {"close": col} for symbol, col in zip(symbols, closes, strict=True)}
 
     def _choose_symbols(self, layout: Layout, candidates: list[int], second: str | None) -> None:
         if layout.is_symbol_named:
             layout.symbols = candidates
             return
-        layout.symbols = sorted(candidates, key=lambda col: self.header.mostly(col, is_setting))[:1]
+        layout.symbols = sorted(candidates, key=self._doubts_as_symbol)[:1]
         spare = {}
         for col in (col for col in self.free if col not in (*layout.texts, *layout.numbers)):
-            is_named = is_part_of_symbol(self.labels[col])
-            if is_named or (layout.symbols and (col in candidates or self._is_words(col))):
-                name = self.labels[col] or str(col + 1)
+            name = self.header.names[col] or str(col + 1)
+            is_named = is_part_of_symbol(name)
+            may_tell_apart = (
+                col in candidates or self._is_words(col) or (layout.is_one_series and col < layout.times[0])
+            )
+            if is_named or ((layout.symbols or layout.is_one_series) and may_tell_apart):
                 spare[name] = col
                 layout.spare_words[name] = is_named
         if second in spare:
-            layout.symbols.insert(0 if is_exchange(second) else 1, spare[second])
+            leads = is_exchange(second) or self.header.mostly(spare[second], is_venue)
+            layout.symbols.insert(0 if leads else 1, spare[second])
+
+    def _doubts_as_symbol(self, col: int) -> tuple[bool, ...]:
+        """Rank a column among others that could be the symbol. An exchange or a kind of market often comes first."""
+        cells = set(self.header.cells(col))
+        is_no_symbol = self.header.mostly(col, lambda cell: is_setting(cell) or is_venue(cell))
+        if self.labels[col]:
+            return (is_no_symbol,)
+        titles_file = any(re.search(rf"(?<![^\W_]){re.escape(cell)}(?![^\W_])", Path(self.name).stem) for cell in cells)
+        is_typed_so = all(map(is_ticker, cells))
+        return (
+            is_no_symbol or is_part_of_symbol(self.header.names[col]),
+            not is_typed_so,
+            len(cells) < 2,
+            not titles_file,
+        )
 
     def _find_column(self, column: str) -> int:
-        found = [col for col, label in enumerate(self.labels) if label == column]
-        found = found or [col for col, label in enumerate(self.labels) if label.lower() == column.lower()]
-        if not found and column.isdigit() and 1 <= int(column) <= len(self.labels):
+        found = [col for col, name in enumerate(self.header.names) if name == column]
+        found = found or [col for col, name in enumerate(self.header.names) if name.lower() == column.lower()]
+        if not found and column.isdecimal() and 1 <= int(column) <= len(self.labels):
             return int(column) - 1
         if len(found) != 1:
             listing = self.header.listing()
@@ -302,12 +254,11 @@ class _Columns:
     def _may_be_start(self, col: int, time: int) -> bool:
         """Whether the column holds times and is named for the opening. Without a header, any may be."""
         mostly = self.header.mostly
-        if any(self.labels):
+        if self.header.names_prices:
             is_named = is_start(self.labels[col]) or (is_end(self.labels[time]) and is_bare_time(self.labels[col]))
             return is_named and mostly(col, looks_like_time)
-        own, other = (next(iter(self.header.cells(one)), "") for one in (col, time))
-        is_earlier_epoch = own.isdecimal() and len(own) == len(other) > 9 and own[:3] == other[:3] and own < other
-        return mostly(col, looks_like_written_time) or (is_earlier_epoch and counts_time(self.header.cells(col)))
+        is_long = mostly(col, lambda cell: cell.isdecimal() and len(cell) > 9)
+        return mostly(col, looks_like_written_time) or (is_long and counts_time(self.header.cells(col)))
 
     def _is_clock(self, col: int, date: int) -> bool:
         label = self.labels[col]
@@ -316,7 +267,12 @@ class _Columns:
             return False
         if label.lower() == "hour":
             return mostly(col, looks_like_clock)
-        if not label and mostly(date, re.compile(r"\d{8}").fullmatch) and mostly(col, re.compile(r"\d{4}00").fullmatch):
+        is_unnamed = not label or not self.header.names_prices
+        if (
+            is_unnamed
+            and mostly(date, re.compile(r"\d{8}").fullmatch)
+            and mostly(col, re.compile(r"\d{4}00").fullmatch)
+        ):
             return True
         return mostly(col, lambda cell: ":" in cell and looks_like_clock(cell))
 
@@ -354,9 +310,10 @@ class _Columns:
             found[SPLIT] = [col for col in cols if is_split_ratio(self.labels[col])][:1]
         for role, candidates in found.items():
             if len(candidates) > 1:
+                wide = f" If each is that of a symbol, give symbol={HEADER} there." if role == "close" else ""
                 raise UserError(
                     f"{self.name} has several columns that could be {role}: {self.header.listing(candidates)}. "
-                    f"Choose one by name or number: {setting('columns', f'{role}={candidates[0] + 1}')}."
+                    f"Choose one by name or number: {setting('columns', f'{role}={candidates[0] + 1}')}.{wide}"
                 )
         return {role: candidates[0] for role, candidates in found.items() if candidates}
 

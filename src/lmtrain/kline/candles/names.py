@@ -17,23 +17,23 @@ _NAMES = {
         "timestamps timestamp date time datetime datetimes dates ts dt dtyyyymmdd tradedate tradetime tradingdate "
         "tradingday opentime starttime timeopen timeperiodstart begin bob unix unixtime unixtimestamp epoch "
         "日期 时间 日期时间 交易日期 交易时间 交易日 时间戳 开盘时间 時間 日期時間",
-        "day period hour start t closetime endtime eob 收盘时间",
+        "day period hour start t ds closetime endtime eob 收盘时间",
     ],
     "symbol": [
         "symbol ticker sym tic tscode stockcode securitycode secid orderbookid "
         "股票代码 证券代码 基金代码 指数代码 股票代碼",
-        "code pair instrument instrumentid 代码 代碼 合约 合约代码 交易对",
+        "code pair instrument instrumentid uniqueid itemid 代码 代碼 合约 合约代码 交易对",
         "stock asset security contract coin 品种 标的",
         "name 名称 股票名称 证券名称 证券简称 名稱",
     ],
     "open": ["open opening 开盘 开盘价 今开 今开盘 開盤 開盤價", "o first 开"],
     "high": ["high highest 最高 最高价 最高價", "h hi max 高"],
     "low": ["low lowest 最低 最低价 最低價", "l lo min 低"],
-    "close": ["close closing closelast 收盘 收盘价 今收 今收盘 收盤 收盤價", "c last price ltp 收 最新价 价格"],
+    "close": ["close closing closelast 收盘 收盘价 今收 今收盘 收盤 收盤價", "c last price ltp 收 最新价 价格", "y"],
     "volume": [
         "volume vol volumefrom basevolume baseassetvolume realvolume sharestraded totaltradedquantity tottrdqty "
         "成交量 交易量 成交数量 成交股数 成交股數",
-        "v qty quantity 量 总手",
+        "v quantity tradedquantity quantitytraded totalquantity noofshares noofshrs 量 总手",
     ],
     "tick_volume": ["tickvol tickvolume"],
     "amount": [
@@ -44,6 +44,22 @@ _NAMES = {
 }
 _RANKED = {
     name: (role, rank) for role, lines in _NAMES.items() for rank, line in enumerate(lines) for name in line.split()
+}
+_ABBREVIATIONS = {
+    short: word
+    for word, shorts in {
+        "total": "tot ttl",
+        "traded": "trd trad tradg",
+        "quantity": "qnty qty",
+        "price": "pric prc",
+        "open": "opn",
+        "high": "hgh",
+        "low": "lw",
+        "close": "cls",
+        "ticker": "tckr",
+        "symbol": "symb",
+    }.items()
+    for short in shorts.split()
 }
 # Beside a name, the first words change nothing, and the second make it another thing, as in "Prev Close".
 _FILLERS = {"price", "px", "utc", "gmt", "local", "ms"}
@@ -57,7 +73,18 @@ _INTERVAL = (
     r"(?:PERIOD_)?(?:M|H|D|W|MN)\d{1,2}|\d{1,3}[ _-]?(?:s|sec|m|min|minute|h|hr|hour|d|day|w|wk|week|mo|month)s?"
 )
 _SETTING_WORDS = "daily|weekly|monthly|hourly|minute|hour|day|true|false|USD|USDT"
-_SETTING = re.compile(f"{_INTERVAL}|{_SETTING_WORDS}", re.IGNORECASE)
+_KINDS = r"spot|futures?|perp(etual)?s?|swap|margin|linear|inverse|options?|stocks?|equity|crypto|forex|cfd|bid|ask|mid"
+_SETTING = re.compile(f"{_INTERVAL}|{_SETTING_WORDS}|{_KINDS}", re.IGNORECASE)
+_VENUE = re.compile(
+    r"nyse|nasdaq|amex|arca|bats|cme|cbot|nymex|comex|lse|xetra|euronext|eurex|nse|bse|tsx|asx|hkex|sse|szse|sh|sz|"
+    r"x(nys|nas|lon|etr|shg|she|hkg|tks)|binance|coinbase|kraken|bitstamp|bitfinex|bitmex|bybit|okx|kucoin|huobi|oanda",
+    re.IGNORECASE,
+)
+# As AAPL, BRK-B, ^GSPC, EURUSD=X, DGS10, 7203, 600519.SH and Bloomberg's "IBM US Equity".
+_TICKER = re.compile(r"(?=.*([A-Z]|\d{4}))[\^$.]?[A-Z\d][A-Z\d.:/=_&! -]*( (Equity|Index|Curncy|Comdty))?", re.ASCII)
+_TICKERS_LIKE_PRICES = {"O", "H", "L", "C", "Y", "OPEN", "LOW", "HI", "MAX"}
+_NO_PRICE = re.compile(r"dividends?|splits?|ratio|factor|change|chg|returns?|weights?|labels?|class|count|id|eps")
+_TOTAL = re.compile(r"(grand )?(total[es]?|sum(me)?|gesamt|average|avg|mean)\b|合计|总计|平均", re.IGNORECASE)
 _EXCHANGES = {"exchange", "market", "venue", "mic", "交易所", "市场"}
 _SYMBOL_PARTS = {*_EXCHANGES, "series", "class", "board", "segment", "quote", "currency", "expiry"}
 
@@ -80,7 +107,7 @@ def words_of(label: str) -> list[str]:
 
 @lru_cache(maxsize=4096)
 def name_of(label: str) -> Name | None:
-    words = words_of(label)
+    words = [_ABBREVIATIONS.get(word, word) for word in words_of(label)]
     plain = [word for word in words if word not in _FILLERS]
     for whole in ("".join(words), "".join(plain)):
         if whole in _RANKED:
@@ -137,8 +164,37 @@ def is_plain_role(label: str) -> bool:
 
 
 def is_setting(cell: str) -> bool:
-    """Whether the cell is a setting of a download, such as `H1` or `USD`."""
+    """Whether the cell is a setting of a download, such as `H1`, `USD` or `spot`."""
     return bool(_SETTING.fullmatch(cell))
+
+
+def is_venue(cell: str) -> bool:
+    """Whether the cell is the name of a well-known exchange."""
+    return bool(_VENUE.fullmatch(cell))
+
+
+def is_total(cell: str) -> bool:
+    """Whether the cell titles a row of totals, as `Total (22 days)` does."""
+    return bool(_TOTAL.match(cell.strip()))
+
+
+def is_ticker(label: str) -> bool:
+    return len(label) <= 40 and bool(_TICKER.fullmatch(label)) and not re.fullmatch(r"\d+\.\d+", label)
+
+
+def lists_tickers(labels: list[str]) -> bool:
+    """Whether a header's names of prices are only tickers among others, as Citigroup's C and Lowe's LOW are."""
+    roles = list(map(role_of, labels))
+    prices = [re.split(r"\W", label)[0] for label, role in zip(labels, roles, strict=True) if role in PRICES]
+    others = sum(is_ticker(label) and not role for label, role in zip(labels, roles, strict=True))
+    are_side_by_side = any(set(roles[col : col + len(PRICES)]) == set(PRICES) for col in range(len(roles)))
+    return _TICKERS_LIKE_PRICES.issuperset(prices) and others >= len(prices) and not are_side_by_side
+
+
+def is_no_price(label: str) -> bool:
+    """Whether the label says that its numbers are something else, such as volumes or dividends."""
+    is_other_role = role_of(label) in ("volume", "tick_volume", "amount") and len(label) > 3  # V and AMT are tickers
+    return is_other_role or any(map(_NO_PRICE.fullmatch, words_of(label)))
 
 
 def is_exchange(label: str) -> bool:

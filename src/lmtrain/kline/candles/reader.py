@@ -21,8 +21,9 @@ from lmtrain.files.archives import read_errors
 from lmtrain.files.paths import StrPath
 from lmtrain.kline.candles.adjusting import FACTOR
 from lmtrain.kline.candles.cleaning import Cleaner, Findings, TooManyClashes, period
+from lmtrain.kline.candles.header import NoCandles
 from lmtrain.kline.candles.hints import Hints
-from lmtrain.kline.candles.layout import Layout, NoCandles, find_layout
+from lmtrain.kline.candles.layout import Layout, find_layout
 from lmtrain.kline.candles.names import ADJUSTED, COLUMNS, COVARIATE, PRICES, SPLIT, role_of
 from lmtrain.kline.candles.series import Series, read_series
 from lmtrain.kline.candles.sources import FoundSheet, Source, is_path, open_sheets
@@ -90,7 +91,7 @@ def read_candles(
         path: A file, a folder, a glob or a list of them; a pandas, polars or Arrow table; ccxt's list of rows; or a
             dict from each symbol to one of those.
         columns: The columns by name or number, as `close=Last,volume=6`, or every column's role in order, with `-`
-            to skip one.
+            to skip one. `symbol=header` reads each column as the closes of a symbol.
         date_order: `dmy`, `mdy` or `ymd`.
         decimal: The decimal mark, `point` or `comma`.
         encoding: The text encoding, such as `big5`. By default it is detected.
@@ -188,31 +189,18 @@ class _Part:
 def _read_parts(
     source: Source, hints: Hints, findings: Findings, spare: dict[str, bool], second_symbol: str | None
 ) -> list[_Part]:
-    parts, ambiguous, refusals = [], [], []
-    for found in open_sheets(source, hints):
+    parts, ambiguous = [], []
+    for found, layout in _layouts(source, hints, findings, second_symbol):
         sheet = found.sheet
-        if found.is_own_output and found.has_siblings:
-            findings.add("Skipped {} table(s) of forecasts, features or tokens that lmtrain wrote", sheet.name)
-            refusals.append(UserError(f"{sheet.name} holds what lmtrain wrote, and no file beside it holds candles."))
-            continue
-        if found.is_own_output:
-            findings.add("Read {} table(s) of forecasts that lmtrain wrote, which are not real candles", sheet.name)
-        try:
-            layout = find_layout(sheet, hints, second_symbol)
-        except UserError as refusal:
-            refusals.append(_skip(found, refusal, findings))
-            continue
         spare |= layout.spare_words
         with read_errors(sheet.name, pa.ArrowException):
-            table = sheet.table(layout.header.first_row, layout.header.labels, layout.texts, layout.numbers)
+            table = sheet.table(layout.header.first_row, layout.header.names, layout.texts, layout.numbers)
         part = _Part(sheet.name, sheet.form, found.title, found.tab, found.symbol)
         parts.append(part)
         try:
             part.read(table, layout, hints, sheet.separator, findings)
         except AmbiguousDates as ambiguity:
             ambiguous.append((part, table, layout, sheet.separator, ambiguity))
-    if not parts:
-        raise refusals[0]
 
     # A day's file may not show the order of its dates, where the next week's does.
     orders: dict[str, set[str]] = defaultdict(set)
@@ -225,6 +213,40 @@ def _read_parts(
         part.read(table, layout, replace(hints, date_order=min(shown)), separator, findings)
         findings.add(f"Read the dates of {{}} file(s) as {min(shown)}, like those of the same name", part.name)
     return parts
+
+
+def _layouts(
+    source: Source, hints: Hints, findings: Findings, second_symbol: str | None
+) -> Iterator[tuple[FoundSheet, Layout]]:
+    """Yield the sheets that hold candles, and refuse a source that has none."""
+    refusals, lone_series = [], []
+    has_candles = False
+    for found in open_sheets(source, hints):
+        name = found.sheet.name
+        if found.is_own_output and found.has_siblings:
+            findings.add("Skipped {} table(s) of forecasts, features or tokens that lmtrain wrote", name)
+            refusals.append(UserError(f"{name} holds what lmtrain wrote, and no file beside it holds candles."))
+            continue
+        if found.is_own_output:
+            findings.add("Read {} table(s) of forecasts that lmtrain wrote, which are not real candles", name)
+        try:
+            layout = find_layout(found.sheet, hints, second_symbol)
+        except UserError as refusal:
+            refusals.append(_skip(found, refusal, findings))
+            continue
+        if layout.is_one_series and found.symbol is None:
+            lone_series.append((found, layout))
+        else:
+            has_candles = True
+            yield found, layout
+    if not has_candles and not lone_series:
+        raise refusals[0]
+    for found, layout in lone_series:
+        if has_candles:  # beside candles, it is as likely to be their earnings or their interest
+            problem = "has one column of numbers, beside files of candles. If it is a price, name it close"
+            _skip(found, NoCandles(f"{found.sheet.name} {problem}. If not, move the file."), findings)
+        else:
+            yield found, layout
 
 
 def _skip(found: FoundSheet, refusal: UserError, findings: Findings) -> UserError:

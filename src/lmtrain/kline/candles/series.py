@@ -13,7 +13,7 @@ import pandas as pd
 from lmtrain.errors import UserError
 from lmtrain.kline.candles.adjusting import read_ratios
 from lmtrain.kline.candles.cleaning import Findings
-from lmtrain.kline.candles.hints import Hints, setting
+from lmtrain.kline.candles.hints import HEADER, Hints, setting
 from lmtrain.kline.candles.layout import Layout, RoleColumns
 from lmtrain.kline.candles.names import (
     ADJUSTED,
@@ -23,6 +23,8 @@ from lmtrain.kline.candles.names import (
     is_end,
     is_setting,
     is_start,
+    is_total,
+    is_venue,
     name_of,
     role_of,
     words_of,
@@ -31,7 +33,6 @@ from lmtrain.kline.candles.table import Table, read_numbers
 from lmtrain.kline.candles.times import AmbiguousDates, read_times
 
 _BLANK = "Dropped {} row(s) with a blank price"
-_TOTAL = r"(?i)(grand )?(total|sum|average|avg|mean|合计|总计|平均)"
 _TOTAL_ROWS = 3  # at the end of a sheet, which may hold totals
 _MINUTES = {"1", "5", "15", "30", "60", "240", "1440"}  # the usual intervals
 
@@ -51,13 +52,15 @@ def read_series(table: Table, layout: Layout, hints: Hints, separator: str | Non
     """Read a sheet as one series, or as one for each symbol that its header names."""
     findings.add("Kept {} row(s) with fewer cells than the header", table.name, table.short_rows)
     table = _without_notes(table, layout, findings)
+    if layout.is_one_series:
+        findings.add("Took the only column of numbers for the close in {} file(s)", table.name)
     found = []
     for symbol, cols in layout.series.items():
         part = _with_prices(table, [cols[role] for role in PRICES if role in cols], findings)
         if not part.cells.empty:
             found.append(_series(part, layout, cols, symbol, hints, separator, findings))
     if not found:
-        raise UserError(f"{table.name} holds no candles: no row has all of a time, open, high, low and close.")
+        raise UserError(f"{table.name} holds no candles: no row has both a time and its prices.")
     return found
 
 
@@ -67,7 +70,7 @@ def _without_notes(table: Table, layout: Layout, findings: Findings) -> Table:
     timeless = ~table.text(col).str.contains(r"\d") if table.is_text(col) else table.cells[col].isna()
     last_rows = table.cells.index[-_TOTAL_ROWS:]
     if table.is_text(col):
-        timeless[last_rows] |= table.text(col)[last_rows].str.match(_TOTAL)  # as "Total (22 days)"
+        timeless[last_rows] |= table.text(col)[last_rows].map(is_total).astype(bool)
     if not timeless.any():
         return table
     odd = table.filtered(timeless)
@@ -163,7 +166,8 @@ def _read_symbols(table: Table, cols: list[int], is_named: bool) -> pd.Series | 
     name = name_of(label)
     is_vague = name is None or name.rank > 1 or bool(name.qualifier)  # as Name or Asset, where Ticker is believed
     is_id = value in _MINUTES if name is None else value.isdigit() and not {"name", "coin"}.isdisjoint(words_of(label))
-    is_none = not is_named and is_vague and (is_setting(value) or is_id) and (symbols == value).all()
+    is_other = is_setting(value) or is_id or (name is None and is_venue(value))
+    is_none = not is_named and is_vague and is_other and (symbols == value).all()
     return None if is_none else symbols
 
 
@@ -232,7 +236,7 @@ def _read_time_columns(
 
 def _opening_columns(times: dict[int, pd.Series], layout: Layout) -> list[int]:
     """Leave out each column that trails another one, as the time of the close or of the first trade does."""
-    labels = layout.header.labels
+    labels = layout.header.names
 
     def trails(col: int, leader: int) -> bool:
         if col == leader or times[leader].nunique() < 0.9 * times[col].nunique():  # a date, beside the time of day
@@ -247,7 +251,10 @@ def _opening_columns(times: dict[int, pd.Series], layout: Layout) -> list[int]:
             return False
         if _share_on_the_clock(times[leader]) > _share_on_the_clock(times[col]) + 0.5:  # 00:00 beside 23:59:59
             return bool((delay.abs() < pd.Timedelta(days=32)).all())
-        is_evident = is_named or is_end(labels[col])
+        # Without names, a time that is at most one candle earlier is the opening, in this zone or in another.
+        is_one_candle = not any(labels) and delay.median() <= 1.1 * _steps(times[col]).median()
+        is_as_round = _share_on_the_clock(times[leader]) >= _share_on_the_clock(times[col])
+        is_evident = is_named or is_end(labels[col]) or (is_one_candle and is_as_round)
         return bool(is_evident and is_later and (is_one_zone or (delay.dt.seconds % 900 > 0).any()))
 
     leaders = {col: [leader for leader in times if trails(col, leader)] for col in times}
@@ -321,7 +328,8 @@ def _infer_prices(table: Table, numbers: pd.DataFrame, symbols: pd.Series) -> Ro
     if not fitting or min(gaps[1:], default=np.inf) <= gaps[0]:
         raise UserError(
             f"{table.name} has no header that names the prices, and their values show no evident order. "
-            f"Add a header, or list the columns, as in {setting('columns', 'time,open,high,low,close,-,volume')}."
+            f"Add a header, or list the columns, as in {setting('columns', 'time,open,high,low,close,-,volume')}. "
+            f"If each column holds the closes of a symbol, give symbol={HEADER} there."
         )
     return fitting[0]
 

@@ -5,10 +5,11 @@ A sheet shows its first rows, from which the layout is found, and then reads onl
 
 import csv
 import datetime
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +23,9 @@ from lmtrain.errors import UserError, brief
 from lmtrain.files.archives import open_unpacked
 from lmtrain.files.tables import csv_reader, guess_delimiter, usual_width
 from lmtrain.files.text import binary_file_error, encoding_of, open_text
-from lmtrain.kline.candles.names import role_of
+from lmtrain.kline.candles.names import is_total, role_of
 from lmtrain.kline.candles.table import BLANKS, Table, looks_like_number, shows_decimal_point
+from lmtrain.kline.candles.times import looks_like_clock, looks_like_written_time
 
 HEAD_ROWS = 200  # they must hold any title, the header and a candle
 MOST_COLUMNS = 20_000
@@ -31,6 +33,7 @@ MOST_COLUMNS = 20_000
 LONGEST_LINE = 1_000_000  # characters
 # Where two give as many numbers, as in `AAPL;0,5`, the earlier one wins.
 _SEPARATORS = {";": "semicolons", "\t": "tabs", ",": "commas", "|": "bars", "\uff0c": "Chinese commas", " ": "spaces"}
+_SPACED_NAME = r"(?i)(?:adj\S* )?\S+(?: (?:price|interest))?"
 _SAMPLE_CHARACTERS = 2000  # of a line, to tell its separator
 _CHUNK_ROWS = 50_000
 
@@ -99,8 +102,12 @@ class TextSheet(Sheet):
         self.separator = _find_separator([line[:_SAMPLE_CHARACTERS].strip() for line in head[-20:]])
         form = f"{self._encoding} text, with {_SEPARATORS[self.separator]}"
         rows = [row for _, row in self._rows(head)]
-        width = usual_width([_without_trailing_blanks(row) for row in rows])
-        super().__init__(self.name, form, [_as_header(row, self.separator, width) or row for row in rows])
+        width = usual_width([without_trailing_blanks(row) for row in rows])
+        rows = [_as_header(row, self.separator, width) or row for row in rows]
+        if self.separator == " ":
+            last = next((row for row in reversed(rows) if len(row) == width), [])
+            rows = [_spaced_header(row, last) or row for row in rows]
+        super().__init__(self.name, form, rows)
         self._is_a_row_a_line = len(self.head) == len(head)
 
     def table(self, first_row: int, labels: list[str], texts: list[int], numbers: list[int]) -> Table:
@@ -146,7 +153,9 @@ class TextSheet(Sheet):
         while chunk := dict(islice(rows, _CHUNK_ROWS)):
             for number, row in chunk.items():
                 if len(row) != width:
-                    if self._lacks_cells(number, row, width, max(cols)):
+                    if _is_row_of_totals(row):
+                        row[:] = ["Total"] * width  # its cells cannot be told apart, and it is left out as a note
+                    elif self._lacks_cells(number, row, width, max(cols)):
                         short.append(number)
                     row += [""] * (width - len(row))
             cells = {col: [row[col] for row in chunk.values()] for col in cols}
@@ -209,12 +218,38 @@ def _as_header(row: list[str], separator: str, width: int) -> list[str] | None:
         names: list[str] = next(
             csv_reader([" ".join(separator.join(row).splitlines())[:_SAMPLE_CHARACTERS]], other), []
         )
-        if len(_without_trailing_blanks(names)) == width and sum(map(bool, map(role_of, names))) > width / 2:
+        if len(without_trailing_blanks(names)) == width and sum(map(bool, map(role_of, names))) > width / 2:
             return names
     return None
 
 
-def _without_trailing_blanks(row: list[str]) -> list[str]:
+def _spaced_header(row: list[str], candle: list[str]) -> list[str] | None:
+    """Return a name for each cell of a candle, from a header that spaces have cut into more or fewer.
+
+    A name or a time may hold a space, and pandas and R write no name above the row numbers.
+    """
+    if not row or not candle or any(map(looks_like_written_time, row)) or _count_numbers([row]) > 1:
+        return None
+    names = list(row) if any(" " in name for name in row) else re.findall(_SPACED_NAME, " ".join(row))
+    has_clock = any(looks_like_written_time(date) and _is_clock(clock) for date, clock in pairwise(candle))
+    times = [col for col, name in enumerate(names) if role_of(name) == "timestamps"]
+    if has_clock and len(times) == 1 and len(names) < len(candle):
+        names.insert(times[0] + 1, "")
+    unnamed = len(candle) - len(names)
+    is_index = unnamed == 1 and (not times or (candle[0].isdecimal() and len(candle[0]) < 5))
+    is_index |= unnamed == 2 and has_clock and not times
+    return [""] * unnamed + names if unnamed == 0 or is_index else None
+
+
+def _is_clock(cell: str) -> bool:
+    return ":" in cell and looks_like_clock(cell)
+
+
+def _is_row_of_totals(row: list[str]) -> bool:
+    return is_total(next(filter(str.strip, row), "")) and not any(map(looks_like_written_time, row))
+
+
+def without_trailing_blanks(row: list[str]) -> list[str]:
     return row[: max((col + 1 for col, cell in enumerate(row) if cell.strip()), default=0)]
 
 

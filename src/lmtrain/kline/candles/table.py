@@ -19,7 +19,7 @@ from lmtrain.files.formulas import unescaped
 from lmtrain.kline.candles.hints import setting
 
 _BLANKS = ("null", "nan", "na", "n/a", "#n/a", "none", "nat", "<na>", "\\n")
-BLANKS = ["", "-", "--", "\u2013", "\u2014", "NaN", "NaT", "None", *_BLANKS, *map(str.upper, _BLANKS)]
+BLANKS = ["", ".", "-", "--", "\u2013", "\u2014", "NaN", "NaT", "None", *_BLANKS, *map(str.upper, _BLANKS)]
 
 _EXPONENTS = {"k": 3, "m": 6, "b": 9, "bn": 9, "t": 12, "万": 4, "萬": 4, "亿": 8, "億": 8}
 _CODES = "USDT USD EUR GBP JPY CNY RMB HKD CHF CAD AUD INR KRW BRL SEK NOK DKK PLN kr zł 元 円 手 股"
