@@ -10,7 +10,7 @@ from timing import US, compare, matmul_limit, steps_beside
 from lmtrain.core import hardware
 from lmtrain.kline import TokenizerConfig
 from lmtrain.kline.upstream import folders
-from lmtrain.training.plan import flops_per_example
+from lmtrain.training.speed import flops_per_example
 
 
 class Upstream:

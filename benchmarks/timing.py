@@ -18,7 +18,7 @@ import torch
 from lightning import Callback
 
 import lmtrain
-from lmtrain.training import fit
+from lmtrain.training import loop
 
 US = "lmtrain"
 Times = dict[str, list[float]]
@@ -77,12 +77,12 @@ class Stopwatch(Callback):
 
 def watch(experiment: str, *overrides: str, steps: int, peers: Callable | None = None) -> Stopwatch:
     """Trains for `steps` of the run's own budget. `peers` gives their steps, from our module."""
-    stopwatch, build = Stopwatch(steps, peers), fit.build_trainer
+    stopwatch, build = Stopwatch(steps, peers), loop.build_trainer
 
     def with_stopwatch(settings, data, callbacks, loggers):
         return build(settings, data, [*callbacks, stopwatch], loggers)
 
-    patch = mock.patch.object(fit, "build_trainer", with_stopwatch)
+    patch = mock.patch.object(loop, "build_trainer", with_stopwatch)
     with (
         TemporaryDirectory() as folder,
         redirect_stdout(StringIO()),

@@ -14,8 +14,10 @@ import argparse
 import os
 import shlex
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -27,6 +29,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from lmtrain import startup
 from lmtrain.config.overrides import (
     CONF,
     as_override,
@@ -53,6 +56,7 @@ _EXTRAS = ("joblib", "optuna", "submitit")  # each brings a plugin of Hydra's
 
 def compose_and_train(overrides: list[str], config_dir: StrPath | None = None, data: Any = None) -> "Run":
     """Train one run from Python, on files or on `data` in memory."""
+    began = time.monotonic()
     if asks_for_sweep(overrides):
         raise UserError("lmtrain.train trains one run. Start a sweep with python -m lmtrain.run -m.")
     search = [f"hydra.searchpath=[{quote(f'file://{use_config_dir(config_dir)}')}]"] if config_dir else []
@@ -60,7 +64,7 @@ def compose_and_train(overrides: list[str], config_dir: StrPath | None = None, d
         request = _compose([*search, *for_hydra(overrides)])
         if data is not None:
             request = _compose([*search, *for_hydra([*overrides, *_keep_table(data, request)])])
-    return _train(request)
+    return _train(replace(request, began=began))
 
 
 def _keep_table(data: Any, request: "Request") -> list[str]:
@@ -98,6 +102,7 @@ def _to_request(config: DictConfig, about: Any) -> "Request":
     values: Any = OmegaConf.to_container(own, resolve=True)
 
     from lmtrain.config.settings import Request, Section
+    from lmtrain.config.trainer import with_max_time_as_minutes
     from lmtrain.config.validation import find_task
 
     folders = [Path(source.path) for source in about.runtime.config_sources if source.schema == "file"]
@@ -110,7 +115,7 @@ def _to_request(config: DictConfig, about: Any) -> "Request":
     }
     origins = _find_origins(about.job.config_name, search, overrides["task"], folders)
     chosen = {group: about.runtime.choices.get(group) for group in groups()}
-    return Request(experiment, Section(values), origins, chosen, config_dir, stages)
+    return with_max_time_as_minutes(Request(experiment, Section(values), origins, chosen, config_dir, stages))
 
 
 def _find_origins(root: str, search: list[str], typed: list[str], folders: list[Path]) -> dict[str, "Origin"]:
@@ -142,9 +147,8 @@ def _find_origins(root: str, search: list[str], typed: list[str], folders: list[
     return origins | {override.partition("=")[0].lstrip("+~"): Origin.TYPED for override in typed}
 
 
-def _train_one(config: DictConfig) -> float:
-    run = _train(_to_request(config, HydraConfig.get()))
-    return run.metrics[run.results["monitor"]]
+def _train_one(config: DictConfig) -> None:
+    _train(replace(_to_request(config, HydraConfig.get()), began=startup.BEGAN))
 
 
 def _sweep(arguments: list[str]) -> None:
@@ -162,7 +166,7 @@ def _sweep(arguments: list[str]) -> None:
         _run_hydra(job, ["--multirun", *sweep.for_hydra()])
 
 
-def _run_hydra(task: Callable[[DictConfig], float], arguments: list[str]) -> None:
+def _run_hydra(task: Callable[[DictConfig], float | None], arguments: list[str]) -> None:
     sys.argv[1:] = arguments
     hydra.main(str(CONF), "config", version_base="1.3")(task)()
 

@@ -2,7 +2,9 @@
 
 import atexit
 import gc
+import time
 
+BEGAN = time.monotonic()  # a command imports this file first
 _USUAL, _RARE = gc.get_threshold()[0], 200_000
 
 

@@ -7,11 +7,11 @@ import re
 from typing import Any
 
 from lmtrain.config.overrides import is_path
-from lmtrain.config.settings import SECTIONS, BaseModels, Settings, Values
+from lmtrain.config.settings import SECTIONS, BaseModels, Request, Settings, Values
 from lmtrain.core.data import TaskData
 from lmtrain.core.settings import flatten, import_target
 from lmtrain.core.weights import weights_fingerprint
-from lmtrain.files.digests import file_digest
+from lmtrain.files.digests import digest, file_digest
 from lmtrain.files.paths import user_path
 
 # These never change the result. The models that a run names count through the fingerprints of their weights.
@@ -22,6 +22,8 @@ _INCIDENTAL = (
     "data.workers",
     "trainer.log_every_n_steps",
     "activation_checkpointing",
+    "dry_run",
+    "score_limit",
 )
 # A path whose name has one of these words is one that the run writes to, so its content says nothing about the run.
 _OUTPUTS = {"cache", "dump", "log", "logs", "out", "output", "plot", "report", "results", "save"}
@@ -34,6 +36,8 @@ def run_identity(settings: Settings, models: BaseModels, data: TaskData) -> Valu
     """
     left_out = {*_INCIDENTAL, *(f"data.{name}" for name in data.path_settings)}
     left_out |= {stage.name for stage in settings.task.stages}
+    if settings["minutes"] is None:
+        left_out.add("minutes")
     identity = {
         name: _identifying_value(name, value)
         for name, value in flatten(settings.values).items()
@@ -48,6 +52,14 @@ def run_identity(settings: Settings, models: BaseModels, data: TaskData) -> Valu
         "the data's fingerprint": data.record()["fingerprint"],
         "init_from's fingerprint": weights_fingerprint(models.source.network) if models.source else None,
     }
+
+
+def command_digest(request: Request) -> str:
+    """Identify what the user asked for, before any default has been worked out."""
+    values = flatten(request.values)
+    return digest(
+        {name: values[name] for name in values if name not in _INCIDENTAL and not name.startswith("loggers.")}
+    )
 
 
 def with_stored_paths(settings: Settings, stored: Values, identity: Values) -> Values:

@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import re
+import shlex
 from pathlib import Path
 from typing import Any
 
@@ -115,6 +116,12 @@ def _with_variables(key: str, value: str) -> str:
 
 def as_override(name: str, value: Any) -> str:
     return f"{name}={quote(value) if isinstance(value, str) else json.dumps(value)}"
+
+
+def as_typed(settings: dict[str, Any]) -> str:
+    """Write settings as a person would type them into a shell."""
+    written = {name: value if isinstance(value, str) else json.dumps(value) for name, value in settings.items()}
+    return shlex.join(f"{name}={value}" for name, value in written.items())
 
 
 def quote(path: str) -> str:

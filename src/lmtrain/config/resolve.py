@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from lmtrain.config.settings import BUDGETS, SECTIONS, BaseModels, Origin, Request, Section, Settings
+from lmtrain.config.settings import BUDGETS, COMPUTE, LENGTHS, SECTIONS, BaseModels, Origin, Request, Section, Settings
 from lmtrain.config.validation import find_task, validate_settings
 from lmtrain.core.settings import import_target, parameters
 from lmtrain.core.stored import TrainedModel
@@ -21,6 +21,7 @@ from lmtrain.tasks import Stage, Task
 log = logging.getLogger(__name__)
 
 _SHARED_WITH_STAGES = ("accelerator", "devices", "num_nodes", "precision", "deterministic")  # of `trainer`
+_STAGES_SHARE = 1 / 3  # of `minutes`, at most
 
 
 def resolve_settings(request: Request) -> tuple[Settings, BaseModels]:
@@ -30,26 +31,50 @@ def resolve_settings(request: Request) -> tuple[Settings, BaseModels]:
     models = _open_models(values, task, request)
     if models.source:
         values = _with_sizes_of(models.source, values, request)
+    defaults: Mapping[str, Any] = {}
     if task.defaults and (request.chosen_anew or not request.resumes):
         builds_on = models.source or next(iter(models.parts.values()), None)
-        values = _with_defaults(import_target(task.defaults)(values, builds_on), values, request)
+        defaults = import_target(task.defaults)(_as_defaults_see(values, request), builds_on)
+        values = _with_defaults(defaults, values, request)
+    sized = [name for name in defaults if name not in (*SECTIONS, *BUDGETS) and _is_open(name, request)]
 
     stages = {}
     for stage in task.stages:
         if stage.name not in models.parts:
             values = _with_debug_steps(values, stage, request)
             stages[stage.name] = _stage_request(values, stage, request)
-    return Settings(request, task, values, stages), models
+    return Settings(request, task, values, stages, tuple(name for name in sized if name in values)), models
 
 
 def _with_one_budget(values: Section, request: Request) -> Section:
     """Make the experiment's own budget give way to one that the user sets."""
-    budgets = BUDGETS[:3]
-    if any(map(request.is_typed, budgets)):
-        return values.updated({name: None for name in BUDGETS if not request.is_typed(name)})
-    own = next((place for place, name in enumerate(budgets) if request.is_given(name) and values[name]), 0)
-    built_in = [name for name in budgets[:own] if request.origin(name) is Origin.EXPERIMENT]
+    typed = {name for name in LENGTHS if request.is_typed(name)}
+    if typed:
+        keeps_limit = request.resumes and typed <= {*COMPUTE}  # which its task gave it for that budget
+        others = LENGTHS if keeps_limit else BUDGETS
+        return values.updated({name: None for name in others if not request.is_typed(name)})
+    own = next((place for place, name in enumerate(LENGTHS) if request.is_given(name) and values[name]), 0)
+    built_in = [name for name in LENGTHS[:own] if request.origin(name) is Origin.EXPERIMENT]
     return values.updated(dict.fromkeys(built_in))
+
+
+def _as_defaults_see(values: Section, request: Request) -> Section:
+    """Add the names of the settings that no default replaces, and the FLOPs that `minutes` comes to."""
+    given = [name for name in request.origins if not _is_open(name, request)]
+    flops = values["flops"] or (request.measured_flops if values["minutes"] else None)
+    return values.updated({"given": sorted(given), "flops": flops})
+
+
+def _is_open(name: str, request: Request) -> bool:
+    return not request.is_stored(name) and request.origin(name) in (Origin.DEFAULT, Origin.EXPERIMENT)
+
+
+def _takes_budget(name: str, values: Section, request: Request) -> bool:
+    """Whether a default may set this budget. Under one that the user chose, only a limit on FLOPs or minutes may."""
+    chosen = {length for length in LENGTHS if values[length] and not _is_open(length, request)}
+    if name == "epoch_limit":
+        return values[name] is not None or chosen <= {*COMPUTE}
+    return not chosen
 
 
 def _open_models(values: Section, task: Task, request: Request) -> BaseModels:
@@ -81,9 +106,7 @@ def _with_sizes_of(source: TrainedModel, values: Section, request: Request) -> S
 def _with_defaults(defaults: Mapping[str, Any], values: Section, request: Request) -> Section:
     """Put the task's defaults in place of those from conf/ and the signatures."""
     for name, default in defaults.items():
-        if request.is_stored(name) or request.origin(name) not in (Origin.DEFAULT, Origin.EXPERIMENT):
-            continue
-        if name in BUDGETS and values[name] is None:  # it has given way to another budget
+        if not _is_open(name, request) or (name in BUDGETS and not _takes_budget(name, values, request)):
             continue
         if name in SECTIONS:
             values = _with_section(name, default, values, request)
@@ -131,6 +154,8 @@ def _stage_request(values: Section, stage: Stage, request: Request) -> Request:
     shared["seed"] = values["seed"]
     if values.get(stage.steps_setting):
         shared["trainer.max_steps"] = values[stage.steps_setting]
+    if values["minutes"] and not request.is_given(stage.steps_setting):
+        shared["minutes"] = values["minutes"] * _STAGES_SHARE
     own = request.stages[stage.name]
     origins = {**own.origins, **dict.fromkeys(shared, Origin.USER)}
     return replace(own, values=own.values.updated(shared), origins=origins, is_stage=True)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lmtrain.config.overrides import CONF, exists, is_path
-from lmtrain.config.settings import BUDGETS, SECTIONS, STOPPING, Origin, Request, Section, Settings, Values
+from lmtrain.config.settings import COMPUTE, LENGTHS, SECTIONS, STOPPING, Origin, Request, Section, Settings, Values
 from lmtrain.core.settings import flatten, import_target, targets_in
 from lmtrain.core.stored import BEST_CHECKPOINT, BEST_MODEL, LAST_CHECKPOINT, RUN_FILE, read_versioned
 from lmtrain.errors import UserError, as_user_error
@@ -61,6 +61,9 @@ def with_stored_settings(request: Request) -> Request:
         }
         left_out = [name for name in stored["typed"] if not request.is_given(name) and name not in from_command]
         typed_before = {name: choices[name] if name in choices else values.get(name) for name in left_out}
+        compute = [name for name in COMPUTE if request.is_typed(name)]
+        if any(values[name] != stored["settings"].get(name) for name in compute) and "epoch_limit" not in from_command:
+            values = values.updated({"epoch_limit": None})  # it belonged to the earlier budget
     _refuse_unnamed_code(values, request, file)
     anew = frozenset(from_command.intersection(SECTIONS))
     return replace(request, values=values, choices=choices, resumes=True, chosen_anew=anew, typed_before=typed_before)
@@ -86,8 +89,8 @@ def _names_from_command(request: Request, stored: Values) -> set[str]:
     names |= {*_WHERE, *changed_groups}
     if changed_groups.intersection(_PRESETS):
         names |= {name for name, origin in request.origins.items() if origin is Origin.PRESET}
-    if any(name in names and request.values.get(name) for name in BUDGETS[:3]):
-        names |= set(BUDGETS[:3])  # one budget replaces another, in whatever unit
+    if any(name in names and request.values.get(name) for name in LENGTHS):
+        names |= set(LENGTHS)  # one budget replaces another, in whatever unit
         # A rule that has stopped the run would stop it again at once, so with a new budget it has to be given anew.
         names |= {name for name in STOPPING if request.values.get(name) is None}
     if "data.batch_size" in names:

@@ -1,5 +1,6 @@
 """A run's settings before and after they are resolved. Both forms are frozen, so a value is the same on every line."""
 
+import time
 from collections.abc import Iterator, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field
@@ -14,7 +15,10 @@ from lmtrain.tasks import Task
 Values = dict[str, Any]
 
 SECTIONS = ("model", "data", "optim", "schedule")  # each names what receives its settings in `_target_`
-BUDGETS = ("trainer.max_steps", "flops", "epochs", "epoch_limit")  # of the first three, the first that is set wins
+# Of the first three, the first that is set wins. `minutes` and `epoch_limit` can each end the run sooner than that.
+LENGTHS = ("trainer.max_steps", "flops", "epochs", "minutes")
+BUDGETS = (*LENGTHS, "epoch_limit")
+COMPUTE = ("flops", "minutes")  # the budgets by which a task may size its network
 STOPPING = ("early_stopping.patience", "early_stopping.target")
 
 
@@ -90,6 +94,8 @@ class Request:
     resumes: bool = False  # whether the values are those of the run in `run_dir`, which no default may replace
     chosen_anew: frozenset[str] = frozenset()  # the sections that the command replaces all the same, with `optim=`
     typed_before: Mapping[str, Any] = field(default_factory=dict)  # for that run, and left out of this command
+    began: float = field(default_factory=lambda: time.monotonic())  # from when `minutes` counts
+    measured_flops: float | None = None  # what this machine does in `minutes`
 
     def origin(self, name: str) -> Origin:
         return self.origins.get(name, Origin.DEFAULT)
@@ -113,6 +119,7 @@ class Settings:
     task: Task
     values: Section
     stages: Mapping[str, Request]  # the runs that have to train the task's other parts first
+    sized: tuple[str, ...] = ()  # the single settings that the task's `defaults` function has chosen
 
     @property
     def experiment(self) -> str:

@@ -1,15 +1,17 @@
 """The `trainer` and `early_stopping` settings: which exist, their ranges, and what `auto` means on this machine."""
 
 import sys
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
 
 import torch
 from lightning import Trainer
-from lightning.pytorch.callbacks import Checkpoint, ModelSummary, ProgressBar
+from lightning.pytorch.callbacks import Checkpoint, ModelSummary, ProgressBar, Timer
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from pydantic import Field
 
-from lmtrain.config.settings import Section
+from lmtrain.config.settings import Request, Section
 from lmtrain.core import hardware
 from lmtrain.core.settings import Count, NonNegative, parameters
 from lmtrain.errors import UserError
@@ -38,6 +40,25 @@ _AGAINST_THE_BUDGET = ("min_epochs", "min_steps", "max_time", "fast_dev_run", "o
 class EarlyStopping:
     patience: Count | None = None  # validations in a row without a new best
     target: float | None = None  # a value of the monitored metric
+
+
+def with_max_time_as_minutes(request: Request) -> Request:
+    """Take Lightning's `trainer.max_time` as another way to write `minutes`."""
+    values = request.values.to_dict()
+    if not isinstance(values.get("trainer"), Mapping) or "max_time" not in values["trainer"]:
+        return request
+    duration = values["trainer"].pop("max_time")
+    names = [name for name in request.origins if name.startswith("trainer.max_time")]  # it may be {hours: 2}
+    origins = {name: origin for name, origin in request.origins.items() if name not in names}
+    if request.is_typed("minutes") and any(map(request.is_typed, names)):
+        raise UserError("minutes and trainer.max_time mean the same. Give one of them.")
+    if duration is not None and not request.is_typed("minutes"):
+        try:
+            values["minutes"] = Timer(duration).time_remaining() / 60  # type: ignore[operator]
+        except (MisconfigurationException, AttributeError, OverflowError, TypeError):
+            raise UserError(f"trainer.max_time={duration} is not DD:HH:MM:SS. Write that, or minutes=N.") from None
+        origins["minutes"] = request.origin(names[-1])
+    return replace(request, values=Section(values), origins=origins)
 
 
 def trainer_setting_names() -> list[str]:

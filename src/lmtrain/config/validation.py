@@ -46,12 +46,15 @@ class TopLevel:
     run_dir: str | None
     init_from: str | None
     seed: Natural
+    minutes: Positive | None
     epochs: Positive | None
     flops: Positive | None
     epoch_limit: Positive | None
     eval_every: Count | Literal["epoch"]
     checkpoint_every: Count | Literal["epoch"]
+    score_limit: Count | Literal["auto"] | None
     compile: Literal["auto"] | bool
+    dry_run: bool
 
 
 def find_task(values: Mapping[str, Any]) -> Task:

@@ -11,7 +11,7 @@ from lightning import LightningDataModule, Trainer
 from torch.utils.data import DataLoader, TensorDataset
 
 from lmtrain.core import signals
-from lmtrain.core.batches import TrainingBatches, scoring_batches
+from lmtrain.core.batches import TrainingBatches, evenly_spaced, scoring_batches
 from lmtrain.core.settings import Values, build_section
 from lmtrain.core.stored import TrainedModel
 from lmtrain.errors import UserError
@@ -52,6 +52,7 @@ class TaskData(LightningDataModule, ABC):
         self.workers = workers
         self.seed = seed
         self.batches_per_step: float | None = None  # the effective batch over `batch_size`; None: as the Trainer has it
+        self.score_limit: int | None = None  # the most examples of each split in the final scoring
         self._step_weights = (-1, np.ones((0, 0)))
 
     @classmethod
@@ -100,6 +101,23 @@ class TaskData(LightningDataModule, ABC):
         """Return the settings that bound the size of a micro-batch, by dotted name."""
         return {"data.batch_size": self.batch_size}
 
+    @property
+    def held_out_sizes(self) -> dict[str, int]:
+        """The number of examples in each split but `train`."""
+        return {name: len(split) for name, split in self.splits.items() if name in ("val", "test")}
+
+    def scored(self, split: str) -> np.ndarray:
+        """Return the indices of the examples that the final scoring takes from a held-out split."""
+        examples = len(self.splits[split])
+        return evenly_spaced(examples, self.score_limit or examples)
+
+    def count_scored(self, score_limit: int | None) -> int:
+        return sum(min(size, score_limit or size) for size in self.held_out_sizes.values())
+
+    def tokens_per_example(self) -> float | None:
+        """Return the mean tokens of a training example, if the run should show tokens and FLOPs a second."""
+        return None
+
     def examples_per_step(self) -> float:
         """Return the mean number of examples in an optimiser step, over all ranks."""
         plan = {"examples": len(self.splits["train"]), "batch_size": self.batch_size, "steps": 1, "seed": 0}
@@ -144,11 +162,11 @@ class TaskData(LightningDataModule, ABC):
         return self._loader("train", self._batches, self.workers)
 
     def val_dataloader(self) -> DataLoader:
-        """Load a fixed subset during training, and the whole split for `Trainer.validate`."""
-        return self._scoring_loader("val", self.val_limit if self._trainer().state.fn == "fit" else None)
+        """Load a fixed subset during training, and up to `score_limit` examples for `Trainer.validate`."""
+        return self._scoring_loader("val", self.val_limit if self._trainer().state.fn == "fit" else self.score_limit)
 
     def test_dataloader(self) -> DataLoader:
-        return self._scoring_loader("test", None)
+        return self._scoring_loader("test", self.score_limit)
 
     def _scoring_loader(self, split: str, limit: int | None) -> DataLoader:
         trainer = self._trainer()

@@ -1,6 +1,7 @@
 """The LightningModule that every task extends."""
 
 import math
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -157,6 +158,15 @@ class TaskModule(LightningModule, ABC):
 
         Long work should call `stop_if_asked` now and then. What it adds to the trained model's record is stored.
         """
+
+    def time_finish(self) -> float:
+        """Return the seconds that `finish` will take. A run that is timed calls it on a throwaway module.
+
+        Where `finish` is long, return an estimate instead. The scoring and the pictures must then do without it.
+        """
+        began = time.monotonic()
+        self.finish(lambda: None)
+        return time.monotonic() - began
 
     def pictures(self) -> Pictures:
         """Return figures by name. It is called once, after the best checkpoint's validation."""

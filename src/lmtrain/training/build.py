@@ -54,7 +54,7 @@ def build_module(settings: Settings, models: BaseModels, data: TaskData) -> Task
     return module
 
 
-def build_additions(settings: Settings, section: str, run_dir: Path) -> list[Any]:
+def build_additions(settings: Section, section: str, run_dir: Path) -> list[Any]:
     """Build the user's callbacks or loggers. One that takes a `save_dir` writes into the run folder by default."""
     configs = settings[section]  # by name. Validation has made sure that it is a mapping.
     built = []

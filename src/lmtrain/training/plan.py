@@ -5,36 +5,41 @@ That is its folder, its number of steps, the examples in each, and how those may
 
 import logging
 import math
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils.flop_counter import FlopCounterMode
+from omegaconf import OmegaConf
 
-from lmtrain.config.identity import describe_changes, find_changes, run_identity, with_stored_paths
+from lmtrain.config.identity import command_digest, describe_changes, find_changes, run_identity, with_stored_paths
 from lmtrain.config.resolve import resolve_settings
 from lmtrain.config.resume import settings_to_store
 from lmtrain.config.settings import BUDGETS, STOPPING, BaseModels, Section, Settings, Values
 from lmtrain.config.trainer import count_ranks, on_this_machine
 from lmtrain.core import hardware
-from lmtrain.core.batches import evenly_spaced
 from lmtrain.core.data import TaskData
 from lmtrain.core.module import TaskModule
+from lmtrain.core.stored import RUN_FILE, TrainedModel
+from lmtrain.core.upgrade import FORMAT_VERSION
 from lmtrain.errors import UserError
 from lmtrain.files.digests import digest
 from lmtrain.files.paths import user_path
+from lmtrain.files.writing import warn_if_unwritten, write_json, write_text
 from lmtrain.training.build import build_additions, build_module, build_trainer
 from lmtrain.training.failures import memory_advice
 from lmtrain.training.run_folder import Run
+from lmtrain.training.speed import flops_per_example
 
 log = logging.getLogger(__name__)
 
 
 # Compiling takes a minute or two, and saves a tenth to a quarter. Either of these is several minutes of training.
 COMPILE_FROM_STEPS, COMPILE_FROM_WEIGHT_STEPS = 10_000, 8e9
+COMPILE_FROM_MINUTES = 15
+# Scoring an example costs up to half as much as training on it, so a fifth as many take up to a tenth of the time.
+_SCORED_SHARE, _LEAST_SCORED = 0.2, 1024
+_COUNT_FLOPS_FROM_STEPS = 200  # as counting takes as long as several steps
 # These are part of a run's default folder name, but may change as it resumes, within rules of their own.
 _DIVISION = ("trainer.devices", "trainer.num_nodes", "trainer.strategy", "trainer.accumulate_grad_batches")
 
@@ -75,6 +80,16 @@ class Batching:
 
 
 @dataclass(frozen=True)
+class Timing:
+    """What the clock has decided for a run."""
+
+    minutes: float
+    steps: int
+    score_limit: int | None
+    seconds: float  # that the run is expected to take in all; under `minutes` if another budget ends it first
+
+
+@dataclass(frozen=True)
 class Plan:
     run: Run
     config: Section  # the settings with each `auto`, the budget and the accumulation resolved, as in `config.yaml`
@@ -84,6 +99,40 @@ class Plan:
     batch_sizes: dict[str, int]  # of a micro-batch
     baseline: str  # these two are for the summary
     next_verb: list[str]
+    epoch: float | None  # in steps, where the Trainer counts epochs
+    flops_per_example: float | None  # where throughput is shown in FLOPs
+    # Under `minutes=`, the steps are a placeholder until the run has been timed.
+    awaits_timing: bool = False
+    most_steps: int | None = None  # what the other budgets then allow
+
+    @property
+    def timing(self) -> Timing | None:
+        is_timed = self.config["minutes"] and not self.awaits_timing
+        return Timing(**self.record["timing"]) if is_timed else None
+
+    def with_steps(self, steps: int, score_limit: int | None) -> "Plan":
+        changes = {"trainer.max_steps": steps, "score_limit": score_limit}
+        if self.epoch:  # a plain module's schedule may read it
+            changes["trainer.max_epochs"] = rounded_up(steps / self.epoch)
+        return replace(self, config=self.config.updated(changes), record=self.record | {"steps": steps})
+
+    def with_timing(self, timing: Timing) -> "Plan":
+        plan = self.with_steps(timing.steps, timing.score_limit)
+        return replace(plan, record=plan.record | {"timing": asdict(timing)}, awaits_timing=False)
+
+    def repeating_settings(self, settings: Settings) -> Values:
+        """Return the settings that give this run again in place of `minutes=`, with no clock."""
+        plain = {"trainer.max_steps": self.config["trainer.max_steps"], **self.record["sizes"]}
+        for stage in settings.task.stages:
+            steps = Run(self.run.path / stage.name).stored_plan().get("steps")
+            if steps:
+                plain[stage.steps_setting] = steps
+        return plain | {name: self.config[name] for name in ("score_limit", "compile") if settings[name] == "auto"}
+
+    def store(self) -> None:
+        write_json(self.run.path / RUN_FILE, self.record | {"format_version": FORMAT_VERSION})
+        with warn_if_unwritten():
+            write_text(self.run.path / "config.yaml", OmegaConf.to_yaml(self.config.to_dict()))
 
     def claim_run_folder(self) -> AbstractContextManager[int | None]:
         """Lock the run folder and write this plan. The context gives the first step, or None if the run is complete."""
@@ -107,35 +156,105 @@ def make_plan(settings: Settings, models: BaseModels, data: TaskData) -> Plan:
         run.refuse_changes(find_changes(settings, stored, identity))
 
     # Untrained parts stand in for those that a stage has yet to train, so that mistakes are found before it starts.
-    stand_ins = {
-        name: build_module(*resolve_settings(stage), data).trained_model() for name, stage in settings.stages.items()
-    }
-    module = build_module(settings, BaseModels(models.source, models.parts | stand_ins), data)
+    module = build_module(settings, BaseModels(models.source, models.parts | untrained_parts(settings, data)), data)
     trainer = on_this_machine(settings["trainer"])
     batching, accumulation = _divide_batch(settings, trainer, data, stored)
-    steps = count_steps(settings, module, data)
+    steps = most_steps = count_steps(settings, module, data)
+    awaits_timing = False
+    if settings["minutes"]:
+        steps, awaits_timing = _steps_before_timing(settings["minutes"], most_steps, run, stored)
+    if steps is None:
+        raise UserError("The run has no budget. Set minutes, trainer.max_steps or epochs.")
     if stored and steps <= stored["steps"]:
         before = stored["stopping"] | {"trainer.max_steps": stored["steps"]}
         run.refuse_changes(describe_changes(before, stopping | {"trainer.max_steps": steps}))
 
     trainer = trainer.updated({"max_steps": steps, "accumulate_grad_batches": accumulation})
-    epoch = steps_per_epoch(module, data)
-    if epoch and not data.is_one_epoch:
-        trainer = trainer.updated({"max_epochs": rounded_up(steps / epoch)})  # which a plain module's schedule may read
     resolved = {
         name: steps_in(1, module, data) for name in ("eval_every", "checkpoint_every") if settings[name] == "epoch"
     }
-    compiles = _should_compile(settings["compile"], trainer, module, data)
+    compiles = _should_compile(settings, trainer, most_steps, module, data)
     config = settings.values.updated({**resolved, "run_dir": str(run), "trainer": trainer, "compile": compiles})
     if trainer["strategy"] == "fsdp":
         module.shardable_layers()  # which refuses a network that has none
-    additions = [build_additions(settings, section, run.path) for section in ("callbacks", "loggers")]
+    additions = [build_additions(config, section, run.path) for section in ("callbacks", "loggers")]
     build_trainer(trainer, data, *additions)  # Lightning has checks of its own
 
     record = {"identity": identity, "steps": steps, "stopping": stopping, "batching": asdict(batching)}
     record |= settings_to_store(settings, data)
-    next_verb = module.next_verb(str(run), data)
-    return Plan(run, config, batching, record, stored, data.batch_sizes(), module.baseline, next_verb)
+    if settings["minutes"]:
+        record |= _timed_record(settings, stored)
+    is_long = (most_steps or math.inf) >= _COUNT_FLOPS_FROM_STEPS
+    plan = Plan(
+        run,
+        config,
+        batching,
+        record,
+        stored,
+        data.batch_sizes(),
+        module.baseline,
+        module.next_verb(str(run), data),
+        epoch=None if data.is_one_epoch else steps_per_epoch(module, data),
+        flops_per_example=_flops_to_show(module, data) if is_long else None,
+        awaits_timing=awaits_timing,
+        most_steps=most_steps,
+    )
+    is_as_timed = plan.timing and settings["score_limit"] == "auto"
+    return plan.with_steps(
+        steps, record["timing"]["score_limit"] if is_as_timed else score_limit_for(settings, steps, data)
+    )
+
+
+def untrained_parts(settings: Settings, data: TaskData) -> dict[str, TrainedModel]:
+    return {name: build_module(*resolve_settings(own), data).trained_model() for name, own in settings.stages.items()}
+
+
+def _steps_before_timing(minutes: float, most_steps: int | None, run: Run, stored: Values) -> tuple[int, bool]:
+    """Return the steps of a run under `minutes=`, and whether they are a placeholder until it has been timed."""
+    if not stored:
+        return 1, True
+    timed = stored.get("timing", {})
+    if minutes == timed.get("minutes"):
+        return stored["steps"], False
+    spent = seconds_so_far(run, stored) / 60
+    if minutes <= max(spent, timed.get("minutes", 0)):
+        before = timed.get("minutes", spent)
+        raise UserError(f"{run} holds a run of {before:.3g} minutes. Give more to extend it, or set another run_dir.")
+    if most_steps is not None and most_steps <= steps_so_far(stored):
+        raise UserError(f"{run} has all the steps that its other budget allows. Raise that too, or leave it out.")
+    return stored["steps"] + 1, True
+
+
+def steps_so_far(stored: Values) -> int:
+    return stored.get("timing", stored).get("steps", 0)
+
+
+def seconds_so_far(run: Run, stored: Values) -> float:
+    """Return the time that the stored run's steps take, as it was planned or else as it has been."""
+    if not stored:
+        return 0.0
+    return stored["timing"]["seconds"] if "timing" in stored else run.results.get("train_seconds", 0.0)
+
+
+def _timed_record(settings: Settings, stored: Values) -> Values:
+    """Return what `run.json` needs so that a run under `minutes=` is never measured twice."""
+    sizes = {name: settings[name] for name in settings.sized}
+    record = {"sizes": sizes, "measured_flops": {command_digest(settings.request): settings.request.measured_flops}}
+    return record | {name: stored[name] for name in (*record, "timing") if name in stored}
+
+
+def score_limit_for(settings: Settings, steps: float, data: TaskData) -> int | None:
+    if settings["score_limit"] != "auto":
+        return settings["score_limit"]
+    return max(_LEAST_SCORED, int(_SCORED_SHARE * steps * data.examples_per_step() / len(data.held_out_sizes)))
+
+
+def _flops_to_show(module: TaskModule, data: TaskData) -> float | None:
+    """Count the FLOPs of a model of tokens. One example has to do where each takes seconds."""
+    if data.tokens_per_example() is not None:
+        with suppress(RuntimeError):  # a subclass's losses may ask for the Trainer
+            return flops_per_example(module, data.splits["train"], 8 if count_parameters(module) < 1e7 else 1)
+    return None
 
 
 def _divide_batch(settings: Settings, trainer: Section, data: TaskData, stored: Values) -> tuple[Batching, int]:
@@ -155,14 +274,18 @@ def _divide_batch(settings: Settings, trainer: Section, data: TaskData, stored: 
     return batching, accumulation
 
 
-def _should_compile(asked: str | bool, trainer: Section, module: TaskModule, data: TaskData) -> bool:
+def _should_compile(
+    settings: Settings, trainer: Section, steps: int | None, module: TaskModule, data: TaskData
+) -> bool:
+    asked = settings["compile"]
     missing = hardware.missing_to_compile(trainer["accelerator"])
     if asked is True and missing:
         raise UserError(f"compile=true needs {missing}. Without that, set compile=false.")
     if asked != "auto":
         return bool(asked)
-    steps = trainer["max_steps"]
-    repays = steps >= COMPILE_FROM_STEPS or steps * count_parameters(module) >= COMPILE_FROM_WEIGHT_STEPS
+    repays = not steps or steps >= COMPILE_FROM_STEPS or steps * count_parameters(module) >= COMPILE_FROM_WEIGHT_STEPS
+    if settings["minutes"] and settings["minutes"] < COMPILE_FROM_MINUTES:
+        repays = False
     spoils_resume = trainer["accelerator"] == "cpu" and not module.has_steady_shapes(data)
     return repays and not spoils_resume and not missing
 
@@ -171,26 +294,18 @@ def rounded_up(steps: float) -> int:
     return max(1, math.ceil(round(steps, 6)))  # or an error in the last digit could add a step
 
 
-def flops_per_example(module: Any, examples: Any) -> float:
-    """Count the FLOPs in the matmuls of a forward and a backward pass, with attention unfused to be seen."""
-    chosen = evenly_spaced(len(examples), 8)
-    with torch.random.fork_rng([]), sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
-        for index in chosen[:, None]:
-            module.losses(examples[index])["loss"].backward()
-    module.zero_grad()
-    return counter.get_total_flops() / len(chosen)
-
-
-def count_steps(settings: Settings, module: TaskModule, data: TaskData) -> int:
-    """Return the budget in optimiser steps, whether it is given in steps, FLOPs or epochs."""
+def count_steps(settings: Settings, module: TaskModule, data: TaskData) -> int | None:
+    """Return the budget in optimiser steps, whether it is given in steps, FLOPs or epochs. `minutes` is left aside."""
     steps = settings["trainer.max_steps"]
     if steps is None and settings["flops"]:
         flops = flops_per_example(module, data.splits["train"])
         steps = rounded_up(settings["flops"] / data.examples_per_step() / flops)
-    if steps is None and settings["epochs"] is None:
-        raise UserError("The run has no budget. Set trainer.max_steps or epochs.")
-    steps = steps or steps_in(settings["epochs"], module, data)
-    return min(steps, steps_in(settings["epoch_limit"], module, data)) if settings["epoch_limit"] else steps
+    if steps is None and settings["epochs"]:
+        steps = steps_in(settings["epochs"], module, data)
+    if not settings["epoch_limit"] or not (steps or settings["minutes"]):
+        return steps
+    limit = steps_in(settings["epoch_limit"], module, data)
+    return min(steps or limit, limit)
 
 
 def steps_per_epoch(module: TaskModule, data: TaskData) -> float | None:

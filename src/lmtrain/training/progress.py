@@ -1,6 +1,7 @@
 """What a run shows while it trains: the terminal's bar or lines, and TensorBoard's charts and text samples."""
 
 import logging
+import math
 import sys
 import time
 from collections.abc import Mapping
@@ -16,9 +17,11 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn
 from torch.utils.tensorboard.summary import hparams
 
+from lmtrain.core import hardware
 from lmtrain.core.module import Step, TaskModule
 from lmtrain.training.checkpoints import History
 from lmtrain.training.logs import LOG_ONLY
+from lmtrain.training.speed import peak_flops_per_second
 
 log = logging.getLogger(__name__)
 
@@ -31,13 +34,25 @@ def chart(trainer: Trainer, values: dict[str, float], step: int) -> None:
         logger.log_metrics(values, step)
 
 
+def _start_bar(trainer: Trainer, description: str, total: float | None, completed: int = 0) -> Progress | None:
+    """Start a bar on the first rank, if there is a terminal and the run is not keeping quiet."""
+    if not (trainer.is_global_zero and sys.stderr.isatty() and log.isEnabledFor(logging.INFO)):
+        return None
+    columns = (BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"))
+    bar = Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=4)
+    bar.add_task(description, total=total, completed=completed)
+    bar.start()
+    return bar
+
+
 class ProgressCallback(Callback):
     """Shows the progress, and charts the loss terms as means over `every` steps."""
 
-    def __init__(self, module: TaskModule, history: History, every: int) -> None:
+    def __init__(self, module: TaskModule, history: History, every: int, flops_per_example: float | None) -> None:
         self.module = module
         self.history = history
         self.examples_per_step, self.unit = module.data.examples_per_step(), module.data.unit
+        self.tokens_per_example, self.flops_per_example = module.data.tokens_per_example(), flops_per_example
         self.every = every
         self._bar: Progress | None = None
         self._first_report: tuple[int, float] | None = None  # the step and the time of the first report
@@ -53,11 +68,8 @@ class ProgressCallback(Callback):
 
     def on_train_start(self, trainer: Trainer, _: Any) -> None:
         self._last_report = self._last_line = (trainer.global_step, time.monotonic())
-        if trainer.is_global_zero and sys.stderr.isatty():
-            columns = (BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"))
-            self._bar = Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=4)
-            self._bar.add_task("", total=trainer.max_steps, completed=trainer.global_step)
-            self._bar.start()
+        self._bar = _start_bar(trainer, "", trainer.max_steps, trainer.global_step)
+        self._peak = peak_flops_per_second(hardware.device_name(trainer.strategy.root_device), trainer.precision)
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         finished = self.module.finished_step
@@ -96,9 +108,9 @@ class ProgressCallback(Callback):
         step, steps = trainer.global_step, trainer.global_step - self._last_report[0]
         values = {f"train/{name}": fmean(losses[name] for losses in self._losses) for name in finished.losses}
         now = time.monotonic()
-        speed = steps * self.examples_per_step / (now - self._last_report[1])
+        rates = self._rates(trainer, steps * self.examples_per_step / (now - self._last_report[1]))
         values |= {"optim/lr": finished.rate, "optim/grad_norm": finished.gradient_norm}
-        chart(trainer, values | {f"throughput/{self.unit}_per_second": speed}, step)
+        chart(trainer, values | {f"throughput/{name}": rate for name, rate in rates.items()}, step)
         self._losses, self._last_report = [], (step, now)
 
         status = f"loss {values['train/loss']:.4f}"
@@ -106,12 +118,65 @@ class ProgressCallback(Callback):
             self._first_report = (step, now)  # the first steps pay for compilation, and say nothing of the pace
         else:
             left = (trainer.max_steps - step) * (now - self._first_report[1]) / (step - self._first_report[0])
-            status += f"  {speed:,.{0 if speed >= 10 else 2}f} {self.unit}/s  {timedelta(seconds=round(left))} left"
+            status += f"  {self._in_words(rates)}  {timedelta(seconds=round(left))} left"
         if self._bar:
             self._bar.update(TaskID(0), completed=step, description=status)
         if now - self._last_line[1] > SECONDS_BETWEEN_LINES or step == trainer.max_steps:
             log.info(f"step {step:,}/{trainer.max_steps:,}  {status}", extra=LOG_ONLY if self._bar else None)
             self._last_line = (step, now)
+
+    def _rates(self, trainer: Trainer, examples_per_second: float) -> dict[str, float]:
+        rates = {f"{self.unit}_per_second": examples_per_second}
+        if self.tokens_per_example:
+            rates["tokens_per_second"] = examples_per_second * self.tokens_per_example
+        if self.flops_per_example:
+            rates["flops_per_second"] = examples_per_second * self.flops_per_example
+        if self.flops_per_example and self._peak:
+            rates["mfu"] = rates["flops_per_second"] / (self._peak * trainer.world_size)
+        return rates
+
+    def _in_words(self, rates: dict[str, float]) -> str:
+        unit = "tokens" if self.tokens_per_example else self.unit
+        speed, flops = rates[f"{unit}_per_second"], rates.get("flops_per_second")
+        words = [f"{speed:,.{0 if speed >= 10 else 2}f} {unit}/s"]
+        if flops:
+            words.append(f"{flops / 1e12:.3g} TFLOP/s" if flops >= 999.5e9 else f"{flops / 1e9:.3g} GFLOP/s")
+        if "mfu" in rates:
+            words.append(f"MFU {rates['mfu']:.0%}")
+        return "  ".join(words)
+
+
+class ScoringProgress(Callback):
+    """Shows how far the final scoring of each split has come."""
+
+    _bar: Progress | None = None
+
+    def on_validation_start(self, trainer: Trainer, _: Any) -> None:
+        if trainer.state.fn == "fit":
+            return
+        batches = trainer.num_test_batches if trainer.testing else trainer.num_val_batches
+        total = sum(batches) if isinstance(batches, list) else batches
+        self._total = total if math.isfinite(total) else None  # a stream has no length
+        self._words = f"batches of the {'test' if trainer.testing else 'validation'} split"
+        self._done, self._last_line = 0, time.monotonic()
+        self._bar = _start_bar(trainer, self._words, self._total)
+
+    def on_validation_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        if trainer.state.fn == "fit":
+            return
+        self._done += 1
+        if self._bar:
+            self._bar.update(TaskID(0), completed=self._done)
+        elif time.monotonic() - self._last_line > SECONDS_BETWEEN_LINES:
+            log.info(f"Scored {self._done:,}/{self._total or '?'} {self._words}")
+            self._last_line = time.monotonic()
+
+    def on_validation_end(self, *_: Any) -> None:
+        if self._bar:
+            self._bar.stop()
+
+    on_test_start, on_test_batch_end = on_validation_start, on_validation_batch_end
+    on_test_end = on_exception = on_validation_end
 
 
 def best_tag(metric: str) -> str:

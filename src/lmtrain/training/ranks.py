@@ -55,13 +55,12 @@ class Ranks:
         """Call the function on the first rank alone. Every rank gets its result, or its UserError."""
         return function(*arguments)
 
-    def on_each(self, function: Callable[[], None], run: Run) -> None:
-        """Call the function on every rank, each with a log file in the run folder."""
+    def on_each(self, function: Callable[[], T], run: Run) -> T:
+        """Call the function on every rank, each with a log file in the run folder. The first rank gets its result."""
         logs.write_to(run.path, self.number)
         if self.count == 1 and not self.is_sweep_job:
-            function()
-        else:
-            processes.run(partial(_in_child, function, run), self.count, self.should_stop)
+            return function()
+        return processes.run(partial(_in_child, function, run), self.count, self.should_stop)
 
     @contextmanager
     def enter_on_first(self, context: AbstractContextManager[T]) -> Iterator[T]:
@@ -99,9 +98,9 @@ class LaunchedRanks(Ranks):
             raise received[0]
         return result if self.is_first else received[0]
 
-    def on_each(self, function: Callable[[], None], run: Run) -> None:
+    def on_each(self, function: Callable[[], T], run: Run) -> T:
         logs.write_to(run.path, self.number)
-        function()
+        return function()
 
 
 def with_ranks(
@@ -155,11 +154,11 @@ def _outcome_of_all(function: Callable[[Ranks], T], ranks: LaunchedRanks) -> T |
         raise
 
 
-def _in_child(function: Callable[[], None], run: Run) -> None:
+def _in_child(function: Callable[[], T], run: Run) -> T:
     number = int(os.environ["LOCAL_RANK"])
     with logs.captured(terminal=number == 0):
         logs.write_to(run.path, number)
-        function()
+        return function()
 
 
 TIMEOUT_VARIABLE, TIMEOUT_SECONDS = "LMTRAIN_RANK_TIMEOUT", 60

@@ -5,6 +5,7 @@ import shutil
 import sys
 from typing import Any
 
+from lmtrain.config.overrides import as_typed
 from lmtrain.training.run_folder import Run
 
 STILL_IMPROVING = 0.01  # a gain over the last quarter of the run that is worth more steps
@@ -23,7 +24,7 @@ def summarise(run: Run, baseline: str, next_verb: list[str]) -> str:
     ]
     if results["skipped_steps"]:
         lines.append(f"Steps skipped for numbers that were not finite: {results['skipped_steps']:,}.")
-    lines += ["", f"The best checkpoint (step {results['best_step']:,}), on the whole of each split:"]
+    lines += ["", f"The best checkpoint (step {results['best_step']:,}), {_scored(results)}:"]
     lines += [*_table(metrics), ""]
 
     trivial = metrics.get(headline.replace("/", "/baseline_"))
@@ -31,11 +32,22 @@ def summarise(run: Run, baseline: str, next_verb: list[str]) -> str:
     lines.append(f"{headline} is {metrics[headline]:.4g}{beside}.")
     if "remark" in results:
         lines.append(results["remark"])
+    if "repeat" in results:
+        lines.append(
+            f"To repeat this run with no clock, give these in place of the time: {as_typed(results['repeat'])}"
+        )
     lines.append(f"Files: {run}")
     if next_verb:
         program = ["lmtrain"] if shutil.which("lmtrain") else [sys.executable, "-m", "lmtrain"]  # as after `make run`
         lines.append(f"Next:  {shlex.join([*program, *next_verb])}")
     return "\n".join(lines)
+
+
+def _scored(results: dict[str, Any]) -> str:
+    counts = [f"{scored:,} of {size:,} in {split}" for split, (scored, size) in results.get("scored", {}).items()]
+    if not counts:
+        return "on the whole of each split"
+    return f"on evenly spaced examples, {' and '.join(counts)} (score_limit=null scores all)"
 
 
 def _trend(results: dict[str, Any]) -> str:
@@ -44,7 +56,8 @@ def _trend(results: dict[str, Any]) -> str:
     if results["best_step"] == 0:
         return "Validation never improved on step 0, so the best checkpoint holds the starting weights."
     if results["still_improving"]:
-        return "Validation was still improving: a larger trainer.max_steps with this run_dir extends the run."
+        budget = "more minutes" if "repeat" in results else "a larger trainer.max_steps"
+        return f"Validation was still improving: {budget} with this run_dir will extend the run."
     return f"Validation had stopped improving, or gained under {STILL_IMPROVING:.0%} in the last quarter of the run."
 
 

@@ -91,6 +91,8 @@ class Sweep:
                 raise Interrupted
             print(f"\nJob {number + 1}: {run.path.name}", file=sys.stderr)
             request = compose([*overrides, f"++run_dir={quote(str(run))}"])
+            if request.values.get("dry_run"):
+                raise UserError("dry_run=true shows one run. Leave out -m, and give one job's settings.")
             launch(replace(request, swept=swept), self._stop_file.exists)
             job |= run.results
         except Interrupted:

@@ -1,6 +1,7 @@
 """A run from start to end. `train` shows the whole sequence, and the other files of this folder are its steps."""
 
 import logging
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -15,11 +16,13 @@ from lmtrain.errors import Interrupted, Killed, OutOfMemory, UserError
 from lmtrain.loading import load_part
 from lmtrain.training import logs
 from lmtrain.training.build import prepare_data
+from lmtrain.training.dry_run import dry_run
 from lmtrain.training.fit import fit
 from lmtrain.training.plan import Plan, make_plan
 from lmtrain.training.ranks import Ranks, with_ranks
 from lmtrain.training.run_folder import Run
 from lmtrain.training.summary import summarise
+from lmtrain.training.timing import with_flops
 
 log = logging.getLogger(__name__)
 
@@ -37,10 +40,13 @@ def train(request: Request, ranks: Ranks) -> Run:
     One device, ranks that we start, and ranks that torchrun or SLURM started all go through this sequence.
     `settings.task` is the model's entry in `lmtrain.tasks`, and nothing here knows more about the model than that.
     """
+    request = ranks.on_first(with_flops, request)  # under `minutes=`, what this machine does in that time
     settings, models = ranks.on_first(resolve_settings, request)  # `models` are those that the run builds on
     data = ranks.on_first(prepare_data, settings, models)  # refuses bad input before anything is written
     plan = ranks.on_first(make_plan, settings, models, data)  # resolves each `auto`; the settings stay as they are
     _mention_kept_settings(request)
+    if settings["dry_run"]:
+        return Run(plan.run.path, dry_run(settings, plan, models, data, ranks))
     with ranks.enter_on_first(plan.claim_run_folder()) as first_step:
         if first_step is None:  # the run is complete already
             ranks.on_first(plan.run.repair_export, request.config_dir)
@@ -67,7 +73,7 @@ def _train_stage(name: str, settings: Settings, plan: Plan, ranks: Ranks) -> Tra
     if plan.previous:  # the stage is over, and this run's checkpoints hold its model
         return ranks.on_first(load_part, plan.run, stage)
     own = settings.stages[name]
-    own = replace(own, values=own.values.updated({"run_dir": str(plan.run.path / name)}))
+    own = replace(own, values=own.values.updated({"run_dir": str(plan.run.path / name)}), began=time.monotonic())
     own = ranks.on_first(with_stored_settings, own)
     number, count = list(settings.stages).index(name) + 1, len(settings.stages) + 1
     log.info(f"Stage {number} of {count}: the {name}")
