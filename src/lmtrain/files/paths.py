@@ -63,6 +63,12 @@ def is_note(file: Path) -> bool:
     return bool(_NOTE.fullmatch(file.name))
 
 
+def without_notes(files: list[Path]) -> list[Path]:
+    """Leave out each note that has data beside or below it. A chapter that is its folder's README stays."""
+    with_data = {folder for file in files if not is_note(file) for folder in file.parents}
+    return [file for file in files if not (is_note(file) and file.parent in with_data)]
+
+
 def listing(files: list[Path]) -> str:
     return first_few([file.name for file in files], 8)
 

@@ -83,6 +83,8 @@ def test_a_clock_joins_its_date(clocks):
         (["13/02/2024", "14/02/2024", "02/15/2024"], "row 4.*other dates are dmy"),
         (["2024-02-30"], "row 2: date '2024-02-30' is not a time"),
         (["2024-01-31 25:00"], "is not a time"),
+        (["2024-01-31", "9999-12-31 24:00"], "row 3.*is not a time"),
+        (["0001-01-01", "2024-01-31"], "row 2.*is not a time"),
         (["2024"], "is no date"),
         (["34200", "34260", "34320"], "is no date"),
         (["1706693400", "17"], "row 3.*is no date"),

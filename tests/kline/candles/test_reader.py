@@ -135,6 +135,7 @@ def test_nights_and_weekends_are_no_gaps(caplog):
         (HEADER + ",10,12,9,11,100\n" + FIRST, "row 2: timestamps '' is not a time"),
         (HEADER + FIRST + "timestamps,close,high,low,open,volume\n" + FIRST, "row 3.*table with other columns"),
         ("note," + HEADER + '5",' + FIRST + '"a,' + FIRST + "b," + FIRST, "row 3 opens a quote"),
+        (HEADER + FIRST + '"a\rb",1\n' + "2024-01-03,10,12\n", "row 4 has 3 cells"),
         ("symbol," + HEADER + "," + FIRST, "row 2: symbol '' is blank"),
     ],
 )

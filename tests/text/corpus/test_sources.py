@@ -100,6 +100,15 @@ def test_a_folder_of_splits_is_used_as_split(names, caplog):
     assert "left out: README.md" in caplog.text
 
 
+def test_a_readme_beside_the_data_is_left_out(caplog):
+    for name in ("README.md", "LICENSE.txt", "a.txt", "chapter/README.md"):
+        write(f"data/{name}", name)
+    val = write("val.txt", "v")
+    assert documents("data", val_path=val)["train"] == ["a.txt", "chapter/README.md"]
+    assert "left out: 1 .md, 1 .txt" in caplog.text
+    assert documents("data/*.md", val_path=val)["train"] == ["README.md"]
+
+
 def test_stories_are_not_taken_for_splits(caplog):
     for name in ("night_train", "the_test", "emma"):
         write(f"books/{name}.txt", name)

@@ -259,7 +259,8 @@ def _count_numbers(rows: Iterable[list[str]]) -> int:
 
 
 def _numbers_in_lines(lines: list[str], separator: str) -> int:
-    return _count_numbers(row for line in lines for row in csv_reader([line[:_SAMPLE_CHARACTERS].strip()], separator))
+    starts = (re.sub(r"[\r\n]", " ", line[:_SAMPLE_CHARACTERS]).strip() for line in lines)  # a cell may hold a line end
+    return _count_numbers(row for start in starts for row in csv_reader([start], separator))
 
 
 def check_width(name: str, columns: int) -> None:

@@ -43,6 +43,7 @@ _NOT_A_TIME = "is not a time. Correct it or remove the row; times can look like 
 _MONTH_NUMBERS = {name[:length]: number for number, name in enumerate(MONTHS, 1) for length in range(3, 10)}
 _WEEKDAY = r"\b(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*|(?:星期|周|週)[一二三四五六日天]"
 _NOISE = re.compile(rf"{_WEEKDAY}|(?<=\d)(?:st|nd|rd|th)\b|\b(?:of|at)\b|[年月日号]|(?<=\d)t$")
+_YEARS = (1000, 2999)  # programs write the years 1 and 9999 for a time that is missing
 _CENTURY_TURNS_AT = 50  # a year of two digits is 1950 to 2049
 
 Readings = dict[str, list[date | None]]
@@ -107,6 +108,8 @@ def read_times(
     else:
         times, order = _from_text(table, col, order)
         local = _midnights_as_written(table.text(col), times)
+    if times.min().year < _YEARS[0] or times.max().year > _YEARS[1]:
+        table.refuse(~times.dt.year.between(*_YEARS), col, _NOT_A_TIME)
     if keeps_dates and times.dt.tz is not None and (local == local.dt.normalize()).all():
         midnights = local.dt.tz_localize("UTC")
         times = times.where(times >= midnights, midnights)

@@ -17,7 +17,7 @@ from lmtrain.errors import UserError
 from lmtrain.files import hub
 from lmtrain.files.archives import choose_files, is_zip, open_stored
 from lmtrain.files.digests import file_digest
-from lmtrain.files.paths import StrPath, find_files, is_note, suffix_of, user_path
+from lmtrain.files.paths import StrPath, find_files, is_note, suffix_of, user_path, without_notes
 from lmtrain.files.records import SIDE_FILES, dataset_records, encoded_files, numbered
 from lmtrain.files.splits import SPLIT_NAMES, SPLITS, CorpusLocation, by_split, not_held_out, pick
 from lmtrain.files.text import excerpt, peek, warn_of_guessed_encodings
@@ -208,7 +208,7 @@ def _text_or_code(folder: Path, files: list[Path]) -> list[Path]:
     code = list(filter(_is_source_file, own))
     # A lone table or book often comes with the scripts that made it, so the sizes decide.
     if not code or _size(code) <= _size(set(text).intersection(own)):
-        return text
+        return without_notes(text)
     prose = {file for file in text if not readers.is_table(file)}
     return [file for file in own if file in prose or _is_source_file(file)]
 
