@@ -52,7 +52,15 @@ def test_closes_under_two_header_rows(fields):
 def test_yields_that_keep_their_order_are_no_candles():
     rise = np.linspace(3, 4, len(CLEAN)).round(2)
     table = pd.DataFrame({f"DGS{years}": rise + years / 8 for years in (1, 2, 5, 10)}, CLEAN.index)
-    check(read(table.to_csv()), table)
+    header, rows = table.to_csv().split("\n", 1)
+    check(read(f"{header}\n,pct,pct,pct,pct\n{rows}"), table)
+    with pytest.raises(UserError, match="no evident order"):
+        read(table.to_csv().lower())
+
+
+def test_a_rate_that_seldom_changes_is_no_code():
+    table = pd.DataFrame({"acme": np.repeat([5.25, 5.5], 30)}, CLEAN.index)
+    check(read(table.reset_index()[["acme", "Date"]].to_csv(index=False)), table)
 
 
 def test_prices_in_capitals_of_another_language_are_no_tickers():

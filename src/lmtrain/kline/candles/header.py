@@ -120,7 +120,8 @@ def _header_without_prices(sheet: Sheet, first: int, is_told: bool) -> Header:
 
     cols = {col for row in sample for col, cell in enumerate(row[:width]) if _is_plain_number(cell)}
     above = ((row + [""] * width)[:width] for row in reversed(rows[:first]))
-    names = next((row for row in above if sum(bool(row[col]) for col in cols) >= len(cols) / 2), [""] * width)
+    filled = [row for row in above if sum(bool(row[col]) for col in cols) >= len(cols) / 2]
+    names = max(filled, key=lambda row: len({row[col] for col in cols}), default=[""] * width)  # units repeat
     return Header(first, names, sample, names_prices=False)
 
 

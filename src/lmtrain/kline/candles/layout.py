@@ -283,7 +283,9 @@ class _Columns:
         """Whether the column holds words, or a repeating code such as 600519 that stands before the time."""
         sample = self.header.sample
         if self._is_number(col) and not self.header.mostly(col, is_setting):
-            return col < time and len({tuple(row[col : col + 1]) for row in sample}) <= len(sample) / 2
+            has_fractions = self.header.mostly(col, re.compile(r".*[.,]0*[1-9]").match)
+            repeats = len({tuple(row[col : col + 1]) for row in sample}) <= len(sample) / 2
+            return col < time and repeats and not has_fractions
         return self._is_words(col)
 
     def _is_words(self, col: int) -> bool:

@@ -38,6 +38,7 @@ _MINUTES = {"1", "5", "15", "30", "60", "240", "1440"}  # the usual intervals
 
 _EVIDENCE_ROWS = 5000
 _NEARLY_ALL = 0.95
+_ONE_WAY_ROWS = 20  # real candles do not all rise, or all fall, for longer
 
 
 @dataclass
@@ -321,7 +322,9 @@ def _infer_prices(table: Table, numbers: pd.DataFrame, symbols: pd.Series) -> Ro
                 opens, closes = four[open_].to_numpy(), four[close].to_numpy()
                 gap, other_way = np.abs(opens[1:] - closes[:-1])[follows], np.abs(closes[1:] - opens[:-1])[follows]
                 wins, losses = (gap < other_way).sum(), (gap > other_way).sum()
-                if wins - losses > 2 * np.sqrt(wins + losses):  # beyond what a coin would do
+                # Four series that keep their order, such as yields, pass the next test in a trend, but never cross.
+                is_one_way = len(opens) > _ONE_WAY_ROWS and ((opens > closes).all() or (opens < closes).all())
+                if wins - losses > 2 * np.sqrt(wins + losses) and not is_one_way:  # beyond what a coin would do
                     fitting.append({"open": open_, "high": high, "low": low, "close": close})
                     gaps.append(np.nanmean(gap))
     # An average price after the four fits in place of one of them, but less closely.
