@@ -10,6 +10,8 @@ from lmtrain.kline.candles.names import PRICES, is_no_price, is_ticker
 _MOST_COLUMNS = 50  # that are looked at
 _LEAST_ROWS = 10  # that show how a column moves
 _LARGEST_USUAL_MOVE = 0.2  # from row to row, as a share of the level. Volumes and returns move by more.
+_MOST_WILD = 0.125  # the share of the columns that may move by more, as a few stocks do in a crash
+_WIDEST_RANGE = 8  # of a candle, in usual moves
 
 
 def are_closes(header: Header, cols: list[int]) -> bool:
@@ -22,7 +24,7 @@ def are_closes(header: Header, cols: list[int]) -> bool:
     cols = cols[:_MOST_COLUMNS]
     values = np.array([[_roughly(row[col] if col < len(row) else "") for col in cols] for row in header.sample])
     fours = (values[:, start : start + len(PRICES)] for start in range(len(cols) - len(PRICES) + 1))
-    return not any(map(_jumps_about, values.T)) and not any(map(_are_candles, fours))
+    return sum(map(_jumps_about, values.T)) <= _MOST_WILD * len(cols) and not any(map(_are_candles, fours))
 
 
 def _roughly(cell: str) -> float:
@@ -51,7 +53,8 @@ def _are_candles(four: np.ndarray) -> bool:
         return False
     high = (four == four.max(axis=1, keepdims=True)).mean(axis=0)
     low = (four == four.min(axis=1, keepdims=True)).mean(axis=0)
-    if min(high.max(), low.max()) < 0.9:
+    is_narrow = np.median(np.ptp(four, axis=1)) <= _WIDEST_RANGE * abs(np.diff(four, axis=0)).mean()
+    if min(high.max(), low.max()) < 0.9 or not is_narrow:
         return False
     body = np.delete(four, [high.argmax(), low.argmax()], axis=1)
     return bool((np.diff(np.sign(body[:, 0] - body[:, 1])) != 0).mean() > 0.25)

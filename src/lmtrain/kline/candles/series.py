@@ -129,6 +129,8 @@ def _series(
     cols = {role: cols[role] for role in roles if role in cols and numbers[cols[role]].notna().any()}
     cols |= layout.covariates
     origins |= {role: table.label(col) for role, col in cols.items()}
+    if symbol is not None and origins.get("close") == symbol:
+        origins["close"] = "the column of each symbol"
     candles = pd.DataFrame(columns | {role: numbers[col] for role, col in cols.items()}, copy=False)
     if "open" not in cols:
         findings.add("Open, high and low are the close in {} file(s) with closes alone", table.name)
