@@ -113,6 +113,7 @@ _ENTRIES = (
         module="lmtrain.translation.module.TranslationModule",
         data="lmtrain.translation.data.TranslationData",
         trained="lmtrain.translation.trained.TrainedTranslator",
+        defaults="lmtrain.translation.sizing.translator_defaults",
     ),
     Task(
         "custom",
