@@ -4,6 +4,7 @@
 """
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -115,7 +116,13 @@ def test_the_old_command_of_a_finished_run_changes_nothing(case):
 @pytest.mark.parametrize("form", ["checkpoints/best.ckpt", "best_model"])
 def test_a_cleared_run_scores_as_it_did(kind, form):
     expected = read(STORED / "format1" / kind / "expected.json")
-    assert_scores(lmtrain.load(STORED / "format1" / kind / form).evaluate(expected["path"]), expected["scores"])
+    model = lmtrain.load(STORED / "format1" / kind / form)
+    if kind == "text_classifier":  # Its scores took in the training texts, which are left out if they can be found.
+        model.data["path"] = "gone.csv"
+        expected["scores"] = {
+            name: one for name, one in expected["scores"].items() if not re.match("base|margin", name)
+        }
+    assert_scores(model.evaluate(expected["path"]), expected["scores"])
 
 
 @pytest.mark.parametrize("kind", CLEARED)

@@ -6,3 +6,4 @@ layers: 2
 dropout: 0.1
 label_smoothing: 0.1
 mask_ratio: 0.15
+blend: true # with TF-IDF, as far as validation prefers; never for a pretrained encoder

@@ -19,7 +19,7 @@ from texts import sentences
 from lmtrain import UserError
 from lmtrain.files.text import split_at
 from lmtrain.kline import read_candles
-from lmtrain.text.classifier.corpus import read_labelled
+from lmtrain.text.classifier.corpus import LabelledCorpus
 from lmtrain.text.corpus.sources import from_path, text_files
 
 
@@ -98,8 +98,8 @@ def read_texts(path):
 
 
 def read_labels(path):
-    found = read_labelled(from_path(path, "text", None)["train"], "text", None)
-    return list(zip(found.texts, found.labels, strict=True))
+    found = LabelledCorpus(str(path)).given()["train"]
+    return [(text, label) for text, (label,) in zip(found.texts, found.labels, strict=True)]
 
 
 def random_sentences(rng):

@@ -14,7 +14,7 @@ from lmtrain import UserError
 from lmtrain.files import text as text_files
 from lmtrain.files.text import encoding_of, read_lines
 from lmtrain.kline import read_candles
-from lmtrain.text.classifier.corpus import read_labelled
+from lmtrain.text.classifier.corpus import LabelledCorpus
 from lmtrain.text.corpus.sources import from_path
 
 ENGLISH = ["My parcel hasn\u2019t come.", "It says \u201cdelivered\u201d.", "I paid twice.", "It cost £20."]
@@ -64,7 +64,7 @@ def test_a_table_reads_alike_for_every_reader_in_any_encoding(case, repeats, cap
     assert read_candles(save(candles.astype({"timestamps": str}), encoding, rng)).equals(candles)
     tickets = save(pd.DataFrame({"text": texts, "label": texts[::-1]}), encoding, rng)
     assert documents(tickets) == texts
-    assert read_labelled(from_path(tickets, "text", None)["train"], "text", None).labels == texts[::-1]
+    assert LabelledCorpus(str(tickets)).given()["train"].labels == [(text,) for text in texts[::-1]]
     assert documents(write("a.txt", texts, encoding)) == ["\n".join(texts) + "\n"]
     pairs = {"train": list(zip(texts, others, strict=True))}
     assert read_pairs(save(pd.DataFrame({"source": texts, "target": others}), encoding, rng)) == pairs

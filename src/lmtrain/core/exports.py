@@ -51,7 +51,7 @@ def _tidied(value: Any) -> Any:
 
 _PATH_SETTINGS = ("path", "_dir", "tokenizer")  # the ends of the names that hold a path, even if its file is gone
 # These parts of the data's record are taken from its content, where `/usr/bin` is a word and must stay one.
-_FITTED = {"labels", "majority", "sentences", "copying"}
+_FITTED = {"labels", "majority", "class_names", "sentences", "copying"}
 
 
 def without_paths(record: dict[str, Any]) -> dict[str, Any]:

@@ -78,12 +78,21 @@ def _model_from_1(model: Record, path: Path) -> Record:
         # A fine-tune has its model's tokenizer, so one that we did not train shows that the model was pretrained.
         definition = model.get("tokenizer") or read_definition(path.with_name("tokenizer.json"))
         model["data"] = data | {"pretrained": not is_ours(definition)}
+    if model["kind"] == "text_classifier" and data:
+        model["data"] = _with_blend(model["data"])
     if model["kind"] == "seq2seq" and data:
         model["data"] = _without_words({"sentences": {}} | data)  # With no rules learnt, the general ones apply.
     if model["kind"] == "custom" and "recipe" not in model:
         config = _read_config(path.absolute().parents[1])  # above checkpoints/ or best_model/
         model["recipe"] = {name: config[name] for name in ("module", "model", "data", "seed") if name in config}
     return model
+
+
+def _with_blend(data: Record) -> Record:
+    """A classifier was its network at a temperature. It gave one label, from the start of a text."""
+    data = dict(data)
+    blend = {"weights": {"network": 1 / data.pop("temperature", 1.0)}, "multi_label": False}
+    return data | {"blend": blend, "rival": None, "windows": False}
 
 
 def _without_words(data: Record) -> Record:

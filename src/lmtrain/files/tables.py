@@ -247,7 +247,7 @@ def _located(rows: Iterable[tuple[int, Row]], path: Path) -> Rows:
 
 def _delimiter_and_header_line(lines: list[str], path: Path, roles: Roles) -> tuple[str, int | None]:
     """Take the delimiter that gives the earliest and widest header, or without one the most even rows."""
-    candidates = "\t,;|" if suffix_of(path) == ".tsv" else ",;\t|"
+    candidates = ",;\t|" if suffix_of(path) == ".csv" else "\t,;|"
     headers = _headers_by_delimiter(lines, candidates, roles)
     if not headers:
         return guess_delimiter(lines, candidates), None

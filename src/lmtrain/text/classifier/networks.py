@@ -14,6 +14,8 @@ from lmtrain.text.networks.transformer import MaskedTransformer
 from lmtrain.text.networks.transformers_models import attention_mask, build_encoder, refuse_missing
 from lmtrain.text.tokenizer import TextTokenizer
 
+PROBLEM_TYPES = {False: "single_label_classification", True: "multi_label_classification"}  # transformers' names
+
 
 class OwnClassifier(MaskedTransformer):
     """Our masked Transformer, whose weights keep their names, and a linear layer on the mean of its states."""
@@ -35,13 +37,18 @@ class TransformersClassifier(nn.Module):
     """Transformers' own class for classifying, so that an export is one too."""
 
     def __init__(
-        self, config: ClassifierConfig, mask_token: int, labels: list[str], folder: Path | None = None
+        self,
+        config: ClassifierConfig,
+        mask_token: int,
+        labels: list[str],
+        multi_label: bool,
+        folder: Path | None = None,
     ) -> None:
         super().__init__()
         self.config = config
         self.mask_token = mask_token
         names = {"id2label": dict(enumerate(labels)), "label2id": {label: at for at, label in enumerate(labels)}}
-        settings = names | {"num_labels": len(labels), "problem_type": "single_label_classification"}
+        settings = names | {"num_labels": len(labels), "problem_type": PROBLEM_TYPES[multi_label]}
         self.model, missing = build_encoder("SequenceClassification", config, folder, **settings)
         refuse_missing(missing, folder)
         # The embeddings are half of a small model's weights, and a few thousand texts would move only their own words.
@@ -65,10 +72,12 @@ class TransformersClassifier(nn.Module):
 Classifier = OwnClassifier | TransformersClassifier
 
 
-def new_classifier(config: ClassifierConfig, tokenizer: TextTokenizer, labels: list[str]) -> Classifier:
+def new_classifier(
+    config: ClassifierConfig, tokenizer: TextTokenizer, labels: list[str], multi_label: bool
+) -> Classifier:
     if config.transformers:
         assert isinstance(tokenizer, ModelTokenizer)
-        return TransformersClassifier(config, tokenizer.mask, labels)
+        return TransformersClassifier(config, tokenizer.mask, labels, multi_label)
     return OwnClassifier(config, tokenizer.size, len(labels))
 
 

@@ -1,63 +1,36 @@
-"""How well labels are predicted: the scores, the baseline that they stand beside, and a picture of the mistakes.
+"""How well labels are predicted: the scores, the baselines that they stand beside, and a picture of the mistakes.
+
+The truth and the guesses say for each text and each class whether the text has that label.
 
 Shapes: N texts, C classes.
 """
 
-import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from torch import Tensor
 
-from lmtrain.core.batches import evenly_spaced
-from lmtrain.text.classifier.corpus import Labelled
+from lmtrain.text.classifier.labels import Labels
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 BASELINE = "TF-IDF with a linear SVM"
-_MOST_CHARACTERS, _MOST_OF_A_TEXT = 2 * 10**7, 4000  # these keep it to about a minute
 _BINS = 10  # of probability, for the calibration error
 _Z_95 = 1.96
 _MOST_LABELS = 20  # in the picture
 
 
-class TfIdf:
-    """What a user would try first: TF-IDF of words and of characters, with a linear SVM."""
-
-    def __init__(self, train: Labelled) -> None:
-        from sklearn.exceptions import ConvergenceWarning  # slow to import
-        from sklearn.feature_extraction.text import TfidfVectorizer
-        from sklearn.pipeline import make_pipeline, make_union
-        from sklearn.svm import LinearSVC
-
-        size = sum(min(len(text), _MOST_OF_A_TEXT) for text in train.texts)
-        train = train[evenly_spaced(len(train), len(train) * _MOST_CHARACTERS // size)]
-        words = TfidfVectorizer(ngram_range=(1, 2), token_pattern=r"\w+|[^\w\s]", sublinear_tf=True)
-        characters = TfidfVectorizer(analyzer="char_wb", ngram_range=(2, 5), sublinear_tf=True)
-        self._model = make_pipeline(make_union(words, characters), LinearSVC(random_state=0))
-        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-            self._model.fit(_shortened(train.texts), train.labels)
-
-    def __call__(self, texts: Sequence[str]) -> list[str]:
-        return self._model.predict(_shortened(texts)).tolist()
+def indicators(labels_of_texts: Sequence[Labels], labels: Sequence[str]) -> np.ndarray:
+    numbers = {label: number for number, label in enumerate(labels)}
+    truth_NC = np.zeros((len(labels_of_texts), len(labels)), bool)
+    for row, own in zip(truth_NC, labels_of_texts, strict=True):
+        row[[numbers[label] for label in own]] = True
+    return truth_NC
 
 
-def _shortened(texts: Sequence[str]) -> list[str]:
-    return [text[:_MOST_OF_A_TEXT] for text in texts]
-
-
-def likeliest(logits_NC: Tensor) -> tuple[np.ndarray, np.ndarray]:
-    """Return the probability of each text's likeliest class, and that class."""
-    probability_N, guess_N = logits_NC.softmax(1).max(1)
-    return probability_N.numpy(), guess_N.numpy()
-
-
-def by_class(truth_N: np.ndarray, guess_N: np.ndarray, classes: int) -> dict[str, np.ndarray]:
-    hits = np.bincount(truth_N[truth_N == guess_N], minlength=classes)
-    texts = np.bincount(truth_N, minlength=classes)
-    guesses = np.bincount(guess_N, minlength=classes)
+def by_class(truth_NC: np.ndarray, guess_NC: np.ndarray) -> dict[str, np.ndarray]:
+    hits, texts, guesses = (truth_NC & guess_NC).sum(0), truth_NC.sum(0), guess_NC.sum(0)
     return {
         "precision": hits / guesses.clip(1),
         "recall": hits / texts.clip(1),
@@ -67,46 +40,50 @@ def by_class(truth_N: np.ndarray, guess_N: np.ndarray, classes: int) -> dict[str
 
 
 def scores(
-    truth_N: np.ndarray,
-    guess_N: np.ndarray,
-    probability_N: np.ndarray,
-    majority: int | None,
-    rival_N: np.ndarray | None,
+    truth_NC: np.ndarray, guesses: dict[str, np.ndarray], probabilities_NC: np.ndarray, multi_label: bool
 ) -> dict[str, float]:
-    """Score the guesses, beside always naming the class `majority`, and beside the rival's guesses."""
-    guessers = {"": guess_N}
-    if majority is not None:
-        guessers["majority_"] = np.full_like(truth_N, majority)
-    if rival_N is not None:
-        guessers["baseline_"] = rival_N
+    """Score each of the guesses, under its prefix. The model's has none, and the rival's is `baseline_`."""
     found = {}
-    for prefix, guesses in guessers.items():
-        classes = np.union1d(truth_N, guesses)
-        found[f"{prefix}accuracy"] = (guesses == truth_N).mean()
-        found[f"{prefix}macro_f1"] = by_class(truth_N, guesses, classes.max() + 1)["f1"][classes].mean()
+    influences = {}
+    for prefix, guess_NC in guesses.items():
+        found[f"{prefix}accuracy"] = (guess_NC == truth_NC).all(1).mean()
+        micro_f1, influences[prefix] = _micro_f1(truth_NC, guess_NC)
+        if multi_label:
+            found[f"{prefix}micro_f1"] = micro_f1
+        occurs_C = (truth_NC | guess_NC).any(0)
+        found[f"{prefix}macro_f1"] = by_class(truth_NC, guess_NC)["f1"].sum() / max(1, occurs_C.sum())
 
-    is_right = truth_N == guess_N
-    bin_N = (probability_N * _BINS).astype(int).clip(max=_BINS - 1)
-    gaps = np.bincount(bin_N, weights=is_right - probability_N)
-    found["calibration_error"] = np.abs(gaps).sum() / len(truth_N)
-    if rival_N is not None:
-        lead_N = is_right.astype(int) - (rival_N == truth_N)
+    is_right, probability = truth_NC[guesses[""]], np.nan_to_num(probabilities_NC[guesses[""]])  # of the labels given
+    gaps = np.bincount((probability * _BINS).astype(int).clip(max=_BINS - 1), weights=is_right - probability)
+    found["calibration_error"] = np.abs(gaps).sum() / max(1, len(is_right))
+    if "baseline_" in guesses:
+        lead_N = influences[""] - influences["baseline_"]
         found["margin"] = _Z_95 * lead_N.std() / len(lead_N) ** 0.5  # of the difference, as the texts are the same
     return {name: float(score) for name, score in found.items()}
 
 
-def class_table(truth_N: np.ndarray, guess_N: np.ndarray, labels: list[str]) -> dict[str, dict[str, Any]]:
-    columns = by_class(truth_N, guess_N, len(labels))
+def _micro_f1(truth_NC: np.ndarray, guess_NC: np.ndarray) -> tuple[float, np.ndarray]:
+    """Return the score, and how far each text pulls it. With one label to a text, the score is the accuracy."""
+    hits_N = 2 * (truth_NC & guess_NC).sum(1)
+    labels_N = truth_NC.sum(1) + guess_NC.sum(1)
+    mean_labels = labels_N.mean() or 1
+    score = hits_N.mean() / mean_labels
+    return score, (hits_N - score * labels_N) / mean_labels
+
+
+def class_table(truth_NC: np.ndarray, guess_NC: np.ndarray, labels: list[str]) -> dict[str, dict[str, Any]]:
+    columns = by_class(truth_NC, guess_NC)
     return {label: {name: column[at].item() for name, column in columns.items()} for at, label in enumerate(labels)}
 
 
 def verdict(metrics: dict[str, Any]) -> str:
     """Say who wins, the model or TF-IDF, and whether the texts are enough to be sure."""
-    if "baseline_accuracy" not in metrics:
+    name = "micro_f1" if "micro_f1" in metrics else "accuracy"
+    if f"baseline_{name}" not in metrics:
         return f"There is no score of {BASELINE}, which would need the training texts."
-    lead = metrics["accuracy"] - metrics["baseline_accuracy"]
+    lead = metrics[name] - metrics[f"baseline_{name}"]
     margin = metrics["margin"]
-    rival = f"{BASELINE} ({metrics['baseline_accuracy']:.1%})"
+    rival = f"{BASELINE} ({metrics[f'baseline_{name}']:.1%})"
     if lead == 0:
         return f"The model ties with {rival}."
     winner = f"The model beats {rival}" if lead > 0 else f"{rival} wins"
