@@ -89,6 +89,7 @@ def test_a_clock_joins_its_date(clocks):
         (["34200", "34260", "34320"], "is no date"),
         (["1706693400", "17"], "row 3.*is no date"),
         (["1.70669E+12", "1.70669E+12"], "rounded by a spreadsheet"),
+        (["2024-01-31 09:30 America/" + "X" * 300], "does not fix the instant"),
         (["2024-01-31 09:30 CST"], "does not fix the instant"),
         (["2024-01-02", "2024-01-03 10:00+01:00"], "row 2.* has no UTC offset"),
     ],

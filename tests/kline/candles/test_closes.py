@@ -58,6 +58,11 @@ def test_yields_that_keep_their_order_are_no_candles():
         read(table.to_csv().lower())
 
 
+def test_closes_beside_two_kinds_of_volume():
+    found = read(CLEAN[["close", "amount", "volume"]].to_csv(header=["Close", "Volume USD", "Volume BTC"]))
+    assert found[["volume", "amount"]].equals(CLEAN[["volume", "amount"]].reset_index(drop=True))
+
+
 def test_a_rate_that_seldom_changes_is_no_code():
     table = pd.DataFrame({"acme": np.repeat([5.25, 5.5], 30)}, CLEAN.index)
     check(read(table.reset_index()[["acme", "Date"]].to_csv(index=False)), table)

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 from dialects import FIRST, HEADER, read, rounded_candles, save_in_a_random_dialect
 from pandas.testing import assert_frame_equal
-from samples import command, random_candles, save, train
+from samples import random_candles, save, train
 
 import lmtrain
 from lmtrain import UserError
@@ -157,12 +157,12 @@ def test_a_symbol_is_never_written_as_a_formula(symbol):
     assert read_candles("out.csv")["symbol"][0] == symbol
 
 
-def test_inspect_shows_the_reading_and_writes_the_clean_table():
+def test_inspect_shows_the_reading_and_writes_the_clean_table(verb):
     Path("in.csv").write_text(
         "Day;Last;Open;High;Low;\x1b[2J\n01.03.2024;2,5;2;3;1;x\n01.02.2024;2;2;3;1;\n01.01.2024;;;;;"
     )
-    assert "--date-order" in command("lmtrain", "inspect", "in.csv").stderr
-    shown = command("lmtrain", "inspect", "in.csv", "--date-order", "dmy", "-o", "out.csv").stdout
+    assert "--date-order" in verb("inspect", "in.csv")[0]
+    shown = verb("inspect", "in.csv", "--date-order", "dmy", "-o", "out.csv")[1]
     for part in ("close      <- Last", "Day (dmy)", r"not used: \x1b[2J", "1 month 2024-02-01", "dropped: 1", "row 4"):
         assert part in shown
     assert Path("out.csv").read_text().splitlines()[::2] == [

@@ -285,7 +285,7 @@ def _infer_roles(
         known = known | _infer_prices(table, numbers[undecided], keys.loc[rows, "symbol"])
     others = [col for col in undecided if col not in known.values()]
     volumes = [known["volume"]] if "volume" in known else others
-    low, high = numbers[known["low"]], numbers[known["high"]]
+    low, high = (numbers[known.get(role, known["close"])] for role in ("low", "high"))
     for volume, amount in ((volume, amount) for volume in volumes for amount in others if amount != volume):
         price = (numbers[amount] / numbers[volume]).dropna()
         if len(price) and price.between(0.99 * low[price.index], 1.01 * high[price.index]).mean() >= _NEARLY_ALL:

@@ -242,7 +242,7 @@ def _in_utc(table: Table, col: int, times: pd.Series, zones: pd.Series) -> pd.Se
 
 
 def _from_zone(times: pd.Series, zone: str) -> pd.Series:
-    with suppress(KeyError, ValueError):
+    with suppress(KeyError, ValueError, OSError):  # a zone's name is looked up as a file
         found = re.fullmatch(rf"([A-Z]*)\s*(?:([+-])(\d\d?):?(\d\d)?)?(?:{_ZONE_NAME})?", zone)
         if not found:
             return times.dt.tz_localize(zone.strip(), ambiguous="NaT", nonexistent="NaT").dt.tz_convert(None)
