@@ -5,7 +5,8 @@ test_path: null
 hub: null # a dataset's name; `path` wins over it
 subset: null
 split: null # such as train[:5%]; null: the dataset's own splits
-text_column: text
+text_column: null # null: `text`, unless the records are conversations
+chat_template: null # a Jinja file, a model's folder or chatml; null: the model's own
 encoding: null
 val_ratio: 0.1
 test_ratio: 0.0

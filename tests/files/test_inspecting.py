@@ -25,6 +25,7 @@ FLAGS = {
     "--target-lang": (["en"], {"pairs"}),
     "--ref": (["a.csv"], {"pairs"}),
 }
+OF_CHATS = ("--model", "--chat-template", "--context")  # tests/text/chat tries them on conversations
 
 
 @pytest.mark.parametrize("kind", ["candles", "text", "pairs"])
@@ -33,10 +34,15 @@ def test_each_flag_works_or_is_refused_by_name(verb, kind):
     assert not verb("inspect", write("a.csv", table.to_csv(index=False)), "--as", kind)[0]
     write("splits.csv", "symbol,date,ratio")
     flags = {option.opts[0] for option in get_command(app).commands["inspect"].params}
-    for flag in sorted(flags - {"file", "--output", "--as"}):
+    for flag in sorted(flags - {"file", "--output", "--as", *OF_CHATS}):
         value, kinds = FLAGS[flag]
         status = verb("inspect", "a.csv", "--as", kind, flag, *value)[0]
         assert not status if kind in kinds else f"{flag} is not for {kind}" in status
+
+
+@pytest.mark.parametrize("flag", OF_CHATS)
+def test_the_flags_of_chats_are_refused_for_other_kinds(verb, flag):
+    assert f"{flag} is not for pairs" in verb("inspect", "a.csv", "--as", "pairs", flag, 8)[0]
 
 
 def test_ref_names_the_other_side(verb):

@@ -31,6 +31,11 @@ def turns(*contents):
     return [{"role": ("user", "assistant")[number % 2], "content": text} for number, text in enumerate(contents)]
 
 
+def calling(name, **arguments):
+    calls = [{"type": "function", "function": {"name": name, "arguments": arguments}}]
+    return {"role": "assistant", "content": "", "tool_calls": calls}
+
+
 def quiz(count, seed=0):
     rng = random.Random(seed)
     animals = rng.choices(list(SOUNDS), k=count)

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from lmtrain.cli.common import ENCODING, app, protect, report, save_table, with_flags
+from lmtrain.cli.common import ENCODING, Flags, app, open_model, protect, report, save_table, with_flags
 from lmtrain.cli.kline import HINTS
 from lmtrain.cli.text import TEXT_TABLES
 from lmtrain.cli.translation import SIDES
@@ -23,11 +23,16 @@ class Kind(StrEnum):
     pairs = "pairs"
 
 
-_FLAGS = {Kind.candles: HINTS, Kind.text: ENCODING | TEXT_TABLES, Kind.pairs: ENCODING | SIDES}
+_CHATS: Flags = {
+    "model": (str, "For conversations: show what a fine-tune of this model would learn."),
+    "chat_template": (str, "With --model: a Jinja file, a model's folder or chatml, as in data.chat_template."),
+    "context": (int, "With --model: the tokens of a sample, as in data.context."),
+}
+_FLAGS = {Kind.candles: HINTS, Kind.text: ENCODING | TEXT_TABLES | _CHATS, Kind.pairs: ENCODING | SIDES}
 
 
 @app.command(epilog="Example: lmtrain inspect download.csv -o clean.csv")
-@with_flags(HINTS | TEXT_TABLES | SIDES)
+@with_flags(HINTS | TEXT_TABLES | _CHATS | SIDES)
 def inspect(
     file: str,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Write what was read to this file.")] = None,
@@ -50,13 +55,24 @@ def inspect(
         if output:
             save_table(reading.candles, output)
         return
-    from lmtrain.text.corpus.sources import TextSurvey
     from lmtrain.translation.corpus.sources import PairSurvey
 
-    survey = TextSurvey(file, **options) if kind is Kind.text else PairSurvey(file, **options)
-    protect([output], [file], find=lambda _: survey.files)
+    survey = _text_survey(file, **options) if kind is Kind.text else PairSurvey(file, **options)
+    protect([output], [file], [options.get("model")], find=lambda _: survey.files)
     report(survey.describe(), output)
     if output:
         if len(survey.splits) > 1:
             log.warning(f"{output} gets all of {', '.join(survey.splits)}. To keep them apart, inspect each by itself.")
         write_rows(survey.rows(), output)
+
+
+def _text_survey(file: str, model: str | None = None, **options: Any) -> Any:
+    if model:
+        from lmtrain.text.chat.survey import ChatSurvey
+
+        return ChatSurvey(file, open_model(model, {"device": "cpu"}), **options)
+    from lmtrain.text.corpus.sources import TextSurvey
+
+    if options.keys() & _CHATS.keys():
+        raise UserError("--chat-template and --context are for a model's conversations. Name one with --model.")
+    return TextSurvey(file, **options)

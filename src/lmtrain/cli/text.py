@@ -1,6 +1,7 @@
 """The commands of the language models and the classifier."""
 
 import itertools
+import json
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,7 +24,7 @@ from lmtrain.cli.common import (
     with_flags,
     write_pieces,
 )
-from lmtrain.errors import UserError
+from lmtrain.errors import UserError, as_user_error
 from lmtrain.files.output import names_a_table, write_rows, write_table
 from lmtrain.files.paths import user_path
 from lmtrain.files.text import read_lines
@@ -91,11 +92,15 @@ def chat(
     model: Model,
     message: Annotated[str | None, typer.Argument(metavar="[MESSAGE]", help="- reads standard input.")] = None,
     system: Annotated[str | None, typer.Option(help="The system message.")] = None,
+    tools: Annotated[Path | None, typer.Option(help="A JSON file with a list of the tools that it may call.")] = None,
     max_tokens: MaxTokens = 512,
     temperature: Temperature = 0.2,
     **options: Any,
 ) -> None:
     """Print the answer to a message. Without one, hold a conversation, with a message on each line of input."""
+    if tools:
+        with as_user_error(f"{tools} is not JSON", "Give a list of tools.", ValueError, RecursionError):
+            options["tools"] = json.loads("\n".join(_lines_in(user_path(tools))))
     loaded = open_model(model, options)
     answer = find_method(loaded, "chat", method="stream_chat")
     loaded.chat_tokenizer  # noqa: B018 (it refuses a model without a template, before the user has typed)

@@ -15,7 +15,7 @@ from lmtrain.core.data import TaskData
 from lmtrain.core.settings import Count, Natural, ShareBelowOne
 from lmtrain.core.stored import TrainedModel
 from lmtrain.errors import UserError
-from lmtrain.text.chat.token_files import describe_losses
+from lmtrain.text.chat.token_files import describe_notes
 from lmtrain.text.corpus.prepare import Corpus, PreparedCorpus
 from lmtrain.text.examples import UNSCORED, Examples, Masked, scoring_batch_size
 from lmtrain.text.tokenizer import TextTokenizer
@@ -35,7 +35,7 @@ class TextData(Corpus, TaskData):
 
     unit = "samples"
     varies_by_pass = True
-    path_settings = (*TaskData.path_settings, "tokenizer")
+    path_settings = (*TaskData.path_settings, "tokenizer", "chat_template")
 
     batch_size: Count = 12
     val_limit: Count = 128
@@ -109,7 +109,9 @@ class TextData(Corpus, TaskData):
         if self.mode == "lines":
             lines.append(f"  Lines dropped: {self.filter.report(prepared.dropped)}")
         if self.mode == "chats":
-            lines.append(f"  Conversations: {describe_losses(prepared.dropped)}")
+            lines.append(f"  Conversations: {describe_notes(prepared.dropped)}")
+        if prepared.notice:
+            lines.append(f"  {prepared.notice}")
 
         origins = {"bpe": "a BPE of the training split", INHERITED: "the model's own"}
         origin = origins.get(self.tokenizer, self.tokenizer)
@@ -123,7 +125,7 @@ class TextData(Corpus, TaskData):
         file = examples.tokens
         if self.mode == "chats":
             answers = f"{file.counts().sum():,} of them the assistant's"
-            return f"  {split:5} {len(examples):9,} conversations, {len(file):,} tokens, {answers}"
+            return f"  {split:5} {len(examples):9,} samples, {len(file):,} tokens, {answers}"
         facts = [f"  {split:5} {len(file):13,} tokens", f"{len(examples):,} samples of up to {self.context}"]
         if self.mode != "packed":
             facts.insert(1, f"{len(file.ends()) - 1:,} {self.mode}")

@@ -1,6 +1,7 @@
 """The defaults of the text models that conf/ cannot hold, as they follow from the data or from `init_from`.
 
-Each public function is one task's `defaults`. It returns settings by dotted name, and a mapping for a whole section.
+Each function whose name ends in `defaults` is one task's `defaults`. It returns settings by dotted name, and a mapping
+for a whole section.
 """
 
 from contextlib import suppress
@@ -50,8 +51,12 @@ def causal_defaults(values: Values, source: TrainedTextModel | None) -> dict[str
     if not _holds_chats(values["data"]):
         return _samples_as_in(source)
     if source and source.is_pretrained:
-        return {"data.mode": "chats", "data.context": min(_CHAT_CONTEXT, source.positions)} | _PRETRAINED_ON_CHATS
-    return {"data.mode": "chats", "data.context": _CHAT_CONTEXT}
+        return {"data.mode": "chats", "data.context": chat_context(source)} | _PRETRAINED_ON_CHATS
+    return {"data.mode": "chats", "data.context": chat_context(source)}
+
+
+def chat_context(source: TrainedTextModel | None) -> int:
+    return min(_CHAT_CONTEXT, source.positions) if source and source.is_pretrained else _CHAT_CONTEXT
 
 
 def masked_defaults(values: Values, source: TrainedTextModel | None) -> dict[str, Any]:
@@ -81,6 +86,8 @@ def _samples_as_in(source: TrainedTextModel | None) -> dict[str, Any]:
 def _holds_chats(data: Values) -> bool:
     with suppress(UserError):  # reading the data will raise it again, in its place
         corpus = build(Corpus, data)
-        has_files = corpus.path or corpus.hub
-        return corpus.mode == "chats" or bool(has_files and corpus.sources()["train"].holds_chats(corpus.text_column))
+        if corpus.mode == "chats":
+            return True
+        if corpus.path or corpus.hub:
+            return corpus.sources()["train"].holds_chats(corpus.text_column)
     return False

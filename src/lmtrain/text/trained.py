@@ -5,7 +5,10 @@ It also holds the way that a model of text, the classifier too, opens the texts 
 
 import copy
 import logging
+import os
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
 from typing import Any, Self, TypedDict
@@ -15,14 +18,14 @@ import torch
 from lmtrain.core.batches import scoring_batches
 from lmtrain.core.byte_level import read_definition
 from lmtrain.core.settings import build
-from lmtrain.core.stored import BEST_MODEL, WEIGHTS_FILE, TrainedModel, locate
+from lmtrain.core.stored import BEST_MODEL, RUN_FILE, WEIGHTS_FILE, TrainedModel, locate, read_versioned
 from lmtrain.core.weights import NoLargerThan, Weights, load_weights, weights_fingerprint, write_safetensors
 from lmtrain.errors import UserError, as_user_error
 from lmtrain.files.text import split_at
 from lmtrain.files.writing import write_json, write_text
 from lmtrain.loading import load_model
 from lmtrain.text import tokenizer
-from lmtrain.text.chat.token_files import conversations_of, describe_losses, write_chats
+from lmtrain.text.chat.token_files import conversations_of, describe_notes, write_chats
 from lmtrain.text.config import ClassicConfig, MaskedConfig, RecursiveConfig, TextConfig, TransformerConfig
 from lmtrain.text.corpus import sources
 from lmtrain.text.corpus.prepare import Corpus, LineFilter, PreparedCorpus, documents_of
@@ -64,7 +67,7 @@ class TableOptions(TypedDict, total=False):
 
 def text_column_of(data: dict[str, Any], given: str | None) -> str:
     """Return the column that was given, or else the one of training. Another tool's model has recorded none."""
-    return given or data.get("text_column", "text")
+    return given or data.get("text_column") or "text"
 
 
 def open_texts(
@@ -225,9 +228,10 @@ class TrainedTextModel(TrainedModel):
 
     def _examples_of_chats(self, source: sources.Source, folder: Path) -> Examples:
         losses = Counter[str]()
-        file = write_chats(folder / "given", conversations_of(source), self.chat_tokenizer, self.positions, losses)
+        chats = conversations_of(source, losses)
+        file = write_chats(folder / "given", chats, self.chat_tokenizer, self.positions, losses)
         if losses.total():
-            log.warning(f"Conversations: {describe_losses(losses)}.")
+            log.warning(f"Conversations: {describe_notes(losses)}.")
         return Examples.of(file, "chats", self.positions)
 
     def _examples_of_text(self, source: sources.Source, folder: Path) -> Examples:
@@ -252,12 +256,14 @@ class TrainedTextModel(TrainedModel):
         """A model of chats takes a record for a conversation even if it has a text as well."""
         if self.data["mode"] == "chats":
             return source.holds_chats(text_column or "")
+        if self.is_foreign and isinstance(self.tokenizer, ModelTokenizer) and self.tokenizer.template_source:
+            return source.holds_chats(text_column)
         return source.holds_chats(text_column_of(self.data, text_column))
 
     def _held_out(self) -> tuple[str, Examples]:
         def prepare() -> PreparedCorpus:
-            corpus = build(Corpus, self.data)
-            return corpus.prepare(None if corpus.tokenizer == "bpe" else self.tokenizer)
+            corpus = build(Corpus, self.data | {"chat_template": None})  # The tokenizer has the template.
+            return corpus.prepare(None if corpus.tokenizer == "bpe" and corpus.mode != "chats" else self.tokenizer)
 
         prepared = self.reread_data(prepare, lambda found: found.fingerprint)
         split = "test" if "test" in prepared.splits else "val"
@@ -280,16 +286,31 @@ class TrainedTextModel(TrainedModel):
 
 
 def _open_base(base: dict[str, str], path: Path) -> TrainedTextModel:
-    """Open the model that a checkpoint's adapters belong to."""
-    remedy = f"The run's {BEST_MODEL} folder needs no other model."
-    try:
-        if locate(base["location"]).resolve() == path.resolve():
-            raise UserError("This run has taken its place.")
-        model = load_model(base["location"])
-    except UserError as error:
-        raise UserError(
-            f"{path} holds adapters for {base['location']}, which does not open. {error} {remedy}"
-        ) from None
-    if not isinstance(model, TrainedTextModel) or weights_fingerprint(model.network) != base["fingerprint"]:
-        raise UserError(f"{path} holds adapters for {base['location']}, whose weights have changed since. {remedy}")
-    return model
+    """Open the model that a checkpoint's adapters belong to, also if it has moved. Its fingerprint identifies it."""
+    problems = []
+    for location in dict.fromkeys(_places_of_base(base["location"], path.absolute())):
+        try:
+            if locate(location).resolve() == path.resolve():
+                raise UserError("This run has taken its place.")
+            model = load_model(location)
+        except UserError as error:
+            problems.append(f"which does not open. {error}")
+            continue
+        if isinstance(model, TrainedTextModel) and weights_fingerprint(model.network) == base["fingerprint"]:
+            return model
+        problems.append("whose weights have changed since.")
+    raise UserError(
+        f"{path} holds adapters for {base['location']}, {problems[0]} The run's {BEST_MODEL} folder needs no other "
+        "model. If the base has moved, give the training command again, with its new place in init_from."
+    )
+
+
+def _places_of_base(location: str, checkpoint: Path) -> Iterator[str]:
+    """Yield where the base was, where the training command last had it, and where it is if it moved with the run."""
+    yield location
+    with suppress(UserError, KeyError):
+        yield str(read_versioned(checkpoint.parent.parent / RUN_FILE)["settings"]["init_from"])
+    parts = Path(location).parts
+    for first in range(1, len(parts)):
+        moved = (folder.joinpath(*parts[first:]) for folder in checkpoint.parents)
+        yield from (str(place) for place in moved if os.path.exists(place))  # noqa: PTH110 (it never raises)

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self, Unpack
@@ -16,8 +17,11 @@ from lmtrain.errors import UserError, refuses_unknown_options
 from lmtrain.files.paths import StrPath, user_path
 from lmtrain.files.writing import sole_writer
 from lmtrain.text.chat.conversations import as_plain_text, read_conversation
-from lmtrain.text.chat.token_files import conversations_of
+from lmtrain.text.chat.probes import features_of
+from lmtrain.text.chat.template import pieces_of
+from lmtrain.text.chat.token_files import records_of, samples_to_learn
 from lmtrain.text.config import is_encoder_config
+from lmtrain.text.corpus.sources import Source
 from lmtrain.text.examples import SCORING_TOKENS, losses_by_row
 from lmtrain.text.generation import PROMPTS_AT_ONCE, Continuation, Sampling, SamplingOptions, continue_prompts
 from lmtrain.text.networks.recursions import MixtureOfRecursions
@@ -87,12 +91,15 @@ class TrainedLanguageModel(TrainedTextModel):
         return (piece for _, piece in self._pieces([self._prompt_tokens(prompt)], sampling))
 
     @refuses_unknown_options
-    def chat(self, messages: Any, system: str | None = None, **options: Unpack[SamplingOptions]) -> Any:
+    def chat(
+        self, messages: Any, system: str | None = None, tools: Any = None, **options: Unpack[SamplingOptions]
+    ) -> Any:
         """Answer a conversation, or each of a list of conversations.
 
         Args:
             messages: The user's message, or a list of messages such as `{"role": "user", "content": "Hello"}`.
             system: A system message, for a conversation that has none.
+            tools: The tools that the model may call, as a list of JSON schemas. A call is part of the answer's text.
             max_tokens, temperature: As in `generate`, but 512 and 0.2 by default.
             top_k, top_p, seed, stop, repetition_penalty: As in `generate`.
 
@@ -104,18 +111,19 @@ class TrainedLanguageModel(TrainedTextModel):
         """
         sampling = build(Sampling, {**_CHAT_DEFAULTS, **options})
         is_batch = isinstance(messages, list | tuple) and messages and not isinstance(messages[0], Mapping)
-        rows = [self._chat_tokens(one, system) for one in (messages if is_batch else [messages])]
+        rows = [self._chat_tokens(one, system, tools) for one in (messages if is_batch else [messages])]
         answers = self.continue_tokens(rows, sampling, is_chat=True)
         return answers if is_batch else answers[0]
 
     @refuses_unknown_options
     def stream_chat(
-        self, messages: Any, system: str | None = None, **options: Unpack[SamplingOptions]
+        self, messages: Any, system: str | None = None, tools: Any = None, **options: Unpack[SamplingOptions]
     ) -> Iterator[str]:
         """Answer one conversation as `chat` does, and yield the text as it comes.
 
         Args:
-            messages, system, max_tokens, temperature, top_k, top_p, seed, stop, repetition_penalty: As in `chat`.
+            messages, system, tools: As in `chat`.
+            max_tokens, temperature, top_k, top_p, seed, stop, repetition_penalty: The same.
 
         Returns:
             An iterator over the pieces of the answer.
@@ -125,7 +133,8 @@ class TrainedLanguageModel(TrainedTextModel):
             ...     print(piece, end="")
         """
         sampling = build(Sampling, {**_CHAT_DEFAULTS, **options})
-        return (piece for _, piece in self._pieces([self._chat_tokens(messages, system)], sampling, is_chat=True))
+        rows = [self._chat_tokens(messages, system, tools)]
+        return (piece for _, piece in self._pieces(rows, sampling, is_chat=True))
 
     @refuses_unknown_options
     def score(self, source: Any, **options: Unpack[TableOptions]) -> "DataFrame":
@@ -145,17 +154,18 @@ class TrainedLanguageModel(TrainedTextModel):
 
         found = open_texts(source, self.data, keeps_blanks=True, **options)
         if self.holds_chats(found, options.get("text_column")):
-            chats = list(conversations_of(found))
-            texts = [as_plain_text(chat) for _, chat in chats]
-            rows = [self.chat_tokenizer.encode_answers(chat, where) for where, chat in chats]
+            texts, samples = self._scored_chats(found)
         else:
             texts = rows_of_text(found)
-            rows = [self._scored_tokens(text) for text in texts]
+            samples = [[self._scored_tokens(text)] for text in texts]
         if not texts:
             raise UserError(f"There is no text in {found.name}. Give some to score.")
         context = min(self.positions, max(self.context, SCORING_TOKENS))
         with self.autocast():
-            nats, counts = losses_by_row(self.network, rows, context)
+            nats, counts = losses_by_row(self.network, [one for of_text in samples for one in of_text], context)
+        text_of_sample = np.repeat(np.arange(len(texts)), [len(of_text) for of_text in samples])
+        nats = np.bincount(text_of_sample, nats, len(texts))
+        counts = np.bincount(text_of_sample, counts, len(texts)).astype(int)
         loss = pd.Series(nats) / counts
         table = pd.DataFrame({"text": texts, "tokens": counts, "loss": loss, "perplexity": np.exp(loss)})
         return table.set_axis(source.index) if isinstance(source, pd.DataFrame | pd.Series) else table
@@ -164,7 +174,8 @@ class TrainedLanguageModel(TrainedTextModel):
         """Write the model as a folder that `lmtrain.load` and transformers open, or as a file for llama.cpp.
 
         Args:
-            folder: Where to write. A name that ends in `.gguf` gives one file in that format.
+            folder: Where to write. A name that ends in `.gguf` gives a file in that format, and beside it one that
+                ends in `.Modelfile`, for Ollama.
             overwrite: Whether to write over a file, or into a folder that is not empty.
             dtype: The type of the matrices in a GGUF file: `f32`, `f16` (the default) or `q8_0`.
 
@@ -270,7 +281,8 @@ class TrainedLanguageModel(TrainedTextModel):
         pick = sampling.picker()
         ends = set(self.tokenizer.ends)
         if is_chat:
-            ends.add(self.chat_tokenizer.template.turn_end)
+            ends.update(self.chat_tokenizer.template.ends)
+        markers = self.chat_tokenizer.template.markers if is_chat else {}  # Other special tokens are not shown.
         # SentencePiece spells an answer's first word with a space before it, which is no part of the text.
         drops_first_space = is_chat and not self.chat_tokenizer.is_byte_level
 
@@ -291,7 +303,7 @@ class TrainedLanguageModel(TrainedTextModel):
             )
             for step, new_tokens in enumerate(steps):
                 for row, token in new_tokens.items():
-                    spelling = self.tokenizer.token_bytes[token]
+                    spelling = markers.get(token, self.tokenizer.token_bytes[token])
                     if step == 0 and drops_first_space:
                         spelling = spelling.removeprefix(b" ")
                     piece = texts[row].add(spelling)
@@ -313,19 +325,39 @@ class TrainedLanguageModel(TrainedTextModel):
         tokens = self._warn_if_long(self.tokenizer.encode(prompt))
         return (self._start + tokens) or [self.tokenizer.end]  # The network needs a token to continue from.
 
-    def _chat_tokens(self, messages: Any, system: str | None) -> list[int]:
+    def _chat_tokens(self, messages: Any, system: str | None, tools: Any) -> list[int]:
+        where = "The conversation"
         turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
-        conversation = read_conversation({"messages": turns, "system": system}, "The conversation")
+        conversation = read_conversation({"messages": turns, "tools": tools}, where)
         if not conversation.messages or conversation.messages[-1]["role"] in ("system", "assistant"):
             raise UserError("The conversation has nothing to answer. End it with a message of the user's.")
-        return self._warn_if_long(self.chat_tokenizer.encode_prompt(conversation, "The conversation"))
+        if not any(message["role"] == "system" for message in conversation.messages):
+            conversation = read_conversation({"messages": turns, "tools": tools, "system": system}, where)
+        tokens = self.chat_tokenizer.encode_prompt(conversation, where)
+        lacking = self.chat_tokenizer.template.drops_from_prompts(features_of(conversation))
+        if lacking:
+            raise UserError(
+                f"This model's chat template cannot show {', '.join(lacking)}. Leave those out, or fine-tune it on "
+                "conversations that have them, which gives it a template that can."
+            )
+        return self._warn_if_long(tokens)
+
+    def _scored_chats(self, source: Source) -> tuple[list[str], list[list[Any]]]:
+        """Return each record's text and its samples. An answer that is marked as bad has a loss like any other."""
+        texts, samples = [], []
+        for where, record in records_of(source):
+            chat = read_conversation(record, where)
+            texts.append(as_plain_text(chat))
+            samples.append(samples_to_learn(chat, self.chat_tokenizer, self.positions, where, Counter()))
+        return texts, samples
 
     def _scored_tokens(self, text: str) -> tuple[np.ndarray, np.ndarray]:
         """The first token has nothing to follow from, so a text of only one gets the end token before it."""
-        tokens = self._start + self.tokenizer.encode(text)
+        pieces = [np.array(self.tokenizer.encode(piece), np.int64) for piece in pieces_of(text)]
+        tokens = np.concatenate([np.array(self._start, np.int64), *pieces])
         if len(tokens) <= 1 and not self._start:
-            tokens = [self.tokenizer.end, *tokens]
-        return np.array(tokens), np.ones(len(tokens), bool)
+            tokens = np.append(self.tokenizer.end, tokens)
+        return tokens, np.ones(len(tokens), bool)
 
     def _warn_if_long(self, tokens: list[int]) -> list[int]:
         if len(tokens) > self.positions:

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 import torch
 from breaks import assert_same, broken_at, crash
-from chats import pretrained, quiz, their_answer, train_chats, turns, write_chats
+from chats import calling, pretrained, quiz, their_answer, train_chats, turns, write_chats
 from samples import command
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from texts import SOUNDS, sentences, write
@@ -19,6 +19,7 @@ import lmtrain
 from lmtrain import UserError
 from lmtrain.core.stored import read_checkpoint
 from lmtrain.core.weights import weights_fingerprint
+from lmtrain.text.chat.choice import CHATML
 from lmtrain.text.modules import LanguageModule
 
 LEARN = ("trainer.max_steps=120", "eval_every=60", "checkpoint_every=60", "data.batch_size=8", "optim.lr=1e-2")
@@ -99,20 +100,55 @@ def test_the_loss_is_that_of_transformers_on_the_answers_of_each_conversation_al
     assert model.evaluate(write_chats("a.jsonl", chats))["loss"] == pytest.approx(np.average(losses, weights=tokens))
 
 
-def test_the_run_says_what_it_cut_and_dropped(base):
+def test_the_run_says_what_it_left_out_and_stores_a_template_that_shows_tools(base, verb, capsys):
     odd = [
         turns("the cat"),
-        turns("the cat " * 40, "purrs"),
-        turns("the dog", "barks " * 40),
-        turns("a", "b", "c " * 40),
+        turns("the cat", " "),
+        turns("the cat " * 200, "purrs"),
+        {"prompt": "the cat", "completion": "barks", "label": False},
+        {"id": 7, "messages": [*turns("the owl"), calling("feed", who="owl")], "tools": [{"name": "feed"}]},
     ]
-    run = train_chats(write_chats("a.jsonl", quiz(30) + odd), "run", f"init_from={base}", "data.context=50")
-    (line,) = (line for line in (run.path / "train.log").read_text().splitlines() if "Conversations:" in line)
-    assert {*line.partition("Conversations: ")[2].split(", ")} == {
+    path = write_chats("a.jsonl", quiz(30) + odd)
+    run = train_chats(path, "run", f"init_from={base}", "trainer.max_steps=1")
+    log = (run.path / "train.log").read_text()
+    assert set(log.partition("Conversations: ")[2].splitlines()[0].split("; ")) == {
         "1 dropped for having no answer",
-        "1 dropped for having no answer within data.context=50",
-        "1 cut at data.context=50",
+        "1 empty answers left out",
+        "1 answers left out, as their question alone is over data.context=256",
+        "1 left out for their label, which marks the answer as bad",
+        "1 with fields that are not learnt (id)",
     }
+    assert "The model's chat template cannot show tools, tool calls" in log
+    model, tools = lmtrain.load(run), [{"type": "function", "function": {"name": "feed"}}]
+    assert model.evaluate()["loss"] == pytest.approx(run.metrics["val/loss"], rel=1e-3)
+
+    theirs = AutoTokenizer.from_pretrained(run.path / "best_model")
+    assert '<tool_call>\n{"name": "feed", "arguments": {"who": "owl"}}' in theirs.apply_chat_template(
+        odd[-1]["messages"], tokenize=False
+    )
+    network = AutoModelForCausalLM.from_pretrained(run.path / "best_model")
+    inputs = theirs.apply_chat_template(turns("a"), tools, add_generation_prompt=True, return_tensors="pt")
+    made = network.generate(**inputs, max_new_tokens=6, do_sample=False)[0, inputs["input_ids"].size(1) :]
+    options = ("a", "--tools", write("tools.json", json.dumps(tools)), "--temperature", 0, "--max-tokens", 6)
+    capsys.readouterr()
+    assert verb("chat", run, *options)[1] == theirs.decode(made, skip_special_tokens=True) + "\n"
+    assert "cannot show tools" in verb("chat", base, *options)[0]
+
+
+def test_a_named_template_is_learnt_and_its_file_is_not_needed_again(chat_file, base):
+    template = write("mine.jinja", CHATML.replace("im_", "my_"))
+    run = train_chats(chat_file, "run", f"init_from={base}", f"data.chat_template={template}", "trainer.max_steps=1")
+    Path(template).unlink()
+    theirs = AutoTokenizer.from_pretrained(run.path / "best_model")
+    assert theirs.apply_chat_template(turns("a"), tokenize=False) == "<|my_start|>user\na<|my_end|>\n"
+    assert theirs.eos_token == "<|my_end|>"
+    assert lmtrain.load(run).evaluate()["loss"] == pytest.approx(run.metrics["val/loss"], rel=1e-3)
+
+
+def test_score_has_a_row_for_an_empty_conversation(base):
+    table = lmtrain.load(base).score(write_chats("a.jsonl", [[], turns("the cat", "purrs"), []]))
+    assert (table["tokens"] > 0).tolist() == table["loss"].notna().tolist() == [False, True, False]
+    assert lmtrain.load(base).score(write_chats("b.jsonl", [[]]))["tokens"].tolist() == [0]
 
 
 @pytest.mark.parametrize("model_type", ["llama", "gpt2"])
@@ -169,6 +205,18 @@ def test_adapters_refuse_a_base_that_has_changed_or_gone(chat_file):
     assert lmtrain.load(run.path / "best_model").chat("hello", max_tokens=3, seed=0)
     with pytest.raises(UserError, match="Name one with init_from"):
         train_chats(chat_file, "other", "lora.rank=2")
+
+
+def test_adapters_find_a_base_that_has_moved(chat_file):
+    settings = "lora.rank=2", "trainer.max_steps=1"
+    expected = fingerprint(train_chats(chat_file, "old/runs/a", f"init_from={pretrained('old/base')}", *settings))
+    Path("old").rename("new")
+    assert weights_fingerprint(lmtrain.load("new/runs/a/checkpoints/last.ckpt").network) == expected
+
+    Path("new/base").rename("elsewhere")
+    with pytest.raises(UserError, match="its new place in init_from"):
+        lmtrain.load("new/runs/a")
+    assert fingerprint(train_chats(chat_file, "new/runs/a", "init_from=elsewhere", *settings)) == expected
 
 
 def test_a_chat_model_is_fine_tuned_on_text_with_its_special_tokens(run):

@@ -19,12 +19,18 @@ FORMS = [
     lambda asked, said: {"prompt": turns(asked), "completion": turns(asked, said)[1:]},
     lambda asked, said: {"instruction": asked, "input": "", "output": said},
     lambda asked, said: {"messages": turns(*([{"type": "text", "text": text}] for text in (asked, said)))},
+    lambda asked, said: {"messages": turns(*([{"type": "text", "value": text}] for text in (asked, said)))},
+    lambda asked, said: {"Question": asked, "Answer": said},
+    lambda asked, said: {"prompt": asked, "chosen": said, "rejected": "no"},
+    lambda asked, said: {"chosen": turns(asked, said), "rejected": turns(asked, "no")},
+    lambda asked, said: {"prompt": asked, "completion": said, "label": True},
+    lambda asked, said: {"text": "spelt out", "messages": turns(asked, said)},
 ]
 
 
 def read(path):
     source = source_of(path, "utf-8", "text")
-    assert source.holds_chats("text")
+    assert source.holds_chats(None)
     return [chat.messages for _, chat in conversations_of(source)]
 
 
@@ -51,9 +57,59 @@ def test_an_input_follows_its_instruction_and_a_system_field_comes_first():
     assert messages == [{"role": "system", "content": "Be brief"}, *turns("Add\n\n1 1", "2")]
 
 
-def test_a_record_with_a_text_stays_text():
-    path = write_chats("a.jsonl", [{"instruction": "a", "output": "b", "text": "a b"}])
-    assert not source_of(path, "utf-8", "text").holds_chats("text")
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"system_prompt": "s", "history": [["a", "b"]], "instruction": "c", "output": "d"},
+        {"system": "s", "history": turns("a", "b"), "messages": turns("c", "d")},
+        {
+            "system": "s",
+            "conversations": turns("a", "b", "c"),
+            "chosen": {"from": "gpt", "value": "d"},
+            "rejected": "e",
+        },
+    ],
+)
+def test_the_history_the_system_prompt_and_the_chosen_answer_are_kept(record):
+    assert read(write_chats("a.jsonl", [record])) == [[{"role": "system", "content": "s"}, *turns(*"abcd")]]
+
+
+def test_an_answer_marked_as_bad_is_left_out_and_nan_is_no_answer():
+    records = [{"prompt": "a", "completion": "b", "label": False}, {"prompt": "c", "completion": float("nan")}]
+    assert read(write_chats("a.jsonl", records)) == [turns("c")]
+
+
+def test_the_conversation_wins_over_a_text_unless_that_is_named():
+    source = source_of(write_chats("a.jsonl", [{"messages": turns("a", "b"), "text": "a b"}]), "utf-8", "text")
+    assert (source.holds_chats(None), source.holds_chats("text")) == (True, False)
+
+
+CALL_FORMS = [
+    lambda call: {"role": "assistant", "content": None, "tool_calls": [{"type": "function", "function": call}]},
+    lambda call: {
+        "role": "assistant",
+        "tool_calls": [{"function": call | {"arguments": json.dumps(call["arguments"])}}],
+    },
+    lambda call: {"role": "assistant", "content": "", "function_call": call},
+    lambda call: {"role": "function_call", "content": json.dumps(call)},
+]
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "parquet"])
+@pytest.mark.parametrize("form", CALL_FORMS)
+def test_a_call_has_just_its_own_arguments_as_an_object(form, suffix):
+    calls = [{"name": "add", "arguments": {"a": 1, "b": 'say "é"'}}, {"name": "ring", "arguments": {"who": "Ana"}}]
+    records = [{"messages": [*turns("q"), form(call), {"role": "function", "content": "ok"}]} for call in calls]
+    pd.DataFrame(records).to_parquet("a.parquet")
+    write_chats("a.jsonl", records)
+    assert read(f"a.{suffix}") == [
+        [
+            *turns("q"),
+            {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": call}]},
+            {"role": "tool", "content": "ok"},
+        ]
+        for call in calls
+    ]
 
 
 @pytest.mark.parametrize(
@@ -64,6 +120,8 @@ def test_a_record_with_a_text_stays_text():
         ({"messages": [{"role": "narrator", "content": "a"}]}, "the role narrator"),
         ({"messages": [{"role": "user"}]}, "whose content is None"),
         ({"messages": turns([{"type": "image"}])}, "whose content is"),
+        ({"messages": [{"role": "function_call", "content": "add(1)"}]}, "the tool call"),
+        ({"messages": turns("a", "b"), "tools": ["add"]}, "the tool 'add'"),
     ],
 )
 def test_a_bad_record_is_refused_with_its_line(record, message):

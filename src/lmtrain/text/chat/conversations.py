@@ -1,22 +1,35 @@
 """From a record in any usual form to a conversation."""
 
-import json
+import re
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from typing import Any, NamedTuple
 
-from lmtrain.errors import UserError, brief
-from lmtrain.files.text import check_characters
-
-Message = dict[str, Any]  # a `role` and a `content`, and whatever else a template may read, such as `tool_calls`
+from lmtrain.errors import UserError
+from lmtrain.text.chat.messages import (
+    REASONING,
+    Message,
+    as_json,
+    field_name,
+    is_false,
+    is_message,
+    is_messages,
+    parsed,
+    present_fields,
+    read_messages,
+    read_tools,
+)
 
 _LISTS = ("messages", "conversations", "conversation")
-_QUESTIONS = ("prompt", "instruction")
-_DETAILS = ("input", "context")
-_ANSWERS = ("completion", "output", "response")
-_ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")}
-_ROLES |= {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant", "observation": "tool"}
-_FORMS = "Give messages, conversations, prompt and completion, or instruction, input and output."
+_HISTORIES = ("history", "chat_history")
+_SYSTEMS = ("system", "system_prompt", "system_message")
+_TASKS = ("prompt", "instruction")
+_QUESTIONS = (*_TASKS, "question", "query", "problem", "user", "human", "input")
+_DETAILS = ("context",)
+_COMPLETIONS = ("chosen", "completion", "output", "response")
+_ANSWERS = (*_COMPLETIONS, "solution", "answer", "assistant")
+_VERDICTS = ("label", "kto_tag")
+_SPEAKER = re.compile(r"(?:^|\n\n)(Human|Assistant): ")  # in a transcript of preferences
+_FORMS = "Give messages, conversations, prompt and completion, question and answer, or instruction, input and output."
 
 
 class Conversation(NamedTuple):
@@ -24,75 +37,162 @@ class Conversation(NamedTuple):
     tools: Any = None
 
 
-def is_chat(names: Iterable[str]) -> bool:
-    """Whether a record with these fields is in one of the forms of a conversation."""
-    fields = set(map(_field, names))
-    return not fields.isdisjoint(_LISTS) or not (fields.isdisjoint(_QUESTIONS) or fields.isdisjoint(_ANSWERS))
+def is_chat(record: Iterable[Any]) -> bool:
+    """Whether a record, or one with fields of these names, is in one of the forms of a conversation."""
+    names = set(map(field_name, record))
+    if not names.isdisjoint(_LISTS) or {"chosen", "rejected"} <= names:
+        return True
+    if isinstance(record, Mapping) and _list_name(present_fields(record)):
+        return True
+    return not (names.isdisjoint(_QUESTIONS) or names.isdisjoint(_ANSWERS))
 
 
-def is_messages(value: Any) -> bool:
-    """Whether the value is a bare list of messages."""
-    first = value[0] if isinstance(value, list) and value else None
-    return isinstance(first, Mapping) and not {"role", "from"}.isdisjoint(map(_field, first))
+def wins_over_text(record: Mapping[Any, Any]) -> bool:
+    """Whether a `text` beside this conversation only spells it out. Beside a question, it may be a passage instead."""
+    fields = present_fields(record)
+    if is_messages(parsed(fields.get(_list_name(fields)))):
+        return True
+    return not (fields.keys().isdisjoint(_TASKS) or fields.keys().isdisjoint(_COMPLETIONS))
+
+
+def is_marked_bad(record: Any) -> bool:
+    """Whether the record is an example of how not to answer, as files for KTO have them."""
+    fields = present_fields(record) if isinstance(record, Mapping) else {}
+    return any(is_false(fields.get(name)) for name in _VERDICTS)
 
 
 def read_conversation(record: Any, where: str) -> Conversation:
     """Read a record, or a bare list of messages. `where` names it in a refusal."""
+    return read_record(record, where)[0]
+
+
+def read_record(record: Any, where: str) -> tuple[Conversation, list[str]]:
+    """Return the conversation, and the names of the fields that are no part of it."""
     record = record if isinstance(record, Mapping) else {"messages": record}
-    fields = {_field(name): value for name, value in record.items() if value is not None}
     if not is_chat(record):
         raise UserError(f"{where} is no conversation: it has {', '.join(map(str, record)) or 'nothing'}. {_FORMS}")
+    fields = {name: value for name, value in present_fields(record).items() if value not in ("", [], "[]")}
 
-    def first(names: tuple[str, ...]) -> Any:
-        return next((fields[name] for name in names if name in fields), "")
+    history = _history(_take(fields, _HISTORIES), where)
+    listed = _list_name(fields)
+    messages = read_messages(parsed(fields.pop(listed)) if listed else _question(fields), where)
+    is_answered = bool(messages) and messages[-1]["role"] == "assistant"
+    if "chosen" in fields or not (listed and is_answered):
+        answer = read_messages(_as_turns("assistant", _take(fields, _ANSWERS)), where)
+        if answer and answer[0]["role"] in ("system", "user"):  # it repeats the whole conversation
+            messages = []
+        elif answer and listed and is_answered:  # the chosen answer takes the place of the last
+            messages.pop()
+        messages += answer
+    if messages and messages[-1]["role"] == "assistant" and "reasoning_content" not in messages[-1]:
+        reasoning = _take(fields, REASONING)
+        if reasoning:
+            messages[-1:] = read_messages([{**messages[-1], "reasoning_content": reasoning}], where)
 
-    turns = first(_LISTS)
-    if turns:
-        turns = _parsed(turns)
-    else:
-        question, details = first(_QUESTIONS), first(_DETAILS)
-        if details != "" and not isinstance(question, list):
-            question = f"{question}\n\n{details}"
-        turns = _as_turns("user", question) + _as_turns("assistant", first(_ANSWERS))
-    if not isinstance(turns, list | tuple) or not all(isinstance(turn, Mapping) for turn in turns):
-        raise UserError(f"{where} holds {brief(turns)}, and not a list of messages with a role and a content.")
-    messages = [_message(turn, where) for turn in turns]
-    if fields.get("system") and not any(message["role"] == "system" for message in messages):
-        messages.insert(0, _message({"role": "system", "content": fields["system"]}, where))
-    return Conversation(messages, _parsed(fields.get("tools")) or None)
+    opening = messages[:1] if messages and messages[0]["role"] == "system" else []
+    messages = opening + history + messages[len(opening) :]
+    system = _take(fields, _SYSTEMS)
+    if system is not None:
+        messages = _with_system(messages, read_messages([{"role": "system", "content": system}], where)[0])
+    tools = read_tools(_take(fields, ("tools", "functions")), where)
+    if listed and fields.get("text") == as_plain_text(Conversation(messages, tools)):  # as `inspect` writes it
+        del fields["text"]
+    unused = [name for name, value in fields.items() if name and not _is_verdict(name, value)]
+    return Conversation(messages, tools), unused
 
 
 def as_plain_text(conversation: Conversation) -> str:
-    return "\n".join(f"{message['role']}: {message['content']}" for message in conversation.messages)
+    lines = [f"tools: {as_json(conversation.tools)}"] if conversation.tools else []
+    return "\n".join(lines + [f"{message['role']}: {text_of(message)}" for message in conversation.messages])
 
 
-def _field(name: Any) -> str:
-    return str(name).strip().casefold()
+def text_of(message: Message) -> str:
+    calls = [as_json(call["function"]) for call in message.get("tool_calls", [])]
+    return "\n".join(filter(None, [message.get("reasoning_content"), message["content"], *calls]))
 
 
-def _parsed(cell: Any) -> Any:
-    """A table's cell holds a list as JSON."""
-    with suppress(TypeError, ValueError, RecursionError):
-        return json.loads(cell)
-    return cell
+def _take(fields: dict[str, Any], names: Iterable[str]) -> Any:
+    """Remove the first of these fields that there is, and return its value."""
+    return next((fields.pop(name) for name in names if name in fields), None)
+
+
+def _is_verdict(name: str, value: Any) -> bool:
+    return name in _VERDICTS and (is_false(value) or field_name(value) in ("true", "1", "1.0"))
+
+
+def _list_name(fields: dict[str, Any]) -> str:
+    """Name the field that holds the messages, if any does. Under an unusual name they must have a user's message."""
+    usual = [name for name in _LISTS if name in fields]
+    taken = (*_HISTORIES, *_QUESTIONS, *_ANSWERS, "rejected")
+    others = [
+        name
+        for name, value in fields.items()
+        if name not in taken and is_messages(value) and not {"user", "human"}.isdisjoint(map(_speaker, value))
+    ]
+    return next(iter(usual + others), "")
+
+
+def _speaker(turn: Any) -> str:
+    fields = present_fields(turn) if isinstance(turn, Mapping) else {}
+    return field_name(fields.get("from", fields.get("role")))
+
+
+def _question(fields: dict[str, Any]) -> list[Any]:
+    """Take the turns that lead up to the answer. The parts of a question follow each other after a blank line."""
+    names = [name for name in (*_QUESTIONS, *_DETAILS) if name in fields]
+    if "user" in names and not {"user", *_DETAILS}.issuperset(names):  # beside a question, it says who asked
+        names.remove("user")
+    if {"prompt", "instruction"} <= {*names} and str(fields["instruction"]) in str(fields["prompt"]):
+        names.remove("prompt")  # It is the record in a template, often with the answer.
+    if not names:
+        return []
+    turns = _as_turns("user", fields[names[0]])
+    if len(names) == 1 or turns != [{"role": "user", "content": fields[names[0]]}]:
+        del fields[names[0]]
+        return turns
+    parts = [fields.pop(name) for name in names]
+    texts = [part if isinstance(part, str) else as_json(part) for part in parts]
+    return [{"role": "user", "content": "\n\n".join(dict.fromkeys(texts))}]
 
 
 def _as_turns(role: str, value: Any) -> list[Any]:
-    turns = _parsed(value)  # an answer that is JSON stays a text, unless it holds messages
-    if isinstance(turns, list) and turns and all(isinstance(turn, Mapping) and "role" in turn for turn in turns):
+    if value is None:
+        return []
+    turns = parsed(value)  # an answer that is JSON stays a text, unless it holds messages
+    if is_messages(turns) and all(_is_turn(turn, value) for turn in turns):
         return turns
-    return [] if value == "" else [{"role": role, "content": value}]
+    if _is_turn(turns, value):
+        return [turns]
+    if isinstance(value, str) and value.startswith("\n\nHuman: "):
+        _, *pieces = _SPEAKER.split(value.removesuffix("\n\nAssistant:"))
+        return [{"role": name, "content": text} for name, text in zip(pieces[::2], pieces[1::2], strict=True)]
+    return [{"role": role, "content": value}]
 
 
-def _message(turn: Mapping[str, Any], where: str) -> Message:
-    message = {_field(name): value for name, value in turn.items() if value is not None}
-    role = message.pop("from", message.get("role"))
-    content = message.pop("value", message.get("content"))
-    if _field(role) not in _ROLES:
-        raise UserError(f"{where} has a message with the role {role}. Use system, user, assistant or tool.")
-    if isinstance(content, list) and all(isinstance(part, Mapping) and "text" in part for part in content):
-        content = "".join(str(part["text"]) for part in content)
-    if not isinstance(content, str | int | float) and not (content is None and "tool_calls" in message):
-        raise UserError(f"{where} has a message whose content is {brief(content)}. Give each one a text.")
-    content = check_characters("" if content is None else str(content), where)
-    return message | {"role": _ROLES[_field(role)], "content": content}
+def _is_turn(turn: Any, cell: Any) -> bool:
+    """An answer in JSON may well have a `role` or a `from` of its own, such as a job or an airport."""
+    if not isinstance(cell, str):
+        return is_message(turn)
+    has_speaker = _speaker(turn) in ("system", "user", "human", "assistant", "gpt", "tool")
+    return has_speaker and not {"content", "value", "tool_calls"}.isdisjoint(turn)
+
+
+def _history(cell: Any, where: str) -> list[Message]:
+    """Read earlier turns, which are messages or pairs of a question and its answer."""
+    turns = parsed(cell) or []
+    if isinstance(turns, list) and all(
+        hasattr(pair, "__len__") and not isinstance(pair, str | Mapping) for pair in turns
+    ):
+        if any(len(pair) != 2 for pair in turns):
+            raise UserError(f"{where} has a history that is not made of pairs. Give each a question and its answer.")
+        roles = ("user", "assistant")
+        turns = [{"role": role, "content": text} for pair in turns for role, text in zip(roles, pair, strict=True)]
+    return read_messages(turns, f"The history of {where}")
+
+
+def _with_system(messages: list[Message], system: Message) -> list[Message]:
+    if not messages or messages[0]["role"] != "system":
+        return [system, *messages]
+    if system["content"].strip() not in messages[0]["content"]:
+        messages[0]["content"] = f"{system['content']}\n\n{messages[0]['content']}"
+    return messages

@@ -20,14 +20,15 @@ from lmtrain.files.splits import SPLITS, CorpusLocation
 from lmtrain.files.text import split_at
 from lmtrain.files.writing import write_text
 from lmtrain.text import tokenizer
-from lmtrain.text.chat.conversations import Conversation
-from lmtrain.text.chat.token_files import conversations_of, deal_out, write_chats
+from lmtrain.text.chat.choice import for_chats, read_template
+from lmtrain.text.chat.conversations import Conversation, text_of
+from lmtrain.text.chat.token_files import conversations_of, deal_out, features_in, write_chats
 from lmtrain.text.corpus import sample, sources
 from lmtrain.text.corpus.overlap import Overlap
 from lmtrain.text.corpus.readers import Document
 from lmtrain.text.corpus.sources import Source
 from lmtrain.text.corpus.token_files import Spool, TokenFile, cached, write_tokens
-from lmtrain.text.model_tokenizer import for_chats, open_tokenizer
+from lmtrain.text.model_tokenizer import open_tokenizer
 from lmtrain.text.tokenizer import TextTokenizer, Words
 
 log = logging.getLogger(__name__)
@@ -103,13 +104,14 @@ class PreparedCorpus:
     token_counts: list[int]  # in the training split
     dropped: dict[str, int]  # lines or conversations, by cause
     overlap: int = 0  # the bytes that were dropped from training, as a held-out split has them
+    notice: str = ""  # that a chat template is not the model's own
 
 
 @dataclass(eq=False)
 class Corpus(CorpusLocation):
     """Every setting that decides the tokens."""
 
-    text_column: str = "text"
+    text_column: str | None = "text"  # None: `text`, unless the records are conversations
     encoding: str | None = None
 
     val_ratio: ShareBelowOne = 0.1
@@ -127,6 +129,7 @@ class Corpus(CorpusLocation):
     context: Annotated[Count, Field(ge=2)] = 128
     cache_dir: str | None = None
     words: Words = field(default="bounded", kw_only=True)
+    chat_template: str | None = field(default=None, kw_only=True)
     drop_held_out: bool = field(default=False, kw_only=True)  # from training, the text that a held-out split has
 
     def prepare(self, given: TextTokenizer | None = None) -> PreparedCorpus:
@@ -146,10 +149,13 @@ class Corpus(CorpusLocation):
                 )
 
         has_mask = self.mode == "chats"
+        if self.chat_template and not has_mask:
+            raise UserError("data.chat_template is for conversations, and this run reads plain text. Leave it out.")
+        template = read_template(self.chat_template) if self.chat_template else None
 
         def build(folder: Path) -> dict[str, Any]:
             log.info(f"Turning {found['train'].name} into tokens")
-            notes = self._build_chats(folder, found, given) if has_mask else self._build(folder, found, given)
+            notes = self._build_chats(folder, found, given, template) if has_mask else self._build(folder, found, given)
             if digests != {split: source.digest() for split, source in found.items()}:
                 raise UserError("The text changed while it was being read. Run again once it is complete.")
             return notes
@@ -159,7 +165,7 @@ class Corpus(CorpusLocation):
             unused.add("context")
         settings = {name: value for name, value in self.settings_of(Corpus).items() if name not in unused}
         given_tokenizer = (given.definition, given.conventions) if given else None
-        inputs = [digests, settings, given_tokenizer]
+        inputs = [digests, settings, given_tokenizer, template]
         folder, notes = cached(self.cache_dir, inputs, build)
         kept = (folder / tokenizer.FILE).read_text("utf-8"), notes.pop("conventions")
         stored = given if given and kept == given_tokenizer else open_tokenizer(*kept)
@@ -168,7 +174,7 @@ class Corpus(CorpusLocation):
         return PreparedCorpus(folder, stored, splits, {split: source.name for split, source in found.items()}, **notes)
 
     def sources(self) -> dict[str, Source]:
-        found = sources.sources_at(self, self.text_column, self.encoding)
+        found = sources.sources_at(self, self.text_column or "text", self.encoding)
         if "train" in found:
             return found
         return {"train": sources.from_texts(sample.CREDIT, sample.python_documentation())} | found
@@ -207,7 +213,9 @@ class Corpus(CorpusLocation):
         content = "".join(split + file_digest(file.path) for split, file in files.items())
         return _finish(folder, chosen, files, content, dropped) | {"overlap": overlap.size}
 
-    def _build_chats(self, folder: Path, found: dict[str, Source], given: TextTokenizer | None) -> dict[str, Any]:
+    def _build_chats(
+        self, folder: Path, found: dict[str, Source], given: TextTokenizer | None, template: str | None
+    ) -> dict[str, Any]:
         if self.weights:
             raise UserError("data.weights does not apply to chats. Leave it out, or list a file several times.")
         ratios = {"test": self.test_ratio} if self.test_ratio else {}
@@ -223,17 +231,17 @@ class Corpus(CorpusLocation):
 
         if given is None:
             with TemporaryFile(dir=folder) as scratch:
-                turns = ([f"{turn['role']}\n{turn['content']}"] for _, chat in chats("train") for turn in chat.messages)
+                turns = ([f"{turn['role']}\n{text_of(turn)}"] for _, chat in chats("train") for turn in chat.messages)
                 given = self._train_tokenizer(Spool.write(scratch, turns))
-        chosen = for_chats(given)
         losses: Counter[str] = Counter()
+        chosen, notice = for_chats(given, features_in(found.values(), losses), template)
         splits = [split for split in SPLITS if split in found or split in ratios]
         files = {
             split: write_chats(folder / f"{split}.bin", chats(split), chosen, self.context, losses) for split in splits
         }
         # Not of the tokens, because some templates write today's date, and the run must resume tomorrow.
         content = "".join(split + digest(repr(chat), 16) for split in splits for _, chat in chats(split))
-        return _finish(folder, chosen, files, content + chosen.template_source, losses)  # type: ignore[operator]
+        return _finish(folder, chosen, files, content + chosen.template.source, losses) | {"notice": notice}
 
     def _hold_out(self, spools: dict[str, Spool]) -> dict[str, Spool]:
         size = spools["train"].size

@@ -16,7 +16,8 @@ from lmtrain.files.paths import suffix_of
 from lmtrain.files.records import RECORD_SUFFIXES, Records, dataset_records, numbered
 from lmtrain.files.tables import NO_HEADER, WEAK_HEADER, Grid, Roles, Row, is_blank, is_prose, read_table, usual_width
 from lmtrain.files.text import check_characters, peek, read_chunks, split_at
-from lmtrain.text.chat.conversations import as_plain_text, is_chat, is_messages, read_conversation
+from lmtrain.text.chat.conversations import as_plain_text, is_chat, is_marked_bad, read_conversation
+from lmtrain.text.chat.messages import is_messages
 
 Document = Iterable[str]  # in chunks of any size
 
@@ -165,7 +166,7 @@ def texts_of(records: Records, column: str) -> Iterator[str]:
             path = path or list(record)[int(column) - 1]
             yield _text(record[find_column(record, path, where)], where)
         elif column.casefold() == "text" and is_chat(record):
-            yield as_plain_text(read_conversation(record, where))
+            yield "" if is_marked_bad(record) else as_plain_text(read_conversation(record, where))
         else:
             fields = _nested_fields(record)
             path = path or _find_path(fields, column, where)

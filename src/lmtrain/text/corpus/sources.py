@@ -21,7 +21,15 @@ from lmtrain.files.paths import StrPath, find_files, is_note, suffix_of, user_pa
 from lmtrain.files.records import SIDE_FILES, dataset_records, encoded_files, numbered
 from lmtrain.files.splits import SPLIT_NAMES, SPLITS, CorpusLocation, by_split, not_held_out, pick
 from lmtrain.files.text import excerpt, peek, warn_of_guessed_encodings
-from lmtrain.text.chat.conversations import as_plain_text, is_chat, read_conversation
+from lmtrain.text.chat.conversations import (
+    Conversation,
+    as_plain_text,
+    is_chat,
+    is_marked_bad,
+    read_conversation,
+    read_record,
+    wins_over_text,
+)
 from lmtrain.text.corpus import readers
 from lmtrain.text.corpus.readers import Document, alike_columns, find_column
 
@@ -42,12 +50,14 @@ class Source:
     parts: Sequence["Source"] = ()  # the corpora that it mixes, if there are several
     members: Sequence["Source"] = ()  # its files or corpora one by one, if there are several, but for a README
 
-    def holds_chats(self, column: str) -> bool:
-        """Whether a file's first record is a conversation. One that has the column of text as well counts as text."""
+    def holds_chats(self, column: str | None) -> bool:
+        """Whether a file's first record is a conversation. One that has the named column as well counts as text."""
         if self.members:
             return any(member.holds_chats(column) for member in self.members)
         _, record = next(self.records(), ("", None))
-        if isinstance(record, Mapping):
+        if isinstance(record, Mapping) and column is None:
+            return is_chat(record) and (wins_over_text(record) or not alike_columns(record, "text"))
+        if isinstance(record, Mapping) and column is not None:
             return is_chat(record) and not alike_columns(record, column)
         return isinstance(record, list) and all(isinstance(message, Mapping) for message in record)
 
@@ -152,7 +162,10 @@ def source_of(
             log.info(f"Scoring {found.name}")
         return found
     columns = _column_names(source)
-    if columns is not None and (keeps_records or (is_chat(columns) and not alike_columns(map(str, columns), column))):
+    may_be_chats = columns is not None and is_chat(columns)
+    if may_be_chats and (column == "text" or not alike_columns(map(str, columns), column)):
+        keeps_records = True
+    if columns is not None and keeps_records:
         rows = zip(*(_cells(source[name]) for name in columns), strict=True)
         return from_texts("the table", [dict(zip(map(str, columns), row, strict=True)) for row in rows])
     if columns is not None:
@@ -274,11 +287,16 @@ def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
+def chat_row(chat: Conversation) -> dict[str, Any]:
+    """Return a conversation as a record that reads as the same one again."""
+    return {"text": as_plain_text(chat), "messages": chat.messages, "tools": chat.tools}
+
+
 class TextSurvey:
     """What `lmtrain inspect --as text` shows and writes."""
 
-    def __init__(self, path: str, text_column: str = "text", encoding: str | None = None) -> None:
-        found = from_path(path, text_column, encoding)
+    def __init__(self, path: str, text_column: str | None = None, encoding: str | None = None) -> None:
+        found = from_path(path, text_column or "text", encoding)
         self.column = text_column
         self.splits = {split: found[split] for split in SPLITS if split in found}
 
@@ -292,10 +310,13 @@ class TextSurvey:
     def rows(self) -> Iterator[dict[str, Any]]:
         for source in self.splits.values():
             if self._is_all_chats(source):
-                chats = (read_conversation(record, where) for where, record in source.records())
-                yield from ({"text": as_plain_text(chat), "messages": chat.messages} for chat in chats if chat.messages)
+                yield from (chat_row(chat) for chat in self._chats(source) if chat.messages)
             else:
                 yield from ({"text": text} for text in map("".join, source.documents()) if text)
+
+    def _chats(self, source: Source) -> Iterator[Conversation]:
+        for where, record in source.records():
+            yield Conversation([]) if is_marked_bad(record) else read_conversation(record, where)
 
     def _is_all_chats(self, source: Source) -> bool:
         return source.holds_chats(self.column) and not all(source.chats_and_text())
@@ -303,7 +324,8 @@ class TextSurvey:
     def _describe(self, split: str, source: Source) -> str:
         documents = empty = characters = 0
         examples = []
-        for document in source.documents():
+        are_chats = self._is_all_chats(source)
+        for document in ([as_plain_text(chat)] for chat in self._chats(source)) if are_chats else source.documents():
             start, chunks = peek(document, 1000)
             if not start:
                 empty += 1
@@ -315,15 +337,17 @@ class TextSurvey:
         if not documents:
             raise UserError(f"There is no text in {source.name}. Name a file that holds some.")
         title = source.name if len(self.splits) == 1 else f"{source.name} ({split})"
-        kind = "Conversations" if self._is_all_chats(source) else "Documents"
-        counts = f"{kind}: {documents:,}. Characters: {characters:,}. Dropped as empty: {empty:,}."
+        kind = "Conversations" if are_chats else "Documents"
+        cause = "empty or marked as bad" if are_chats else "empty"
+        counts = f"{kind}: {documents:,}. Characters: {characters:,}. Dropped as {cause}: {empty:,}."
         return "\n".join([excerpt(title, 1000), *examples, counts, *self._unused(source)])
 
     def _unused(self, source: Source) -> list[str]:
-        _, record = next(source.records(), ("", None))
+        where, record = next(source.records(), ("", None))
         names = list(record) if isinstance(record, Mapping) else []
-        used = alike_columns(names, self.column)
-        if not used:
-            return []
-        unused = ", ".join(name for name in names if name and name not in used)
+        used = alike_columns(names, self.column or "text")
+        if self._is_all_chats(source):
+            unused = ", ".join(read_record(record, where)[1])
+        else:
+            unused = ", ".join(name for name in names if used and name and name not in used)
         return [f"Columns that are not used: {excerpt(unused)}."] if unused else []

@@ -110,11 +110,10 @@ def _plain_settings(settings: dict[str, Any], config: dict[str, Any], vocabulary
 
     That class has no tokens by default, so those at the start and the end are spelt out.
     """
-    backend = Tokenizer.from_str(vocabulary.definition)
     start = config.get("bos_token_id")
     ends = {"eos_token": vocabulary.end_name}
-    if isinstance(start, int) and start >= 0 and backend.id_to_token(start):
-        ends["bos_token"] = backend.id_to_token(start)
+    if isinstance(vocabulary, ModelTokenizer) and isinstance(start, int) and start >= 0 and vocabulary.name_of(start):
+        ends["bos_token"] = vocabulary.name_of(start)
     kept = {name: value for name, value in settings.items() if name != "auto_map"}
     return ends | kept | {"tokenizer_class": "PreTrainedTokenizerFast"}
 
