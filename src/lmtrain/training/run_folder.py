@@ -116,6 +116,7 @@ class Run:
         extends = bool(stored) and plan["steps"] > stored["steps"]
         if self.is_complete and not extends:
             log.info("This run is already complete. A larger budget with its run_dir extends it.")
+            self._note_moved_source(plan["settings"].get("init_from"), stored)
             yield None
             return
         with locked(self.path):
@@ -130,6 +131,17 @@ class Run:
             with warn_if_unwritten():
                 write_text(self.path / "config.yaml", OmegaConf.to_yaml(config.to_dict()))
             yield step
+
+    def _note_moved_source(self, init_from: str | None, stored: dict[str, Any]) -> None:
+        """Record the new place of the model in `init_from`, since a checkpoint of adapters opens only with it."""
+        if init_from == stored["settings"].get("init_from"):
+            return
+        try:
+            load_model(self.path)
+        except UserError:
+            settings = stored["settings"] | {"init_from": init_from}
+            with warn_if_unwritten():
+                write_json(self.path / RUN_FILE, stored | {"settings": settings, "format_version": FORMAT_VERSION})
 
     def repair_export(self, config_dir: Path | None) -> None:
         """Write a complete run's `best_model/` again, if it is missing, unfinished or of another step than the best."""
