@@ -95,6 +95,12 @@ def llama_cpp():
 
 
 @pytest.fixture(scope="session")
+def ollama():
+    if not (shutil.which("ollama") or os.environ.get("LMTRAIN_TEST_ALL")):
+        pytest.skip("Ollama is not on the path")
+
+
+@pytest.fixture(scope="session")
 def smollm2():
     if not os.environ.get("LMTRAIN_TEST_ALL"):
         pytest.skip("LMTRAIN_TEST_ALL is not set, and this test downloads a model")

@@ -192,14 +192,18 @@ class TrainedLanguageModel(TrainedTextModel):
                     "A folder is always in float32. Leave out the dtype, or name a file that ends in .gguf."
                 )
             return super().export(folder, overwrite)
-        from lmtrain.text.formats import gguf_file  # slow to import
+        from lmtrain.text.formats import gguf_file, modelfile  # slow to import
 
         options = checked(gguf_file.write, {"dtype": (dtype or "f16").lower()})
         favours_chat = self.is_foreign or self.data["mode"] == "chats"
         with sole_writer(path):
-            if path.exists() and not overwrite:
-                raise UserError(f"{path} exists. Name a new file, or pass --overwrite (overwrite=True in Python).")
-            gguf_file.write(path, self.network, self.tokenizer, self.positions, self._start, favours_chat, **options)
+            for file in (path, modelfile.path_beside(path)):
+                if file.exists() and not overwrite:
+                    raise UserError(f"{file} exists. Name a new file, or pass --overwrite (overwrite=True in Python).")
+            start = gguf_file.write(
+                path, self.network, self.tokenizer, self.positions, self._start, favours_chat, **options
+            )
+            modelfile.write(path, self.tokenizer, start, _CHAT_DEFAULTS["temperature"])
         return path
 
     def at_depth(self, recursions: Count | None = None, threshold: Share | None = None) -> Self:

@@ -52,8 +52,8 @@ def write(
     start: list[int],
     favours_chat: bool,
     dtype: Dtype,
-) -> None:
-    """Write the model. `start` holds the tokens that go before each plain prompt.
+) -> list[int]:
+    """Write the model. `start` holds the tokens that go before each plain prompt. Return those that llama.cpp adds.
 
     llama.cpp starts chats and plain prompts alike. Where ours differ, `favours_chat` says which it is to get right.
     """
@@ -64,7 +64,7 @@ def write(
     with open_output(path) as file:
         writer = gguf.GGUFWriter(file.name, model_type_of(network.config))
         _add_tokenizer(writer, tokenizer)
-        _add_start(writer, tokenizer, start, favours_chat)
+        added = _add_start(writer, tokenizer, start, favours_chat)
         _add_sizes(writer, network, context)
         writer.add_name(path.stem)
         writer.add_file_type(_FILE_TYPES[dtype])
@@ -78,6 +78,7 @@ def write(
             writer.write_tensors_to_file()
         finally:
             writer.close()
+    return added
 
 
 def _stored_type(weight: np.ndarray, dtype: Dtype) -> gguf.GGMLQuantizationType:
@@ -141,7 +142,7 @@ def _add_tokenizer(writer: gguf.GGUFWriter, tokenizer: TextTokenizer) -> None:
         add(end)
 
 
-def _add_start(writer: gguf.GGUFWriter, tokenizer: TextTokenizer, start: list[int], favours_chat: bool) -> None:
+def _add_start(writer: gguf.GGUFWriter, tokenizer: TextTokenizer, start: list[int], favours_chat: bool) -> list[int]:
     """Add the start token and the template, to which llama.cpp gives the file's own `bos_token` and `eos_token`."""
     bos = start[0] if start else tokenizer.end
     if isinstance(tokenizer, ModelTokenizer) and tokenizer.template_source:
@@ -164,6 +165,7 @@ def _add_start(writer: gguf.GGUFWriter, tokenizer: TextTokenizer, start: list[in
         writer.add_chat_template(template)
     writer.add_bos_token_id(bos)
     writer.add_add_bos_token(bool(start))
+    return start[:1]
 
 
 def _chat_start(tokenizer: ModelTokenizer) -> int | None:
