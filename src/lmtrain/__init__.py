@@ -52,7 +52,7 @@ def load(
     Args:
         model: A run folder, a checkpoint, an exported folder or a name on the Hugging Face hub.
         tokenizer: The tokenizer for a Kronos predictor whose folder holds none, in any of the same forms.
-        config_dir: For a network of your own, the folder of experiments and code that it was trained with.
+        config_dir: For a model with code of your own, the folder of experiments and code that it was trained with.
         device: Where its methods run: `cpu`, `cuda`, `cuda:1` or `mps`. `auto` takes a CUDA GPU if there is one.
         precision: `32-true`, or for a model of text `bf16-mixed`, `16-mixed` or `auto`, the fastest on the device.
 

@@ -5,9 +5,10 @@ import pkgutil
 from pathlib import Path
 from typing import Any
 
+from lmtrain.core import own_code
 from lmtrain.core.exports import CARD_FILE, CARD_HEADER
 from lmtrain.core.stored import RECORD_FILE, TrainedModel, locate, read_checkpoint, read_record
-from lmtrain.errors import UserError
+from lmtrain.errors import UserError, as_user_error
 from lmtrain.files.hub import pinned_name
 from lmtrain.files.paths import StrPath, absolute, make_importable, user_path
 from lmtrain.files.writing import read_json
@@ -29,7 +30,7 @@ def load_model(model: StrPath, config_dir: StrPath | None = None, **parts: StrPa
         if part is not None and name not in stages:
             raise UserError(f"{model} holds a {loaded.kind}, which takes no {name}. Leave the {name} out.")
         if part is not None:
-            loaded = loaded.with_part(name, load_part(part, stages[name]))
+            loaded = loaded.with_part(name, load_part(part, stages[name], config_dir))
     return loaded
 
 
@@ -60,9 +61,9 @@ def load_source(model: str, config_dir: StrPath | None, task: Task) -> TrainedMo
     return _open(model, path, config_dir)
 
 
-def load_part(model: StrPath, stage: Stage) -> TrainedModel:
+def load_part(model: StrPath, stage: Stage, config_dir: StrPath | None = None) -> TrainedModel:
     """Open the model of a stage: one of the stage's kind, or the one inside a model that builds on it."""
-    loaded = load_model(model)
+    loaded = load_model(model, config_dir)
     part = loaded.parts.get(stage.name, loaded)
     if part.kind != stage.kind:
         raise UserError(f"The {stage.name} that you named is a {part.kind}. Name a {stage.kind}'s run or folder.")
@@ -71,10 +72,24 @@ def load_part(model: StrPath, stage: Stage) -> TrainedModel:
 
 def _open(model: StrPath, path: Path, config_dir: StrPath | None) -> TrainedModel:
     record, task = _identify(path)
-    loaded = _trained_class(task).open(record, path, make_importable(config_dir) if config_dir else None)
+    folder = make_importable(config_dir) if config_dir else None
+    _import_own_code(record, task, path, folder)
+    loaded = _trained_class(task).open(record, path, folder)
     loaded.location = absolute(str(model)) if user_path(model).exists() else pinned_name(str(model), path)
     loaded.outcome = record.get("outcome", {})
     return loaded
+
+
+def _import_own_code(record: dict[str, Any], task: Task, path: Path, config_dir: Path | None) -> None:
+    for stage in task.stages:
+        _import_own_code(record.get(stage.name) or {}, TASKS[stage.kind], path, config_dir)
+    own = record.get("own_code")
+    if own:
+        with as_user_error(f"{path} is damaged", "Restore it from a copy.", AttributeError, LookupError, TypeError):
+            names = [str(name) for name in own["names"]]
+        own_code.import_for(names, path, config_dir)
+        if own.get("module") == task.module:  # which builds the network from a config of the user's own
+            pkgutil.resolve_name(task.module)
 
 
 def _trained_class(task: Task) -> type[TrainedModel]:

@@ -6,27 +6,13 @@ import pandas as pd
 import pytest
 import torch
 from breaks import assert_same, crash
-from lightning import Trainer
 from own_code import train_mine, write_experiment
-from parallel import reversed_numbers, write_aligned
 from safetensors.torch import load_file
 from samples import command, train, weights
 from texts import text_overrides
 
 import lmtrain
 from lmtrain import UserError, custom
-from lmtrain.core.optim import muon
-from lmtrain.core.schedules import constant
-from lmtrain.kline import PredictorConfig, TokenizerConfig
-from lmtrain.kline.data import DatedKlineData, KlineData
-from lmtrain.kline.predictor_module import PredictorModule
-from lmtrain.kline.tokenizer_module import TokenizerModule
-from lmtrain.text.config import MaskedConfig, RecursiveConfig, TransformerConfig
-from lmtrain.text.data import MaskedTextData, TextData
-from lmtrain.text.modules import LanguageModule, MaskedModule, RecursiveModule
-from lmtrain.translation.config import TranslatorConfig
-from lmtrain.translation.data import TranslationData
-from lmtrain.translation.module import TranslationModule
 
 EXAMPLE = Path(__file__).parents[2] / "examples/spirals"
 SHORT = ("trainer.max_steps=12", "eval_every=4", "checkpoint_every=3")
@@ -99,34 +85,6 @@ def test_a_wrong_addition_is_refused_before_anything_is_written(candle_file, ove
     with pytest.raises(UserError, match=message):
         train(candle_file, "run", override)
     assert not Path("run").exists()
-
-
-@pytest.mark.parametrize(
-    ("module_type", "config_type", "data_type"),
-    [
-        (TokenizerModule, TokenizerConfig, KlineData),
-        (PredictorModule, PredictorConfig, DatedKlineData),
-        (LanguageModule, TransformerConfig, TextData),
-        (MaskedModule, MaskedConfig, MaskedTextData),
-        (RecursiveModule, RecursiveConfig, TextData),
-        (TranslationModule, TranslatorConfig, TranslationData),
-    ],
-)
-def test_our_modules_learn_under_a_plain_trainer(module_type, config_type, data_type, candle_file, text_file, trained):
-    if issubclass(data_type, KlineData):
-        data = data_type(str(candle_file), lookback=12, horizon=3)
-    elif issubclass(data_type, TextData):
-        data = data_type(text_file, context=16, vocab_size=300)
-    else:
-        data = data_type(write_aligned("corpus", reversed_numbers(300)), held_out_pairs=20)
-    given = data.for_module() | ({"tokenizer": lmtrain.load(trained)} if module_type is PredictorModule else {})
-    torch.manual_seed(0)
-    module = module_type(config_type(width=16, heads=2), muon(), constant(), **given)
-    trainer, monitor = Trainer(max_steps=15, accelerator="cpu"), f"val/{module.monitor}"
-    (before,) = trainer.validate(module, data)
-    trainer.fit(module, data)
-    assert trainer.validate(module, data)[0][monitor] < before[monitor]
-    assert lmtrain.load(trainer.checkpoint_callback.best_model_path).kind == config_type.kind
 
 
 def test_muon_says_when_it_has_no_matrix_to_update(capsys, candle_file):

@@ -18,7 +18,6 @@ _WALKING_FORWARD: Flags = WEIGHTS | {
     "stride": (int, "Candles between the origins of forecasts; by default enough for 512 to 2,048."),
     "plot": (Path, "For forecasts: draw coverage by quantile, and forecast against realised volatility."),
 }
-ConfigDir = Annotated[str | None, typer.Option(help="For a network of your own: its folder of experiments and code.")]
 
 
 @app.command(epilog="Example: lmtrain evaluate runs/btc other.csv")
@@ -28,11 +27,10 @@ def evaluate(
     file: Annotated[str | None, typer.Argument()] = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Write each forecast and outcome here.")] = None,
     tokenizer: Tokenizer = None,
-    config_dir: ConfigDir = None,
     **options: Any,
 ) -> None:
     """Print the metrics on a file, or on the model's own held-out split, as JSON."""
-    loaded = at_depth(open_model(model, options, tokenizer, config_dir=config_dir), options)
+    loaded = at_depth(open_model(model, options, tokenizer), options)
     if output:
         options["output"] = output
     _refuse_unused(loaded, "evaluate", options)
@@ -44,17 +42,16 @@ def evaluate(
 
 
 @app.command(epilog="Example: lmtrain export runs/btc my_tokenizer")
-@with_flags({"dtype": (str, "For a .gguf file: f32, f16 (the default) or q8_0.")})
+@with_flags({"dtype": (str, "For a .gguf file: f32, f16 (the default) or q8_0."), "config_dir": DEVICE["config_dir"]})
 def export(
     model: Model,
     folder: Annotated[Path, typer.Argument(help="A folder, or for llama.cpp a file that ends in .gguf.")],
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Write into a folder that is not empty.")] = False,
     tokenizer: Tokenizer = None,
-    config_dir: ConfigDir = None,
     **options: Any,
 ) -> None:
     """Write the model in a form that other tools load."""
-    loaded = open_model(model, {"device": "cpu"}, tokenizer, config_dir)
+    loaded = open_model(model, {"device": "cpu", "config_dir": options.pop("config_dir", None)}, tokenizer)
     _refuse_unused(loaded, "export", options)
     if str(folder) == "-":
         raise UserError("A model cannot be written to standard output. Name a folder.")

@@ -45,6 +45,7 @@ ENCODING: Flags = {"encoding": (str, "The file's text encoding, such as cp1252."
 DEVICE: Flags = {
     "device": (str, "cpu, cuda, cuda:1 or mps; by default a CUDA GPU if there is one."),
     "precision": (str, "32-true by default. For models of text also bf16-mixed, 16-mixed or auto."),
+    "config_dir": (str, "For a model with code of your own: the folder of that code."),
 }
 TRUNCATION: Flags = {
     "top_k": (int, "Sample from this many of the likeliest tokens."),
@@ -59,10 +60,10 @@ _ADVICE_FOR_WRONG_KIND = {
 }
 
 
-def open_model(model: str, options: dict[str, Any], tokenizer: str | None = None, config_dir: str | None = None) -> Any:
+def open_model(model: str, options: dict[str, Any], tokenizer: str | None = None) -> Any:
     """Load the model as the `DEVICE` flags say, and take those out of the options."""
     where = {name: options.pop(name) for name in DEVICE if name in options}
-    return load(model, tokenizer, config_dir=config_dir, **where)
+    return load(model, tokenizer, **where)
 
 
 def find_method(model: Any, command: str, method: str | None = None) -> Callable[..., Any]:

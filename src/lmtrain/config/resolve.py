@@ -83,7 +83,7 @@ def _open_models(values: Section, task: Task, request: Request) -> BaseModels:
     parts = {}
     for stage in task.stages:
         if values.get(stage.name):
-            parts[stage.name] = load_part(values[stage.name], stage)
+            parts[stage.name] = load_part(values[stage.name], stage, request.config_dir)
         elif source and stage.name in source.parts:
             parts[stage.name] = source.parts[stage.name]
         elif source:

@@ -147,6 +147,9 @@ def _refuse_unnamed_code(values: Section, request: Request, file: Path) -> None:
     unnamed = targets_in(values.to_dict()) - targets_in(request.values.to_dict())
     if unnamed:
         unnamed -= {target for config in CONF.rglob("*.yaml") for target in targets_in(read_yaml(config))}
+    if not unnamed:
+        for setting in getattr(import_target(values["model._target_"]), "code_settings", ()):
+            unnamed |= {values.get(f"model.{setting}")} - {request.values.get(f"model.{setting}"), None}
     if unnamed:
         raise UserError(
             f"{file} names {min(unnamed)}, and this command does not, so it is not imported. "

@@ -62,6 +62,28 @@ class TrainingBatches:
         return self._shuffle
 
 
+class Epochs:
+    """The same order for a loop that counts epochs. Each iteration gives the next `len(batches)` micro-batches."""
+
+    def __init__(self, batches: TrainingBatches) -> None:
+        self.batches = batches
+        self.first = 0  # the micro-batch with which the current epoch began
+        self._next_epoch = 0
+
+    def set_epoch(self, epoch: int) -> None:
+        """Lightning calls it, so that a resumed run goes on with its own epoch's shuffle."""
+        self._next_epoch = epoch
+
+    def __len__(self) -> int:
+        return len(self.batches)
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        self.first = self._next_epoch * len(self)
+        self._next_epoch += 1
+        for micro_batch in range(self.first, self.first + len(self)):
+            yield self.batches.indices(micro_batch, self.batches.rank)
+
+
 def evenly_spaced(examples: int, limit: int) -> np.ndarray:
     """Return the indices of at most `limit` examples, spread evenly over all of them."""
     count = min(examples, limit)

@@ -1,6 +1,8 @@
 """The LightningDataModule that every task extends."""
 
 import hashlib
+import math
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, Protocol
@@ -10,9 +12,9 @@ import torch
 from lightning import LightningDataModule, Trainer
 from torch.utils.data import DataLoader, TensorDataset
 
-from lmtrain.core import signals
-from lmtrain.core.batches import TrainingBatches, evenly_spaced, scoring_batches
-from lmtrain.core.settings import Values, build_section
+from lmtrain.core import lightning_internals, signals
+from lmtrain.core.batches import Epochs, TrainingBatches, evenly_spaced, scoring_batches
+from lmtrain.core.settings import Values, build_section, is_plain
 from lmtrain.core.stored import TrainedModel
 from lmtrain.errors import UserError
 
@@ -53,7 +55,13 @@ class TaskData(LightningDataModule, ABC):
         self.seed = seed
         self.batches_per_step: float | None = None  # the effective batch over `batch_size`; None: as the Trainer has it
         self.score_limit: int | None = None  # the most examples of each split in the final scoring
+        self._batches: TrainingBatches | None = None
+        self._epochs: Epochs | None = None
         self._step_weights = (-1, np.ones((0, 0)))
+        for name, value in lightning_internals.constructor_arguments(self, TaskData).items():
+            value = os.fspath(value) if isinstance(value, os.PathLike) else value
+            if is_plain(value):  # a checkpoint holds nothing else
+                self.hparams[name] = value
 
     @classmethod
     def accepts(cls, target: type) -> bool:
@@ -134,8 +142,10 @@ class TaskData(LightningDataModule, ABC):
     def loss_weight(self, micro_batch: int) -> float:
         """Return the factor that turns Lightning's even mean over micro-batches and ranks into a mean over tokens."""
         batches = self._batches
-        if batches.parts == 1:
+        if batches is None or batches.parts == 1:
             return 1.0
+        if self._epochs:
+            micro_batch += self._epochs.first
         step, place = divmod(micro_batch, batches.accumulation)
         if self._step_weights[0] != step:
             parts = range(micro_batch - place, micro_batch - place + batches.accumulation)
@@ -144,50 +154,80 @@ class TaskData(LightningDataModule, ABC):
         return float(self._step_weights[1][place, batches.rank])
 
     def train_dataloader(self) -> DataLoader:
-        trainer = self._trainer()
-        if trainer.max_steps < 1:
-            raise UserError("lmtrain trains in one long epoch, counted in steps. Give the Trainer max_steps.")
-        self._batches = self.training_batches(
-            examples=len(self.splits["train"]),
-            batch_size=self.batch_size,
-            steps=trainer.max_steps,
-            seed=self.seed,
-            first_step=trainer.global_step,
-            accumulation=trainer.accumulate_grad_batches,
-            rank=trainer.global_rank,
-            ranks=trainer.world_size,
-            count_passes=self.varies_by_pass,
-            batches_per_step=self.batches_per_step,
-        )
-        return self._loader("train", self._batches, self.workers)
+        """Load one long epoch for a Trainer with `max_steps`, and otherwise a pass over the data in each epoch."""
+        trainer, examples = self._running_trainer, len(self.splits["train"])
+        plan: dict[str, Any] = {"examples": examples, "batch_size": self.batch_size, "seed": self.seed}
+        plan |= {"count_passes": self.varies_by_pass, "batches_per_step": self.batches_per_step}
+        if trainer:
+            plan |= {"accumulation": trainer.accumulate_grad_batches}
+            plan |= {"rank": trainer.global_rank, "ranks": trainer.world_size}
+        self._epochs = None
+        if trainer and trainer.max_steps > 0 and not trainer.overfit_batches:
+            self._batches = self.training_batches(**plan, steps=trainer.max_steps, first_step=trainer.global_step)
+            return self._loader("train", self._batches, self.workers)
+        self._batches = self.training_batches(**plan, steps=0)
+        self._batches.steps = math.ceil(round(examples / self._batches.examples_per_step, 6))
+        self._epochs = Epochs(self._batches)
+        return self._loader("train", self._epochs, self.workers)
 
     def val_dataloader(self) -> DataLoader:
         """Load a fixed subset during training, and up to `score_limit` examples for `Trainer.validate`."""
-        return self._scoring_loader("val", self.val_limit if self._trainer().state.fn == "fit" else self.score_limit)
+        is_training = self._running_trainer and self._running_trainer.state.fn == "fit"
+        return self._scoring_loader("val", self.val_limit if is_training else self.score_limit)
 
     def test_dataloader(self) -> DataLoader:
+        if "test" not in self.splits:
+            raise UserError("This data has no test split. Give it one, as with test_path, or use Trainer.validate.")
         return self._scoring_loader("test", self.score_limit)
 
+    def predict_dataloader(self) -> DataLoader:
+        """Load the whole test split, or else the validation split, in order."""
+        return self._scoring_loader("test" if "test" in self.splits else "val", None)
+
+    @property
+    def _running_trainer(self) -> Trainer | None:
+        """A Trainer stays attached when it is done, and a loader for another must not follow its steps."""
+        return None if self.trainer is None or self.trainer.state.stopped else self.trainer
+
     def _scoring_loader(self, split: str, limit: int | None) -> DataLoader:
-        trainer = self._trainer()
-        examples = len(self.splits[split])
-        batches = scoring_batches(examples, self.eval_batch_size, limit, trainer.global_rank, trainer.world_size)
+        trainer = self._running_trainer
+        rank, ranks = (trainer.global_rank, trainer.world_size) if trainer else (0, 1)
+        batches = scoring_batches(len(self.splits[split]), self.eval_batch_size, limit, rank, ranks)
         return self._loader(split, batches, workers=0)
 
     def _loader(self, split: str, batches: Iterable[np.ndarray], workers: int) -> DataLoader:
-        return DataLoader(
+        trainer = self._running_trainer
+        if trainer and trainer.overfit_batches:  # Lightning would put its own sampler in place of ours
+            return DataLoader(list(batches), batch_size=None, collate_fn=self.splits[split].__getitem__)  # type: ignore[arg-type]
+        loader = DataLoader(
             self.splits[split],  # type: ignore[arg-type]
             batch_size=None,
             sampler=batches,
             num_workers=workers,
             worker_init_fn=signals.tie_worker_to_parent,
-            pin_memory=self._trainer().strategy.root_device.type == "cuda",
+            pin_memory=bool(trainer and trainer.strategy.root_device.type == "cuda"),
             generator=torch.Generator(),  # or starting a loader would draw from the global generator
         )
+        vars(loader)["task_data"] = self  # for a module that is given the loader alone
+        return loader
 
-    def _trainer(self) -> Trainer:
-        assert self.trainer is not None, "loaders depend on the Trainer's budget and ranks"
-        return self.trainer
+
+class RecordedData(TaskData):
+    """Stands in for the data module of a module that has none. It knows only what a model stores about its data."""
+
+    def __init__(self, record: dict[str, Any]) -> None:
+        super().__init__(1, 1, 1, 0, 0)
+        self._record = record
+
+    @property
+    def splits(self) -> Mapping[str, Examples]:
+        raise UserError("This module needs its data module too. Give that to the Trainer, or set module.data = data.")
+
+    def record(self) -> dict[str, Any]:
+        return self._record
+
+    def describe(self) -> list[str]:
+        return []
 
 
 class TensorData(TaskData):

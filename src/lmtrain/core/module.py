@@ -6,7 +6,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -18,14 +19,15 @@ from torch.optim import Optimizer
 from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat
 
-from lmtrain.core import hardware
-from lmtrain.core.data import TaskData
+from lmtrain.core import hardware, hyperparameters, lightning_internals, own_code
+from lmtrain.core.data import RecordedData, TaskData
 from lmtrain.core.optim import OptimizerFactory
 from lmtrain.core.schedules import ScheduleFactory
-from lmtrain.core.settings import Values, build_section, import_target
-from lmtrain.core.stored import TrainedModel
+from lmtrain.core.settings import Values, build_section, import_target, is_plain
+from lmtrain.core.stored import TrainedModel, locate, read_checkpoint
 from lmtrain.core.weights import load_weights
 from lmtrain.errors import UserError
+from lmtrain.files.paths import StrPath
 from lmtrain.nn.block import Block
 
 if TYPE_CHECKING:
@@ -69,6 +71,13 @@ def can_test(module: LightningModule, data: TaskData) -> bool:
     return "test" in data.splits and is_overridden("test_step", module)
 
 
+def _definition(vocabulary: Any) -> Any:
+    """Return what tells a tokenizer, a pair of them or a list of labels from another."""
+    if isinstance(vocabulary, tuple):
+        return [_definition(side) for side in vocabulary]
+    return vocabulary if isinstance(vocabulary, list) else getattr(vocabulary, "definition", None)
+
+
 class MeanLosses(Metric):
     """The default metric: the mean over examples of each term that `losses` returns."""
 
@@ -101,12 +110,17 @@ class TaskModule(LightningModule, ABC):
     headline: str | None = None  # a score that says more than the monitor, for summaries and sweeps
     headline_rises = False  # likewise
     light_best = False  # whether the best checkpoint goes without the optimiser's state, which is twice the weights
+    trained_class: ClassVar[type[TrainedModel]]  # what `trained_model` returns
     data: TaskData
 
     def __init__(
         self, network: nn.Module, metric: Metric, optimizer: OptimizerFactory, schedule: ScheduleFactory, seed: int
     ) -> None:
         super().__init__()
+        arguments = lightning_internals.constructor_arguments(self, TaskModule)
+        self._own_arguments = hyperparameters.added_by_subclass(type(self), arguments)
+        hyperparameters.save(self, network, optimizer, schedule, seed, self._own_arguments)
+        self.data = RecordedData({})
         self.network = network
         self.metric = metric
         self.optimizer_factory = optimizer
@@ -118,6 +132,12 @@ class TaskModule(LightningModule, ABC):
         self.scores: dict[str, float] = {}  # from the latest validation or test, as `val/mse`
         self.details: dict[str, Tensor] = {}  # what the metric gave then besides single numbers
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Mark a network that a user's classes may have changed, so that it is never taken for the built-in one."""
+        super().__setattr__(name, value)
+        if name == "network":
+            own_code.mark(value, type(self), self._own_arguments)
+
     @classmethod
     def from_settings(cls, values: Values, data: TaskData, parts: Values) -> "TaskModule":
         """Build the module that a run's settings name, with fresh weights, on the trained models in `parts`."""
@@ -125,6 +145,64 @@ class TaskModule(LightningModule, ABC):
         torch.manual_seed(values["seed"])
         sections = [build_section(values[name]) for name in ("model", "optim", "schedule")]
         return import_target(values["module"])(*sections, seed=values["seed"], **decided_by_data, **parts)
+
+    @classmethod
+    def load_from_checkpoint(  # type: ignore[override]
+        cls,
+        checkpoint_path: StrPath,
+        map_location: Any = None,
+        strict: bool | None = None,
+        weights_only: bool | None = None,
+        **arguments: Any,
+    ) -> Self:
+        """Build the module of a checkpoint or a run folder, with its weights, on the CPU or on `map_location`.
+
+        Keywords replace the stored arguments. No code from the file runs, whatever `weights_only` says.
+        """
+        path = locate(checkpoint_path)
+        checkpoint = read_checkpoint(path, "Name a checkpoint or a run folder.")
+        arguments = hyperparameters.stored_arguments(cls, checkpoint) | arguments
+        module = cls.from_checkpoint(checkpoint, path, strict is not False, **arguments)
+        return module.to(map_location) if isinstance(map_location, str | torch.device) else module
+
+    @classmethod
+    def from_checkpoint(cls, checkpoint: dict[str, Any], path: Path, strict: bool, **arguments: Any) -> Self:
+        cls.check_code_of(checkpoint.get("own_code"), path)
+        if "base" in checkpoint:  # it holds adapters alone, and the trained class finds the other weights
+            model = cls.trained_class.from_checkpoint(checkpoint, path)
+            weights = {f"network.{name}": weight for name, weight in model.network.state_dict().items()}
+        else:
+            model = cls.trained_class.build_for(checkpoint | {"own_code": None}, path)
+            weights = checkpoint["state_dict"]
+        module = cls.around(model, **{"config": own_code.config_for(model, checkpoint)} | arguments)
+        module.load_state_dict(weights, strict)
+        return module
+
+    @classmethod
+    def around(cls, model: Any, **arguments: Any) -> Self:
+        """Build a module with fresh weights on a stored model's vocabularies, which a subclass adds to `arguments`."""
+        module = cls(**hyperparameters.stored_arguments(cls, {}) | arguments)
+        module.data = RecordedData(model.data)
+        return module
+
+    @classmethod
+    def check_code_of(cls, stored: dict[str, Any] | None, source: StrPath) -> None:
+        """Refuse the weights of a variant, whose `own_code` is `stored`, unless this class builds that variant."""
+        name = (stored or {}).get("module", "lmtrain")
+        if own_code.is_own(name) and name not in map(own_code.name_of, cls.__mro__):
+            raise UserError(f"{source} was trained with {name}, and this is {cls.__name__}. Use that module.")
+
+    @property
+    def has_data(self) -> bool:
+        """Whether `self.data` is a data module. With a plain DataLoader, it only holds a record."""
+        return not isinstance(self.data, RecordedData)
+
+    def forward(self, *inputs: Any, **options: Any) -> Any:
+        return self.network(*inputs, **options)
+
+    def predict_step(self, batch: Any) -> Any:
+        """Return the network's output. As written here, it suits batches whose first part is the input."""
+        return self(batch if isinstance(batch, Tensor) else batch[0])
 
     def apply_options(self, options: Any) -> None:
         """Take the task's further top-level settings. It is called once `self.data` is set."""
@@ -212,8 +290,18 @@ class TaskModule(LightningModule, ABC):
 
     def setup(self, stage: str) -> None:
         data = self.trainer.datamodule  # type: ignore[attr-defined]
-        if isinstance(data, TaskData):
+        data = data or getattr(lightning_internals.training_source(self.trainer), "task_data", None)
+        if isinstance(data, TaskData) and data is not self.data:
+            self._check_vocabulary(data)
             self.data = data
+
+    def _check_vocabulary(self, data: TaskData) -> None:
+        for name, theirs in data.for_module().items():
+            if hasattr(self, name) and _definition(theirs) != _definition(getattr(self, name)):
+                raise UserError(
+                    f"The data module and the module differ in their {name}. Make the data module anew, and call "
+                    "its reuse_preprocessing(module.trained_model()) before you use it."
+                )
 
     def start_from(self, source: TrainedModel) -> None:
         """Take the weights of the model that this run fine-tunes."""
@@ -257,8 +345,14 @@ class TaskModule(LightningModule, ABC):
         # A fused step unscales fp16 gradients by itself, which is too late for clipping.
         fused = self.trainer.precision != "16-mixed" and self.device.type in ("cpu", "cuda")
         optimizer = self.optimizer_factory(self.network, fused)
-        scheduler = self.schedule_factory(optimizer, self.trainer.max_steps)
+        scheduler = self.schedule_factory(optimizer, self._count_steps())
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+
+    def _count_steps(self) -> int:
+        steps = self.trainer.max_steps if self.trainer.max_steps > 0 else self.trainer.estimated_stepping_batches
+        if not 0 < steps < math.inf:
+            raise UserError("The schedule needs to know how long training is. Give the Trainer max_steps.")
+        return int(steps)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["lr_schedulers"] = []  # a schedule follows from the step and the budget, which may have grown
@@ -297,7 +391,8 @@ class TaskModule(LightningModule, ABC):
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         # With dropout a function of the micro-batch's number, a resume has no random state to restore.
-        hardware.seed_generators(self.device, derive_seed(self.seed, batch_idx, self.global_rank))
+        epoch = [self.current_epoch] if self.logs_itself and self.current_epoch else []  # a run is one long epoch
+        hardware.seed_generators(self.device, derive_seed(self.seed, batch_idx, self.global_rank, *epoch))
         if batch_idx % self.trainer.accumulate_grad_batches == 0:
             self.finished_step, self._step_losses = None, []
             self.zero_grad()  # Lightning would keep the last step's gradients through this forward pass
@@ -333,4 +428,7 @@ class TaskModule(LightningModule, ABC):
         self.log_dict(self.scores, logger=self.logs_itself)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint.update(self.trained_model().record())
+        model = self.trained_model()
+        checkpoint.update(model.record() | model.vocabulary_record() | {"fitted": model.fitted_tensors()})
+        # A subclass may have saved hyperparameters, such as a tokenizer, that could not be read without running code.
+        checkpoint["hyper_parameters"] = {name: value for name, value in self.hparams.items() if is_plain(value)}

@@ -9,7 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from lmtrain.core.matrix_optimizers import Muon, Shampoo
-from lmtrain.core.settings import NonNegative, Positive, ShareBelowOne
+from lmtrain.core.settings import NonNegative, Positive, ShareBelowOne, keeps_settings
 from lmtrain.nn.block import HiddenLayer
 
 log = logging.getLogger(__name__)
@@ -19,6 +19,7 @@ Betas = tuple[ShareBelowOne, ShareBelowOne]
 _NARROW = 1024  # a side's covariance is its square, which a vocabulary would make too large
 
 
+@keeps_settings
 def adamw(
     lr: Positive = 1e-3, betas: Betas = (0.9, 0.999), eps: Positive = 1e-8, weight_decay: NonNegative = 0.01
 ) -> OptimizerFactory:
@@ -27,6 +28,7 @@ def adamw(
     return lambda network, fused: _portable(torch.optim.AdamW, fused, network.parameters(), *settings)
 
 
+@keeps_settings
 def adam(
     lr: Positive = 1e-3, betas: Betas = (0.9, 0.999), eps: Positive = 1e-8, weight_decay: NonNegative = 0.0
 ) -> OptimizerFactory:
@@ -35,6 +37,7 @@ def adam(
     return lambda network, fused: _portable(torch.optim.Adam, fused, network.parameters(), *settings)
 
 
+@keeps_settings
 def muon(
     lr: Positive = 1e-2,
     momentum: ShareBelowOne = 0.95,
@@ -59,6 +62,7 @@ def muon(
     return build
 
 
+@keeps_settings
 def shampoo(
     lr: Positive = 1e-2,
     momentum: ShareBelowOne = 0.97,

@@ -6,17 +6,19 @@ from collections.abc import Callable
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, OneCycleLR
 
-from lmtrain.core.settings import Positive, Share, ShareBelowOne
+from lmtrain.core.settings import Positive, Share, ShareBelowOne, keeps_settings
 from lmtrain.errors import UserError
 
 ScheduleFactory = Callable[[Optimizer, int], LRScheduler]  # (optimiser, budget in optimiser steps)
 
 
+@keeps_settings
 def constant() -> ScheduleFactory:
     """Keep the peak rate throughout."""
     return _warm_up_then(0.0, lambda progress: 1.0)
 
 
+@keeps_settings
 def cosine(warmup: ShareBelowOne = 0.05, floor: Share = 0.0) -> ScheduleFactory:
     """Rise to the peak, then follow half a cosine down to `floor` times the peak."""
 
@@ -26,6 +28,7 @@ def cosine(warmup: ShareBelowOne = 0.05, floor: Share = 0.0) -> ScheduleFactory:
     return _warm_up_then(warmup, factor)
 
 
+@keeps_settings
 def hold_decay(warmup: ShareBelowOne = 0.02, decay: Share = 0.7, floor: Share = 0.0) -> ScheduleFactory:
     """Rise to the peak, hold it, then fall in a line over the last `decay` of the budget."""
     if warmup + decay > 1:
@@ -38,6 +41,7 @@ def hold_decay(warmup: ShareBelowOne = 0.02, decay: Share = 0.7, floor: Share = 
     return _warm_up_then(warmup, factor)
 
 
+@keeps_settings
 def one_cycle(warmup: ShareBelowOne = 0.03, div_factor: Positive = 10.0) -> ScheduleFactory:
     """Follow torch's OneCycleLR, from `1 / div_factor` of the peak. It also cycles Adam's first beta."""
 

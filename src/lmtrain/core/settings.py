@@ -7,7 +7,8 @@ import pkgutil
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import is_dataclass
-from typing import Annotated, Any, ClassVar, TypeVar
+from functools import wraps
+from typing import Annotated, Any, ClassVar, ParamSpec, TypeVar
 
 from pydantic import BeforeValidator, ConfigDict, Field, PydanticUserError, TypeAdapter, ValidationError
 
@@ -31,6 +32,7 @@ ShareBelowOne = Annotated[float, Field(ge=0, lt=1), _NUMBER]
 _RULES = ConfigDict(allow_inf_nan=False, coerce_numbers_to_str=True, arbitrary_types_allowed=True)
 
 T = TypeVar("T")
+P = ParamSpec("P")
 
 
 def parameters(target: Callable[..., Any]) -> dict[str, Any]:
@@ -94,6 +96,20 @@ def call(target: Callable[..., T], values: Mapping[str, Any]) -> T:
     return target(**arguments)
 
 
+def keeps_settings(function: Callable[P, T]) -> Callable[P, T]:
+    """Let the factory that a function returns tell, in `settings`, the section that would make it again."""
+
+    @wraps(function)
+    def make(*arguments: P.args, **keywords: P.kwargs) -> T:
+        bound = inspect.signature(function).bind(*arguments, **keywords)
+        bound.apply_defaults()
+        factory = function(*arguments, **keywords)
+        vars(factory)["settings"] = {"_target_": f"{function.__module__}.{function.__name__}", **bound.arguments}
+        return factory
+
+    return make
+
+
 def is_plain(value: Any) -> bool:
     """Whether the value can be stored as JSON, and so in a checkpoint that is read without running code."""
     if isinstance(value, dict | list | tuple):
@@ -114,6 +130,12 @@ class ModelConfig:
 
     kind: ClassVar[str]  # the task's name in `lmtrain.tasks`
     training_only: ClassVar[tuple[str, ...]] = ()  # the settings that a fine-tune may change
+    code_settings: ClassVar[tuple[str, ...]] = ()  # those that name a class of the user's own
+
+    @property
+    def own_code(self) -> list[str]:
+        """The names of the user's classes that the network is built from."""
+        return [getattr(self, name) for name in self.code_settings if getattr(self, name)]
 
     @property
     def sizes(self) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Self, TypeVar
 
 import torch
 
-from lmtrain.core import hardware
+from lmtrain.core import hardware, own_code
 from lmtrain.core.exports import CARD_FILE, model_card, with_paths, without_paths
 from lmtrain.core.upgrade import FORMAT_VERSION, upgrade
 from lmtrain.core.weights import NoLargerThan, load_weights, read_safetensors, write_safetensors
@@ -21,6 +21,7 @@ from lmtrain.files.writing import atomic_folder, is_empty, read_json, sole_write
 
 RECORD_FILE = "lmtrain.json"  # in an exported folder: what the other files have no place for
 WEIGHTS_FILE = "model.safetensors"
+FITTED_FILE = "fitted.safetensors"  # tensors that are no part of the network
 BEST_CHECKPOINT = Path("checkpoints/best.ckpt")
 LAST_CHECKPOINT = Path("checkpoints/last.ckpt")
 BEST_MODEL = Path("best_model")
@@ -100,12 +101,25 @@ class TrainedModel(ABC):
     @classmethod
     def open(cls, record: dict[str, Any], path: Path, config_dir: Path | None) -> Self:
         """Open a checkpoint or a model folder. Only a user's own network has a use for `config_dir`."""
-        return cls.from_checkpoint(record, path) if path.is_file() else cls.from_folder(path, record)
+        if path.is_file():
+            return cls.from_checkpoint(record, path)
+        if record.get("own_code") and record["own_code"].get("is_plain_folder", True):
+            return cls.from_plain_folder(path, record)
+        model = cls.from_folder(path, record)
+        if record.get("own_code") and not model.own_code:  # a variant that was exported as the built-in network
+            weights = model.network.state_dict()
+            own_code.rebuild(model, {"model": model.network_config(), "own_code": record["own_code"]}, path)
+            load_weights(model.network.eval(), weights, path)
+        return model
 
     @classmethod
     def from_checkpoint(cls, checkpoint: dict[str, Any], path: Path) -> Self:
         model = cls.build_for(checkpoint, path)
-        load_weights(model.network.eval(), checkpoint["state_dict"], path)
+        weights = checkpoint["state_dict"]
+        for name, part in model.parts.items():
+            load_weights(part.network.eval(), _under(name, weights), path)
+        # A checkpoint holds the module around the network, which may have other state.
+        load_weights(model.network.eval(), _under("network", weights) or weights, path)
         return model
 
     @classmethod
@@ -114,12 +128,21 @@ class TrainedModel(ABC):
         with as_user_error(f"{path} does not describe a model", "Restore it from a copy."):
             sizes = [weight.numel() for weight in (*checkpoint["state_dict"].values(), *others)]
             with NoLargerThan(sizes, path):
-                return cls.from_record(checkpoint)
+                model = cls.from_record(checkpoint)
+        own_code.rebuild(model, checkpoint, path)
+        return model
 
     @classmethod
     def from_folder(cls, folder: Path, record: dict[str, Any]) -> Self:
         """Open an export. For another tool's folder, the record holds only the kind."""
+        return cls.from_plain_folder(folder, record)
+
+    @classmethod
+    def from_plain_folder(cls, folder: Path, record: dict[str, Any]) -> Self:
+        """Open a folder that holds the network's own config and weights, in no other tool's format."""
         stored = {"model": read_json(folder / "config.json"), "state_dict": read_safetensors(folder / WEIGHTS_FILE)}
+        if (folder / FITTED_FILE).exists():
+            stored["fitted"] = read_safetensors(folder / FITTED_FILE)
         return cls.from_checkpoint(record | stored, folder / WEIGHTS_FILE)
 
     @property
@@ -164,16 +187,30 @@ class TrainedModel(ABC):
         with sole_writer(folder):
             check_export_folder(folder, overwrite, "Name a new folder, or pass --overwrite (overwrite=True in Python).")
             with atomic_folder(folder, "config.json", _OPTIONAL_FILES) as temporary:
-                self.save_network(temporary)
-                record = without_paths(self.record())
+                record = self.record()
+                if self.own_code:  # another tool would take it for the built-in network
+                    self._save_variant(temporary)
+                    record |= self.vocabulary_record()
+                else:
+                    self.save_network(temporary)
+                record = without_paths(record)
                 write_json(temporary / RECORD_FILE, record)
                 write_text(temporary / CARD_FILE, model_card(record))
         return folder
 
     def save_network(self, folder: Path) -> None:
         """Write the weights and `config.json` of an export."""
+        self._save_plainly(folder, self.network)
+
+    def _save_variant(self, folder: Path) -> None:
+        networks = {"network": self.network} | {name: part.network for name, part in self.parts.items()}
+        self._save_plainly(folder, torch.nn.ModuleDict(networks))
+        if self.fitted_tensors():
+            write_safetensors(folder / FITTED_FILE, self.fitted_tensors())
+
+    def _save_plainly(self, folder: Path, network: torch.nn.Module) -> None:
         # safetensors refuses weights that share memory, as tied ones do.
-        weights = {name: weight.clone().contiguous() for name, weight in self.network.state_dict().items()}
+        weights = {name: weight.clone().contiguous() for name, weight in network.state_dict().items()}
         write_safetensors(folder / WEIGHTS_FILE, weights)
         write_json(folder / "config.json", self.network_config())
 
@@ -188,7 +225,21 @@ class TrainedModel(ABC):
             "model": self.network_config(),
             "data": self.data,
             "outcome": self.outcome,
+            "own_code": self.own_code,
         }
+
+    def vocabulary_record(self) -> dict[str, Any]:
+        """Return what else `from_record` needs. A checkpoint holds it, and an export has files for it."""
+        return {}
+
+    def fitted_tensors(self) -> dict[str, torch.Tensor]:
+        """Return the tensors that are stored beside the network. `from_record` finds them under `fitted`."""
+        return {}
+
+    @property
+    def own_code(self) -> dict[str, Any] | None:
+        """The user's classes that make this a variant of the built-in network, or None."""
+        return own_code.record_of(self.network)
 
     @property
     def sizes(self) -> dict[str, Any]:
@@ -225,6 +276,10 @@ class TrainedModel(ABC):
         if fingerprint(found) != self.data["fingerprint"]:
             raise UserError("The data has changed since this model was trained. Name a file to evaluate it on.")
         return found
+
+
+def _under(part: str, weights: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    return {name.removeprefix(f"{part}."): weight for name, weight in weights.items() if name.startswith(f"{part}.")}
 
 
 def check_export_folder(folder: Path, overwrite: bool = False, remedy: str = "") -> None:

@@ -27,7 +27,7 @@ def upgrade(record: Record, path: Path) -> Record:
         if record["format_version"] < 2 and "identity" in record:
             record = _run_from_1(record, path.parent)
         elif record["format_version"] < 2 and "kind" in record:
-            record = _model_from_1(record, path)
+            record = _model_from_1(record, path) | _own_code_from_1(record, path)
         elif record["format_version"] < 2 and "forecasts" in record:
             record = record | {"forecasts": _forecasts_from_1(record["forecasts"])}
     return record | {"format_version": FORMAT_VERSION}
@@ -107,6 +107,20 @@ def _without_words(data: Record) -> Record:
     words = [word for word in copying.pop("words").split() if sum(map(str.isdigit, word)) <= 4]
     copying["digests"] = " ".join(sorted(digest(word) for word in words if not {"@", "/", "_"} & set(word)))
     return data | {"sentences": rules, "copying": copying}
+
+
+def _own_code_from_1(model: Record, path: Path) -> Record:
+    """Tell a variant by the settings of its run. An export that has left its run folder says nothing of them."""
+    run_dir = path.absolute().parents[min(1, len(path.absolute().parents) - 1)]  # above checkpoints/ or best_model/
+    if model["kind"] in ("custom", "lightning_module") or not (run_dir / "run.json").is_file():
+        return {}
+    config = _read_config(run_dir)
+    classes = {"module": config.get("module"), "config": config.get("model", {}).get("_target_")}
+    own = {role: name for role, name in classes.items() if name and not name.startswith("lmtrain.")}
+    if not own:
+        return {}
+    built = {"module": classes["module"], "arguments": {}, "layers": [], "is_plain_folder": False}
+    return {"own_code": built | own | {"names": list(own.values())}}
 
 
 def _forecasts_from_1(metrics: Record) -> Record:

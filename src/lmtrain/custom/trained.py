@@ -13,10 +13,10 @@ from torch import nn
 
 from lmtrain.core.data import TaskData
 from lmtrain.core.module import TaskModule, can_test
+from lmtrain.core.own_code import configs_in
 from lmtrain.core.settings import Values, build_section, import_target, targets_in
-from lmtrain.core.stored import RECORD_FILE, RUN_FILE, WEIGHTS_FILE, TrainedModel, scored_on
+from lmtrain.core.stored import WEIGHTS_FILE, TrainedModel, scored_on
 from lmtrain.errors import UserError
-from lmtrain.files.writing import read_yaml
 from lmtrain.tasks import TASKS
 
 # Scoring takes no optimiser step, so it need not import an optimiser that the run's files name.
@@ -88,6 +88,10 @@ class TrainedNetwork(TrainedModel):
 
     def record(self) -> dict[str, Any]:
         return super().record() | {"recipe": self.recipe}
+
+    @property
+    def own_code(self) -> None:
+        return None  # it is no variant of a built-in network, and its recipe says how it is built
 
     @property
     def sizes(self) -> dict[str, Any]:
@@ -165,12 +169,7 @@ def instantiate(value: Any) -> Any:
 
 
 def _targets_named_in(config_dir: Path) -> set[str]:
-    targets: set[str] = set()
-    for file in (file for group in ("experiment", "model", "data") for file in config_dir.glob(f"{group}/*.yaml")):
-        belongs_to_a_model = any((file.parent / name).exists() for name in (RUN_FILE, RECORD_FILE))
-        if not belongs_to_a_model:
-            targets |= targets_in(read_yaml(file))
-    return targets
+    return {target for config in configs_in(config_dir) for target in targets_in(config)}
 
 
 def _is_our_data(target: str) -> bool:

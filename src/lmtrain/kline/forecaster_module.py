@@ -9,7 +9,7 @@ from lmtrain.core.optim import OptimizerFactory
 from lmtrain.core.schedules import ScheduleFactory
 from lmtrain.kline.forecaster_config import ForecasterConfig
 from lmtrain.kline.forecaster_data import ForecasterData
-from lmtrain.kline.forecaster_network import KlineForecaster
+from lmtrain.kline.forecaster_network import Inputs, KlineForecaster, Prediction
 from lmtrain.kline.forecaster_trained import DRIFT_WEIGHT, TrainedForecaster
 from lmtrain.kline.forecasting.module import ForecastModule
 
@@ -21,6 +21,7 @@ class ForecasterModule(ForecastModule):
     """Trains the forecaster, then calibrates it and compares it with its rivals."""
 
     baseline = "the context's mean size and no drift"
+    trained_class = TrainedForecaster
     network: KlineForecaster
     data: ForecasterData
 
@@ -33,6 +34,11 @@ class ForecasterModule(ForecastModule):
         losses = self.network.losses(batch, DRIFT_WEIGHT)
         prior = _SEASON_PRIOR / len(self.data.splits["train"]) * self.network.log_seasons.square().sum()
         return losses | {"loss": losses["loss"] + prior}
+
+    def predict_step(self, batch: tuple[Tensor, ...]) -> Prediction:
+        """Return the sizes and drifts of the coming candles, from each candle of the context."""
+        *windows, is_scored_BT = batch
+        return self.network.compare(Inputs(*windows), is_scored_BT.size(1))[0]
 
     def score(self, batch: tuple[Tensor, ...]) -> None:
         self.metric.update(self.network.losses(batch, DRIFT_WEIGHT), len(batch[0]))

@@ -1,7 +1,7 @@
 """The LightningModule that trains the predictor over a frozen tokenizer, and the metric that scores it."""
 
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from lmtrain.kline.predictor_network import KlinePredictor
 from lmtrain.kline.predictor_trained import TrainedPredictor, token_rows
 from lmtrain.kline.tokenizer_scoring import TokenCounts, entropy
 from lmtrain.kline.tokenizer_trained import TrainedTokenizer, report_changed_tokens
+from lmtrain.kline.windows import WindowSpec
 
 _LOSSES = ("loss", "coarse_loss", "fine_loss")
 
@@ -46,6 +47,7 @@ class PredictorModule(ForecastModule):
     """Trains the Kronos predictor. `tokenizer` is a trained one, as `lmtrain.load` returns it, and stays frozen."""
 
     baseline = "knowing only how often each token occurs"
+    trained_class = TrainedPredictor
     network: KlinePredictor
     data: DatedKlineData
 
@@ -63,6 +65,14 @@ class PredictorModule(ForecastModule):
         self.tokenizer = tokenizer.network.eval().requires_grad_(False)
         self._tokenizer_data = tokenizer.data
         self._earlier_tokenizer: TrainedTokenizer | None = None  # that of `init_from`, if it is another
+
+    @classmethod
+    def around(cls, model: TrainedPredictor, **arguments: Any) -> Self:
+        return super().around(model, **{"tokenizer": model.tokenizer} | arguments)
+
+    @property
+    def _forecast_candles(self) -> int:
+        return self.data.record().get("horizon", WindowSpec.horizon) + 1
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
@@ -94,10 +104,15 @@ class PredictorModule(ForecastModule):
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         whole = self.network.config.learn_from == "window"
-        return self.network.losses(self.tokens(batch), None if whole else self.data.spec.horizon + 1)
+        return self.network.losses(self.tokens(batch), None if whole else self._forecast_candles)
 
     def score(self, batch: Batch) -> None:
-        self.metric.update(self.network, self.tokens(batch), self.data.spec.horizon + 1)
+        self.metric.update(self.network, self.tokens(batch), self._forecast_candles)
+
+    def predict_step(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Return the logits of the coarse and the fine token of each candle but the first, given those before it."""
+        tokens_BT7 = self.tokens(batch)
+        return self(tokens_BT7[:, :-1], tokens_BT7[:, 1:, 0])
 
     def trained_model(self) -> TrainedPredictor:
         return TrainedPredictor(

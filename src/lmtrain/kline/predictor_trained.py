@@ -14,7 +14,7 @@ from torch import Tensor
 from lmtrain.core.exports import CARD_FILE
 from lmtrain.core.settings import build
 from lmtrain.core.stored import RECORD_FILE, read_record
-from lmtrain.core.weights import load_weights, weights_fingerprint
+from lmtrain.core.weights import weights_fingerprint
 from lmtrain.errors import UserError
 from lmtrain.kline import leakage
 from lmtrain.kline.forecasting.futures import LEAST_DRIFT, Sampling
@@ -60,23 +60,11 @@ class TrainedPredictor(ForecastModel):
         return cls(KlinePredictor(build(PredictorConfig, record["model"]), *tokenizer.bits), record["data"], tokenizer)
 
     @classmethod
-    def from_checkpoint(cls, checkpoint: dict[str, Any], path: Path) -> Self:
-        weights = dict(checkpoint["state_dict"])
-        prefix = "tokenizer."
-        of_tokenizer = {
-            name.removeprefix(prefix): weights.pop(name) for name in list(weights) if name.startswith(prefix)
-        }
-        model = cls.build_for(checkpoint, path)
-        load_weights(model.network.eval(), weights, path)
-        load_weights(model.tokenizer.network.eval(), of_tokenizer, path)
-        return model
-
-    @classmethod
     def from_folder(cls, folder: Path, record: dict[str, Any]) -> Self:
         tokenizer = None
         inner = folder / TOKENIZER_FOLDER
         if (inner / CARD_FILE).exists() or (inner / RECORD_FILE).exists():  # as in our exports
-            tokenizer = TrainedTokenizer.from_folder(inner, read_record(inner))
+            tokenizer = TrainedTokenizer.open(read_record(inner), inner, None)
         return cls(KlinePredictor.from_pretrained(folder), record.get("data", {}), tokenizer)
 
     def save_network(self, folder: Path) -> None:

@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Callable
 from contextlib import nullcontext
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -54,6 +55,7 @@ class TokenizerModule(TaskModule):
 
     monitor = "mse"
     baseline = BASELINE
+    trained_class = TrainedTokenizer
     network: KlineTokenizer
     metric: TokenizerScores
     data: KlineData
@@ -64,6 +66,12 @@ class TokenizerModule(TaskModule):
         super().__init__(KlineTokenizer(config), TokenizerScores(config), optimizer, schedule, seed)
         self.codes = config.codes
         self._is_fine_tune = False
+
+    @classmethod
+    def from_checkpoint(cls, checkpoint: dict[str, Any], path: Path, strict: bool, **arguments: Any) -> Self:
+        module = super().from_checkpoint(checkpoint, path, strict, **arguments)
+        module._is_fine_tune = True  # so that further training fits no new quantiser over its weights
+        return module
 
     def start_from(self, source: TrainedModel) -> None:
         super().start_from(source)
@@ -88,6 +96,11 @@ class TokenizerModule(TaskModule):
             )
             self.codes = "learnt"
             return
+        if not self._is_fine_tune and not network.has_quantiser and not self.has_data:
+            raise UserError(
+                "The quantiser is fitted to the data module's windows before the first batch. With a DataLoader of "
+                "your own, set module.data = data, or give the config codes='learnt'."
+            )
         if not self._is_fine_tune and not network.has_quantiser:
             windows = self.data.windows["train"]
             sample_BTC = windows[evenly_spaced(len(windows), math.ceil(_FITTED_CANDLES / windows.spec.length))]
@@ -104,6 +117,14 @@ class TokenizerModule(TaskModule):
         if self.codes != "learnt":
             self.network.encoder.eval()  # or dropout would change the codes
         return self
+
+    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Tensor:
+        """Take scaled windows (B, T, 6), also as the first part of a user's own batch."""
+        return batch if isinstance(batch, Tensor) else batch[0]
+
+    def predict_step(self, batch: Tensor) -> Tensor:
+        """Return each candle's coarse and fine token (B, T, 2)."""
+        return torch.stack(self.network.encode(batch), -1)
 
     def losses(self, batch: Tensor) -> dict[str, Tensor]:
         if self.codes == "learnt":
@@ -134,6 +155,8 @@ class TokenizerModule(TaskModule):
         self._add_round_trip("test")
 
     def _add_round_trip(self, split: str) -> None:
+        if not self.has_data:
+            return
         with self.as_loaded():
             scores = round_trip_scores(self.network, self.data.windows[split])
         self.scores |= {f"{split}/{name}": score for name, score in scores.items()}

@@ -41,11 +41,6 @@ class TextConfig(ModelConfig):
     def starts_informed(self) -> bool:
         return self.init == "informed"
 
-    @property
-    def own_code(self) -> list[str]:
-        """The names of the user's classes that the network is built from."""
-        return []
-
 
 @dataclass(frozen=True)
 class ClassicConfig(TextConfig):
@@ -59,6 +54,7 @@ class TransformerConfig(TextConfig):
     """The causal Transformer's settings: a Qwen3 with `qk_norm`, a Qwen2 with `qkv_bias`, and else a Llama."""
 
     kind = "transformer_lm"
+    code_settings: ClassVar[tuple[str, ...]] = ("block",)
     training_only: ClassVar[tuple[str, ...]] = (*TextConfig.training_only, "init_std")
 
     kv_heads: Count | None = None  # None: as many as `heads`
@@ -89,10 +85,6 @@ class TransformerConfig(TextConfig):
         return super().starts_informed and not (self.init_std or self.transformers)
 
     @property
-    def own_code(self) -> list[str]:
-        return [self.block] if self.block else []
-
-    @property
     def sizes(self) -> dict[str, Any]:
         return super().sizes | {
             "kv_heads": self.kv_heads or self.heads,
@@ -113,6 +105,7 @@ class RecursiveConfig(TransformerConfig):
     """The settings of Mixture-of-Recursions."""
 
     kind = "mor_lm"
+    code_settings = ("block", "router")
     training_only = (
         *TransformerConfig.training_only,
         *("choice_weight", "balance_weight", "z_weight", "compute_penalty", "depth_spread"),
@@ -141,10 +134,6 @@ class RecursiveConfig(TransformerConfig):
                 f"model.layers={self.layers} counts the layers as run, and model.sharing={self.sharing} with "
                 f"model.recursions={self.recursions} runs {fitting} and so on. Set model.layers to one of those."
             )
-
-    @property
-    def own_code(self) -> list[str]:
-        return super().own_code + ([self.router] if self.router else [])
 
     @property
     def end_layers(self) -> int:

@@ -93,6 +93,9 @@ class TextData(Corpus, TaskData):
         places = (starts[:, None] + np.arange(_SAMPLED_RUN)).ravel()
         return torch.from_numpy(file[places[places <= len(file)]])
 
+    def tokens_per_example(self) -> float:
+        return float(self.spans["train"].lengths.mean())
+
     def weigh(self, indices: np.ndarray) -> int:
         return int((self.splits["train"][indices].targets != UNSCORED).sum())
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from itertools import takewhile
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 
 from lmtrain.core.batches import evenly_spaced
+from lmtrain.core.data import RecordedData
 from lmtrain.core.module import Pictures, TaskModule
 from lmtrain.core.optim import OptimizerFactory
 from lmtrain.core.schedules import ScheduleFactory
@@ -21,11 +22,11 @@ from lmtrain.core.weights import load_weights, weights_fingerprint
 from lmtrain.errors import UserError
 from lmtrain.text.config import RecursiveConfig, TextConfig, import_own_code
 from lmtrain.text.data import TextData
-from lmtrain.text.examples import UNSCORED, Batch, Scorer, scored_states
+from lmtrain.text.examples import SCORING_MASK_RATIO, UNSCORED, Batch, Scorer, scored_states
 from lmtrain.text.generation import Sampling
 from lmtrain.text.networks.informed_init import MOST_TOKENS, inform
 from lmtrain.text.networks.lora import Lora, add_adapters, is_adapter
-from lmtrain.text.networks.transformer import TextNetwork
+from lmtrain.text.networks.transformer import TextNetwork, is_real
 from lmtrain.text.tokenizer import TextTokenizer
 from lmtrain.text.trained import BASELINE, TrainedTextModel, network_for
 from lmtrain.text.trained_causal import TrainedLanguageModel
@@ -87,6 +88,12 @@ class TextModule(TaskModule):
         super().__init__(network_for(config, tokenizer), metric, optimizer, schedule, seed)
         self.tokenizer = tokenizer
         self._head_loss = _head_loss
+        self.data = RecordedData({"context": 1, "mode": "packed", "token_counts": token_counts})  # type: ignore[assignment]
+
+    @classmethod
+    def around(cls, model: TrainedTextModel, **arguments: Any) -> Self:
+        counts = model.data.get("token_counts") or [1] * model.tokenizer.size
+        return super().around(model, **{"tokenizer": model.tokenizer, "token_counts": counts} | arguments)
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
@@ -95,8 +102,32 @@ class TextModule(TaskModule):
 
     def start_from_data(self) -> None:
         if self.network.awaits_informed_start:
-            data = getattr(self, "data", None)  # a plain DataLoader brings none
-            inform(self.network, data.sample_of_tokens(MOST_TOKENS) if data else None)
+            inform(self.network, self.data.sample_of_tokens(MOST_TOKENS) if self.has_data else None)
+
+    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Batch:
+        """Take a user's own batch: rows of tokens (B, T), alone or with their targets, in which -100 is not scored."""
+        if not isinstance(batch, Batch):
+            parts = [batch] if isinstance(batch, Tensor) else list(batch)
+            if len(parts) > 2 or not all(isinstance(part, Tensor) and part.ndim == 2 for part in parts):
+                raise UserError("A batch of your own is a tensor of tokens (B, T), or a pair of tokens and targets.")
+            if len(parts) == 1 and not self.trainer.predicting:
+                parts = list(self.with_targets(parts[0]))
+            tokens_BT, targets_BT = parts[0].long(), parts[-1].long()
+            batch = Batch(tokens_BT, torch.full((len(tokens_BT),), tokens_BT.size(1)), targets_BT)
+        if not self.has_data and self.trainer.training:
+            record = self.data.record()
+            record["context"] = max(record["context"], batch.tokens.size(1))
+        return batch
+
+    def with_targets(self, tokens_BT: Tensor) -> tuple[Tensor, Tensor]:
+        return tokens_BT[:, :-1], tokens_BT[:, 1:]
+
+    def predict_step(self, batch: Batch) -> Tensor:
+        """Return the logits (B, T, V), which are 0 for padding."""
+        logits_NV = self.network.logits(self.network.hidden(batch.tokens, batch.lengths).states_ND)
+        logits_BTV = logits_NV.new_zeros(*batch.tokens.shape, logits_NV.size(1))
+        logits_BTV[is_real(batch.tokens, batch.lengths)] = logits_NV
+        return logits_BTV
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         states_SD, targets_S, hidden = scored_states(self.network, batch)
@@ -116,10 +147,6 @@ class TextModule(TaskModule):
     def shardable_layers(self) -> list[nn.Module]:
         return self.network.unshared_layers()
 
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        super().on_save_checkpoint(checkpoint)
-        checkpoint["tokenizer"] = self.tokenizer.definition
-
     def excerpt(self, data: TextData, tokens: int) -> str:
         """Return the start of the validation split's middle example."""
         examples = data.spans["val"]
@@ -137,6 +164,7 @@ class LanguageModule(TextModule):
     """Trains a causal Transformer on `TextData`."""
 
     headline = "bits_per_byte"
+    trained_class = TrainedLanguageModel
     lora = Lora()
     _base: dict[str, Any] | None = None  # where the frozen weights are, and their fingerprint
 
@@ -232,6 +260,13 @@ class RecursiveModule(LanguageModule):
 
 class MaskedModule(TextModule):
     """Trains a bidirectional Transformer on `MaskedTextData`."""
+
+    trained_class = TrainedMaskedModel
+
+    def with_targets(self, tokens_BT: Tensor) -> tuple[Tensor, Tensor]:
+        is_hidden_BT = torch.rand(tokens_BT.shape) < SCORING_MASK_RATIO
+        is_hidden_BT[:, tokens_BT.size(1) // 2] |= ~is_hidden_BT.any(1)
+        return tokens_BT.masked_fill(is_hidden_BT, self.tokenizer.size), tokens_BT.masked_fill(~is_hidden_BT, UNSCORED)
 
     def trained_model(self) -> TrainedMaskedModel:
         return TrainedMaskedModel(self.network, self.tokenizer, self.data.record())

@@ -40,7 +40,6 @@ from lmtrain.text.networks.transformer import (
     MaskedTransformer,
     TextNetwork,
     Transformer,
-    is_standard,
 )
 from lmtrain.text.networks.transformers_models import TransformersEncoder, TransformersModel
 from lmtrain.text.tokenizer import TextTokenizer
@@ -186,11 +185,14 @@ class TrainedTextModel(TrainedModel):
                 weights[name] = new
         return weights
 
+    def vocabulary_record(self) -> dict[str, Any]:
+        return {"tokenizer": self.tokenizer.definition}
+
     def record(self) -> dict[str, Any]:
         return super().record() | ({"conventions": self.tokenizer.conventions} if self.tokenizer.conventions else {})
 
     def save_network(self, folder: Path) -> None:
-        if is_standard(self.network) or type(self.network) is TransformersModel:
+        if type(self.network) in (Transformer, TransformersModel):
             transformers_folder.write(folder, self.network, self.tokenizer, self.context)
             return
         write_safetensors(folder / WEIGHTS_FILE, self.network.state_dict())

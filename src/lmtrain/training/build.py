@@ -13,11 +13,11 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from lmtrain.config.settings import BaseModels, Section, Settings
 from lmtrain.config.trainer import FIXED, OFF_UNLESS_ADDED, count_ranks
+from lmtrain.core import lightning_internals
 from lmtrain.core.data import TaskData
 from lmtrain.core.module import TaskModule
 from lmtrain.core.settings import as_plain, build, build_section, import_target
 from lmtrain.errors import UserError, as_user_error, first_line
-from lmtrain.training import lightning_internals
 from lmtrain.training.checkpoints import AtomicCheckpointIO
 from lmtrain.training.cluster import ReplicatedStrategy, cluster_environment
 from lmtrain.training.failures import is_out_of_memory
@@ -50,6 +50,7 @@ def build_module(settings: Settings, models: BaseModels, data: TaskData) -> Task
     if settings.task.options:
         module.apply_options(build(import_target(settings.task.options), settings.values))
     if models.source:
+        module.check_code_of(models.source.own_code, "The model in init_from")
         module.start_from(models.source)
     return module
 

@@ -16,11 +16,11 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 
 from lmtrain.config.settings import Section
 from lmtrain.config.trainer import EarlyStopping
+from lmtrain.core import lightning_internals
 from lmtrain.core.module import Step, TaskModule
 from lmtrain.core.stored import BEST_CHECKPOINT, BEST_MODEL, LAST_CHECKPOINT, TrainedModel, read_checkpoint
 from lmtrain.errors import Interrupted, UserError
 from lmtrain.files.writing import atomic_write, warn_if_unwritten, write_text
-from lmtrain.training import lightning_internals
 from lmtrain.training.failures import divergence_error, is_out_of_memory
 
 

@@ -13,8 +13,8 @@ from lightning.pytorch.strategies import DDPStrategy
 
 from lmtrain.config.settings import Section
 from lmtrain.config.trainer import count_ranks, devices_per_node
+from lmtrain.core.lightning_internals import WithoutLauncher
 from lmtrain.errors import UserError
-from lmtrain.training.lightning_internals import WithoutLauncher
 
 
 class ReplicatedStrategy(WithoutLauncher, DDPStrategy):

@@ -9,12 +9,11 @@ import torch
 
 from lmtrain import startup
 from lmtrain.config.settings import Settings
-from lmtrain.core import hardware
+from lmtrain.core import hardware, lightning_internals
 from lmtrain.core.module import TaskModule, can_test
 from lmtrain.core.stored import BEST_CHECKPOINT, read_checkpoint
 from lmtrain.files.output import open_output
 from lmtrain.files.writing import warn_if_unwritten
-from lmtrain.training import lightning_internals
 from lmtrain.training.build import build_additions, build_trainer
 from lmtrain.training.checkpoints import CheckpointCallback
 from lmtrain.training.failures import SkippedSteps

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.optim import Optimizer
 
-from lmtrain.training.lightning_internals import WithoutLauncher
+from lmtrain.core.lightning_internals import WithoutLauncher
 
 
 class ShardedStrategy(WithoutLauncher, ModelParallelStrategy):

@@ -71,7 +71,7 @@ def _train_stage(name: str, settings: Settings, plan: Plan, ranks: Ranks) -> Tra
     """Train a model that the task builds on, as a run of its own inside this run's folder."""
     stage = next(stage for stage in settings.task.stages if stage.name == name)
     if plan.previous:  # the stage is over, and this run's checkpoints hold its model
-        return ranks.on_first(load_part, plan.run, stage)
+        return ranks.on_first(load_part, plan.run, stage, settings.request.config_dir)
     own = settings.stages[name]
     own = replace(own, values=own.values.updated({"run_dir": str(plan.run.path / name)}), began=time.monotonic())
     own = ranks.on_first(with_stored_settings, own)

@@ -124,6 +124,9 @@ class TranslationData(Corpus, TaskData):
             return super().training_batches(**plan)
         return LengthBatches(**plan, lengths=self.tokens.lengths, batch_tokens=self.batch_tokens)
 
+    def tokens_per_example(self) -> float:
+        return float(self.tokens.sources.lengths.mean() + self.tokens.targets.lengths.mean())
+
     def weigh(self, indices: np.ndarray) -> int:
         return int(self.tokens.targets.lengths[indices].sum())
 

@@ -1,7 +1,7 @@
 """The LightningModule that trains the translator."""
 
 import json
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -11,6 +11,7 @@ from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat
 
 from lmtrain.core.batches import evenly_spaced
+from lmtrain.core.data import RecordedData
 from lmtrain.core.module import Pictures, TaskModule
 from lmtrain.core.optim import OptimizerFactory
 from lmtrain.core.schedules import ScheduleFactory
@@ -18,8 +19,11 @@ from lmtrain.translation.config import TranslatorConfig
 from lmtrain.translation.data import TranslationData
 from lmtrain.translation.network import Translator
 from lmtrain.translation.search import BEAM
-from lmtrain.translation.tokens import Padded, Vocabularies
+from lmtrain.translation.tokens import Padded, TokenPairs, Vocabularies
 from lmtrain.translation.trained import BASELINE, BleuTokenizer, Scorer, TrainedTranslator
+
+# What a translator would learn of its corpus, for a module that gets only batches.
+_WITHOUT_A_CORPUS = {"languages": [None, None], "sentences": {}, "longest_source": 128, "stretch": 3.0}
 
 
 class TranslationScores(Metric):
@@ -58,6 +62,7 @@ class TranslationModule(TaskModule):
     headline = "bleu"
     headline_rises = True
     baseline = BASELINE
+    trained_class = TrainedTranslator
     network: Translator
     data: TranslationData
 
@@ -76,6 +81,26 @@ class TranslationModule(TaskModule):
         self.network.bias.data.copy_(torch.tensor(target_counts).log1p())  # it starts out knowing the frequencies
         self.vocabularies = vocabularies
         self.scorer = scorer
+        self.data = RecordedData(_WITHOUT_A_CORPUS | {"bleu_tokenizer": bleu_tokenizer})  # type: ignore[assignment]
+
+    @classmethod
+    def around(cls, model: TrainedTranslator, **arguments: Any) -> Self:
+        stored = {"vocabularies": model.vocabularies, "bleu_tokenizer": model.data["bleu_tokenizer"]}
+        return super().around(model, **stored | {"target_counts": np.zeros(model.vocabularies.target.size)} | arguments)
+
+    def forward(self, source: Padded, target: Padded) -> tuple[Tensor, Tensor]:
+        """Return the logits of each target token, given those before it, and those tokens."""
+        return self.network.predict(source, target)
+
+    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
+        """Take a user's own batch, which is a list of sources and a list of their translations."""
+        if not self.trainer.training or not isinstance(batch[0][0], str):
+            return batch
+        return TokenPairs.encode(list(batch[0]), list(batch[1]), self.vocabularies)[np.arange(len(batch[0]))]
+
+    def predict_step(self, batch: Any) -> list[str]:
+        """Translate a list of sentences, or the sources of a batch of pairs."""
+        return self.trained_model().translate(list(batch if isinstance(batch[0], str) else batch[0]))
 
     def losses(self, batch: tuple[Padded, Padded]) -> dict[str, Tensor]:
         logits, targets = self.network.predict(*batch)
@@ -83,14 +108,10 @@ class TranslationModule(TaskModule):
 
     def score(self, batch: tuple[list[str], list[str]]) -> None:
         beam = 1 if self.trainer.state.fn == "fit" else BEAM  # Greedy search keeps validation quick during training.
-        self.metric.update(self.trained_model(), *batch, beam=beam)
+        self.metric.update(self.trained_model(), *map(list, batch), beam=beam)
 
     def trained_model(self) -> TrainedTranslator:
         return TrainedTranslator(self.network, self.vocabularies, self.data.record())
-
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        super().on_save_checkpoint(checkpoint)
-        checkpoint["tokenizers"] = [vocabulary.definition for vocabulary in self.vocabularies]
 
     def notes(self) -> dict[str, Any]:
         return {"signature": self.scorer.signature(), "beam": BEAM}

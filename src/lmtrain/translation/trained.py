@@ -103,6 +103,9 @@ class TrainedTranslator(TrainedModel):
     def from_folder(cls, folder: Path, record: dict[str, Any]) -> Self:
         return super().from_folder(folder, record | {"tokenizers": [read_definition(folder / name) for name in _FILES]})
 
+    def vocabulary_record(self) -> dict[str, Any]:
+        return {"tokenizers": [vocabulary.definition for vocabulary in self.vocabularies]}
+
     def save_network(self, folder: Path) -> None:
         super().save_network(folder)
         for name, vocabulary in zip(_FILES, self.vocabularies, strict=True):

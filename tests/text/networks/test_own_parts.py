@@ -40,7 +40,7 @@ def test_a_router_from_the_base_class_decides_the_depths():
 def test_a_block_of_your_own_is_trained_loaded_and_kept_from_formats_that_lack_it(text_file):
     run = train_text("transformer_lm", text_file, "run", f"model.block={__name__}.Squared")
     for place in (run, run.path / "best_model"):
-        model = lmtrain.load(place)
+        model = lmtrain.load(place, config_dir=Path(__file__).parent)
         assert [type(block) for block in model.network.blocks] == [Squared] * len(model.network.blocks)
         assert model.evaluate()["loss"] == pytest.approx(run.metrics["val/loss"], rel=1e-5)
     assert "model_type" not in (run.path / "best_model/config.json").read_text()

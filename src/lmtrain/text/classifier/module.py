@@ -8,7 +8,7 @@ Shapes: B texts of a batch, W their windows, T time, N texts, D width, C classes
 from collections.abc import Callable
 from dataclasses import asdict
 from itertools import chain
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -17,20 +17,22 @@ from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat
 
 from lmtrain.core.batches import evenly_spaced
+from lmtrain.core.data import RecordedData
 from lmtrain.core.module import Pictures, TaskModule
 from lmtrain.core.optim import OptimizerFactory
 from lmtrain.core.schedules import ScheduleFactory
 from lmtrain.core.stored import TrainedModel
+from lmtrain.errors import UserError
 from lmtrain.text.classifier import scoring
 from lmtrain.text.classifier.blend import NETWORK, Blend, label_loss
 from lmtrain.text.classifier.config import ClassifierConfig
-from lmtrain.text.classifier.data import Batch, LabelledData
+from lmtrain.text.classifier.data import Batch, EncodedSplit, LabelledData
 from lmtrain.text.classifier.networks import Classifier, OwnClassifier, new_classifier, take_encoder
 from lmtrain.text.classifier.probe import start_last_layer
 from lmtrain.text.classifier.scoring import BASELINE
 from lmtrain.text.classifier.tf_idf import NAIVE_BAYES, PLAIN, TfIdf
 from lmtrain.text.classifier.trained import TrainedClassifier
-from lmtrain.text.classifier.windows import mean_over_windows, some_windows
+from lmtrain.text.classifier.windows import encode, mean_over_windows, some_windows
 from lmtrain.text.config import import_own_code
 from lmtrain.text.embedding import mean_of_rows
 from lmtrain.text.networks.informed_init import MOST_TOKENS, inform
@@ -38,6 +40,7 @@ from lmtrain.text.tokenizer import TextTokenizer
 
 _PROBE_TEXTS, _PROBE_TOKENS = 3000, 400_000  # to which the last layer is fitted
 _WINDOWS_AT_ONCE = 32
+_IN_NO_SPLIT = -1  # the place of a text in a user's own batch
 
 
 class ClassifierScores(Metric):
@@ -45,20 +48,24 @@ class ClassifierScores(Metric):
 
     full_state_update = False
     logits: list[Tensor]
+    truth: list[Tensor]
     places: list[Tensor]
-    judge: Callable[[Tensor, np.ndarray], dict[str, Tensor]]
+    judge: Callable[[Tensor, Tensor, np.ndarray], dict[str, Tensor]]
 
     def __init__(self) -> None:
         super().__init__()
         self.add_state("logits", [], "cat")
+        self.add_state("truth", [], "cat")
         self.add_state("places", [], "cat")
 
-    def update(self, logits_BC: Tensor, places_B: Tensor) -> None:
+    def update(self, logits_BC: Tensor, truth_BC: Tensor, places_B: Tensor) -> None:
         self.logits.append(logits_BC)
+        self.truth.append(truth_BC.byte())
         self.places.append(places_B)
 
     def compute(self) -> dict[str, Tensor]:
-        return self.judge(dim_zero_cat(self.logits).cpu(), dim_zero_cat(self.places).cpu().numpy())
+        logits_NC, truth_NC, places_N = (dim_zero_cat(rows).cpu() for rows in (self.logits, self.truth, self.places))
+        return self.judge(logits_NC, truth_NC.bool(), places_N.numpy())
 
 
 class ClassifierModule(TaskModule):
@@ -66,6 +73,7 @@ class ClassifierModule(TaskModule):
 
     headline_rises = True
     baseline = BASELINE
+    trained_class = TrainedClassifier
     network: Classifier
     metric: ClassifierScores
     data: LabelledData
@@ -93,6 +101,17 @@ class ClassifierModule(TaskModule):
         self.rival: Blend | None = None  # TF-IDF alone, with a threshold of its own. `finish` fits both.
         self._needs_last_layer = False
         self.light_best = bool(config.transformers)
+        known = {"labels": labels, "context": LabelledData.context, "windows": True, "pretrained": self.light_best}
+        self.data = RecordedData(known | {"lowercase": not config.transformers})  # type: ignore[assignment]
+        self._fitted_before: tuple[Any, Any] = None, None  # a loaded model's TF-IDF, and its digests of training texts
+
+    @classmethod
+    def around(cls, model: TrainedClassifier, **arguments: Any) -> Self:
+        stored = {"tokenizer": model.tokenizer, "labels": model.labels, "multi_label": model.multi_label}
+        module = super().around(model, **stored | arguments)
+        module.blend, module.rival = model.blend, model.rival
+        module._fitted_before = model.tf_idf, model.trained_on
+        return module
 
     @property
     def tf_idf(self) -> TfIdf:
@@ -131,7 +150,8 @@ class ClassifierModule(TaskModule):
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         config = self.network.config
-        most = max(1, self.data.batch_tokens // self.data.context)  # so that no text is too long for a step
+        sizes = self.data if self.has_data else LabelledData
+        most = max(1, sizes.batch_tokens // sizes.context)  # so that no text is too long for a step
         drawn_W = some_windows(batch.windows, most).to(self.device)
         tokens_WT = batch.tokens[drawn_W]
         is_masked_WT = torch.rand(tokens_WT.shape, device=self.device) < config.mask_ratio
@@ -140,17 +160,23 @@ class ClassifierModule(TaskModule):
         logits_BC = mean_of_rows(self.network(tokens_WT, batch.lengths[drawn_W]), batch.windows.clamp(max=most))
         return {"loss": label_loss(logits_BC, batch.truth, self.multi_label, config.label_smoothing)}
 
-    def score(self, batch: Batch) -> None:
+    def predict_step(self, batch: Batch) -> Tensor:
+        """Return the network's logits (B, C), without the blend and the calibration of `classify`."""
+        return self._logits(batch)
+
+    def _logits(self, batch: Batch) -> Tensor:
         parts = zip(batch.tokens.split(_WINDOWS_AT_ONCE), batch.lengths.split(_WINDOWS_AT_ONCE), strict=True)
         logits_WC = torch.cat([self.network(*part) for part in parts])
-        self.metric.update(mean_of_rows(logits_WC, batch.windows), batch.places)
+        return mean_of_rows(logits_WC, batch.windows)
 
-    def _judge(self, logits_NC: Tensor, places_N: np.ndarray) -> dict[str, Tensor]:
+    def score(self, batch: Batch) -> None:
+        self.metric.update(self._logits(batch), batch.truth, batch.places)
+
+    def _judge(self, logits_NC: Tensor, truth_NC: Tensor, places_N: np.ndarray) -> dict[str, Tensor]:
         split = "test" if self.trainer.testing else "val"
-        truth_NC = self.data.splits[split].truth(places_N)
         scores = {NETWORK: logits_NC}
         model = self.trained_model()
-        if self.trainer.state.fn == "fit" or self.rival is None:
+        if self.trainer.state.fn == "fit" or self.rival is None or not self.has_data or _IN_NO_SPLIT in places_N:
             # The network alone picks the checkpoint. It is calibrated, or the most confident would seem the best.
             model.blend, model.rival = Blend.fit(scores, truth_NC, self.multi_label), None
         else:
@@ -177,13 +203,25 @@ class ClassifierModule(TaskModule):
 
     def trained_model(self) -> TrainedClassifier:
         record = self.data.record() | {"blend": asdict(self.blend), "rival": self.rival and asdict(self.rival)}
+        if not self.has_data:
+            return TrainedClassifier(self.network, self.tokenizer, record, *self._fitted_before)
         tf_idf = self.tf_idf if self.blends else None
         return TrainedClassifier(self.network, self.tokenizer, record, tf_idf, self.data.trained_on)
 
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        super().on_save_checkpoint(checkpoint)
-        checkpoint["tokenizer"] = self.tokenizer.definition
-        checkpoint["fitted"] = self.trained_model().fitted_tensors()
+    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Batch:
+        """Take a user's own batch, which is a list of texts and a list with the label, or the labels, of each."""
+        if isinstance(batch, Batch):
+            return batch
+        texts, given = batch
+        given = given.tolist() if isinstance(given, Tensor) else given
+        labels = [tuple(map(str, one if isinstance(one, list | tuple) else [one])) for one in given]
+        unknown = set(chain.from_iterable(labels)) - set(self.labels)
+        if unknown:
+            raise UserError(f"A batch has the label {min(unknown)}, which is not among the module's labels.")
+        record = self.data.record()
+        encoded = encode(self.tokenizer, list(texts), record["context"], record["lowercase"], record["windows"])
+        whole = EncodedSplit(*encoded, labels, self.labels)[np.arange(len(texts))]
+        return whole._replace(places=torch.full_like(whole.places, _IN_NO_SPLIT))
 
     def pictures(self) -> Pictures:
         if self.multi_label:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from lmtrain.core.byte_level import read_definition
 from lmtrain.core.settings import build
-from lmtrain.core.stored import TrainedModel, scored_on
+from lmtrain.core.stored import FITTED_FILE, TrainedModel, scored_on
 from lmtrain.core.weights import Weights, read_safetensors, write_safetensors
 from lmtrain.errors import UserError, brief, refuses_unknown_options
 from lmtrain.files.paths import user_path
@@ -39,7 +39,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_FITTED_FILE = "fitted.safetensors"
 _TRAINED_ON = "trained_on"
 
 
@@ -74,7 +73,7 @@ class TrainedClassifier(Embedding, TrainedModel):
         self.tf_idf = tf_idf
         self.trained_on = np.zeros(0, np.int64) if trained_on is None else trained_on  # the digests of the texts
         if not self.blend.weights or not self.blend.weights.keys() <= {NETWORK, *(tf_idf.svms if tf_idf else ())}:
-            raise UserError(f"The model lacks the TF-IDF of its blend. Copy it again, with its {_FITTED_FILE}.")
+            raise UserError(f"The model lacks the TF-IDF of its blend. Copy it again, with its {FITTED_FILE}.")
 
     @classmethod
     def recognises(cls, config: Mapping[str, Any]) -> bool:
@@ -98,10 +97,9 @@ class TrainedClassifier(Embedding, TrainedModel):
 
     @classmethod
     def from_folder(cls, folder: Path, record: dict[str, Any]) -> Self:
-        fitted = read_safetensors(folder / _FITTED_FILE) if (folder / _FITTED_FILE).exists() else {}
         if not transformers_folder.is_theirs(folder):
-            parts = {"tokenizer": read_definition(folder / tokenizer.FILE), "fitted": fitted}
-            return super().from_folder(folder, record | parts)
+            return super().from_folder(folder, record | {"tokenizer": read_definition(folder / tokenizer.FILE)})
+        fitted = read_safetensors(folder / FITTED_FILE) if (folder / FITTED_FILE).exists() else {}
         config, size = transformers_folder.read_encoder_config(folder, ClassifierConfig)
         settings = read_json(folder / "config.json")
         names = settings.get("id2label") or {"0": "LABEL_0", "1": "LABEL_1"}
@@ -121,7 +119,7 @@ class TrainedClassifier(Embedding, TrainedModel):
         )
 
     def save_network(self, folder: Path) -> None:
-        write_safetensors(folder / _FITTED_FILE, self.fitted_tensors())
+        write_safetensors(folder / FITTED_FILE, self.fitted_tensors())
         if not isinstance(self.network, TransformersClassifier):
             super().save_network(folder)
             write_text(folder / tokenizer.FILE, self.tokenizer.definition)
@@ -139,6 +137,9 @@ class TrainedClassifier(Embedding, TrainedModel):
     def fitted_tensors(self) -> Weights:
         """Return what is stored beside the network: TF-IDF, and a digest of each training text."""
         return {_TRAINED_ON: torch.from_numpy(self.trained_on)} | (self.tf_idf.tensors() if self.tf_idf else {})
+
+    def vocabulary_record(self) -> dict[str, Any]:
+        return {"tokenizer": self.tokenizer.definition}
 
     def record(self) -> dict[str, Any]:
         return super().record() | ({"conventions": self.tokenizer.conventions} if self.tokenizer.conventions else {})

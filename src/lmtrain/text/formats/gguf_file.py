@@ -10,6 +10,7 @@ import gguf
 import numpy as np
 from tokenizers import Tokenizer
 
+from lmtrain.core import own_code
 from lmtrain.core.byte_level import BOUNDED_WORDS, MARKED_WORDS
 from lmtrain.errors import UserError
 from lmtrain.files.output import open_output
@@ -57,8 +58,10 @@ def write(
 
     llama.cpp starts chats and plain prompts alike. Where ours differ, `favours_chat` says which it is to get right.
     """
-    if network.config.own_code:
-        raise UserError(f"llama.cpp cannot run {network.config.own_code[0]}, which is your own code. Name a folder.")
+    own = own_code.record_of(network)
+    if own:
+        name = (own["names"] or own["layers"])[0]
+        raise UserError(f"llama.cpp cannot run {name}, which is your own code. Name a folder.")
     if type(network) is not Transformer:
         raise UserError(f"GGUF is written for the Transformer alone: a Llama, a Qwen2 or a Qwen3. {_CONVERTER}")
     with open_output(path) as file:

@@ -30,7 +30,9 @@ def inform(network: TextNetwork, tokens_N: Tensor | None) -> None:
         if isinstance(layer, Attention):
             _attend_to_like_tokens(layer)
     if isinstance(network, Transformer) and network.causal and network.config.tie_embeddings:
-        network.norm.weight[::2] *= -1  # or the network would begin sure that each token comes again at once
+        gain_D = next((weight for weight in network.norm.parameters() if weight.ndim == 1), None)
+        if gain_D is not None:  # a user's own norm may have none
+            gain_D[::2] *= -1  # or the network would begin sure that each token comes again at once
 
 
 def _attend_to_like_tokens(layer: Attention) -> None:

@@ -94,11 +94,6 @@ def real_part(x_BT: Tensor, lengths_B: Tensor) -> Tensor:
     return x_BT[is_real(x_BT, lengths_B)]
 
 
-def is_standard(network: nn.Module) -> bool:
-    """Whether it is the causal Transformer with our own blocks, which other tools can run."""
-    return type(network) is Transformer and not network.config.own_code
-
-
 class Transformer(TextNetwork):
     config: TransformerConfig
     causal = True

@@ -3,10 +3,14 @@
 Lightning has no public setting for any of it, which is why pyproject.toml holds it to one minor version.
 """
 
+import inspect
 import sys
+from copy import deepcopy
+from dataclasses import fields, is_dataclass
 from typing import Any
 
-from lightning import Trainer
+from lightning import LightningModule, Trainer
+from lightning.pytorch.utilities.parsing import collect_init_args
 
 
 class WithoutLauncher:
@@ -14,6 +18,27 @@ class WithoutLauncher:
 
     def _configure_launcher(self) -> None:
         """Start no launcher."""
+
+
+def constructor_arguments(built: Any, base: type) -> dict[str, Any]:
+    """Return the arguments with which an object is being built, as `save_hyperparameters` finds them.
+
+    Call it from the `__init__` of `base`. Lightning's method would also copy each argument, a corpus too.
+    """
+    if is_dataclass(built):
+        return {field.name: getattr(built, field.name) for field in fields(built) if field.init}
+    return collect_init_args(inspect.currentframe().f_back, [], (base,))[-1]  # type: ignore[arg-type, union-attr]
+
+
+def set_hyperparameters(module: LightningModule, values: dict[str, Any]) -> None:
+    """Do as `save_hyperparameters(values)`, which fails if an argument of the module is a NumPy array."""
+    module._set_hparams(values)
+    module._hparams_initial, module._log_hyperparams = deepcopy(module.hparams), True
+
+
+def training_source(trainer: Trainer) -> Any:
+    """Return the loader that `fit` was given. The Trainer shows it only after the module is set up."""
+    return trainer.fit_loop._data_source.instance
 
 
 def keep_signal_handlers(trainer: Trainer) -> None:
