@@ -31,3 +31,15 @@ def random_walks(path: Path, rows: int, symbols: int = 1, seed: int = 0, period:
         path, index=False, float_format="%.4f"
     )
     return path
+
+
+def with_volatility(sigmas: pd.DataFrame, seed: int = 0) -> pd.DataFrame:
+    """Candles of twelve ticks whose log returns have these deviations. They have a column for each symbol."""
+    rows, symbols = sigmas.shape
+    steps = np.random.default_rng(seed).normal(size=(symbols, rows, 12)) * sigmas.to_numpy().T[..., None] / 12**0.5
+    closes = 100 * np.exp(steps.reshape(symbols, -1).cumsum(1))
+    opens = np.hstack([np.full((symbols, 1), 100.0), closes[:, 11:-1:12]])
+    ticks = np.hstack([opens.reshape(-1, 1), closes.reshape(-1, 12)])
+    labels = {"symbol": np.repeat(sigmas.columns, rows), "time": np.tile(sigmas.index, symbols)}
+    prices = {"open": ticks[:, 0], "high": ticks.max(1), "low": ticks.min(1), "close": ticks[:, -1]}
+    return pd.DataFrame(labels | prices)

@@ -9,68 +9,40 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from arch import arch_model
-from processes import report, train
+from processes import report, train, verb
 
 import lmtrain
 from lmtrain.kline import read_candles
 
-LEVEL = 0.01
-FITS = 4  # of GJR-GARCH to each symbol's whole past, at even distances through the test split
 FILES = ("us_stocks_daily.csv.gz", "fx_daily.csv", "xauusd_1h.csv")
-
-
-def gjr_garch(returns: pd.Series, origins: np.ndarray) -> np.ndarray:
-    """Return the quantile of the return after each origin. The first return is that into the second candle."""
-    unit = returns[: origins[0]].std()
-    model = arch_model(returns.to_numpy() / unit, mean="Zero", o=1, dist="t", rescale=False)
-    parts = []
-    for served in np.array_split(origins, FITS):
-        fitted = model.fit(last_obs=served[0], disp="off", show_warning=False)
-        deviations = model.fix(fitted.params).conditional_volatility[served]
-        parts.append(unit * deviations * model.distribution.ppf(LEVEL, fitted.params[-1:]))
-    return np.concatenate(parts)
-
-
-def filtered_simulation(returns: pd.Series, origins: np.ndarray) -> np.ndarray:
-    """An EWMA's deviation, times the quantile of the last 1,000 returns over the deviation before each."""
-    deviations = (returns**2).ewm(alpha=0.06).mean() ** 0.5
-    quantiles = (returns / deviations.shift()).rolling(1000, min_periods=250).quantile(LEVEL)
-    return (deviations * quantiles).to_numpy()[origins - 1]
-
-
-def quantiles_of_all(candles: pd.DataFrame, walk: pd.DataFrame) -> pd.DataFrame:
-    """Return the log return that followed each origin, the pause before it, and each contender's quantile."""
-    parts = []
-    for symbol, rows in walk.groupby("symbol"):
-        own = candles[candles["symbol"] == symbol]
-        returns = np.log(own["close"]).diff().iloc[1:].reset_index(drop=True)
-        origins = pd.Index(own["timestamps"]).get_indexer(rows["origin"])
-        columns = {
-            "outcome": np.log(rows["outcome"] / rows["last_close"]),
-            "pause": (rows["timestamps"] - rows["origin"]).dt.days,
-            "lmtrain": np.log(rows["close_q01"] / rows["last_close"]),
-            "GJR-GARCH-t": gjr_garch(returns, origins),
-            "filtered simulation": filtered_simulation(returns, origins),
-        }
-        parts.append(pd.DataFrame(columns))
-    return pd.concat(parts)
+UPDATES = 60
 
 
 def market(path: Path, out: Path) -> None:
-    name = path.name.partition(".")[0]
-    results = train(out / name, "experiment=kline_forecaster", f"data.path={path}")
-    report(f"{name}: pinball / HAR's at horizon 10", results["forecasts"]["rivals"]["har"]["pinball_ratio"])
-    lmtrain.load(out / name).evaluate(horizon=1, stride=1, output=out / f"{name}.origins.csv")
-    walk = pd.read_csv(out / f"{name}.origins.csv", parse_dates=["origin", "timestamps"])
-    table = quantiles_of_all(read_candles(path), walk)
-    is_long = table["pause"] >= 4
-    print(f"{name}: {len(table):,} origins, {is_long.sum():,} of them before a pause of four days or more")
-    for contender in table.columns[2:]:
-        errors = table["outcome"] - table[contender]
-        pinball = np.maximum(LEVEL * errors, (LEVEL - 1) * errors).mean()
-        breaches = f"breaches {(errors < 0).mean():.2%}, {(errors[is_long] < 0).sum()} of them after such a pause"
-        print(f"  {contender:20} pinball loss at 1% {1e4 * pinball:.3f} bp, {breaches}")
+    run = out / path.name.partition(".")[0]
+    train(run, "experiment=kline_forecaster", f"data.path={path}")
+    print(path.name, flush=True)
+    report("evaluate, with the report and all rivals, s", verb(out, "evaluate", run)["seconds"])
+    print("Value at risk" + (out / "verbs.txt").read_text().rpartition("Value at risk")[2].partition("{")[0])
+
+
+def daily_updates(path: Path, out: Path) -> None:
+    """Train up to the crash of 2020, and update through it day by day and at once. Score both on what came after."""
+    candles = pd.read_csv(path, parse_dates=["timestamp"])
+    candles = candles[candles["symbol"].isin(candles["symbol"].unique()[:6]) & (candles["timestamp"] >= "2012")]
+    candles[candles["timestamp"] < "2020-02-20"].to_csv(before := out / "before_the_crash.csv", index=False)
+    train(out / "before_the_crash", "experiment=kline_forecaster", f"data.path={before}")
+    start = daily = lmtrain.load(out / "before_the_crash").update(before)
+    days = np.unique(candles["timestamp"][candles["timestamp"] >= "2020-02-20"])[:UPDATES]
+    for day in days:
+        daily = daily.update(candles[candles["timestamp"] <= day])
+    at_once = start.update(candles[candles["timestamp"] <= days[-1]])
+    after = candles[candles["timestamp"] > days[-1]]
+    for name, model in (("no update", start), (f"{UPDATES} updates of a day", daily), ("one of them all", at_once)):
+        table = model.forecast(candles[candles["timestamp"] <= days[-1]], 1, quantiles=[0.01])
+        risk = (1 - table["close_q01"] / table["last_close"]).mean()
+        report(f"{name}: mean 99% value at risk on the last day, %", 100 * risk)
+        report("  and the pinball loss after it", model.evaluate(after, horizon=1)["pinball"])
 
 
 def splits_from_prices(path: Path) -> None:
@@ -94,6 +66,7 @@ def main() -> None:
         market(path, arguments.out)
     if not arguments.files:
         splits_from_prices(arguments.data / FILES[0])
+        daily_updates(arguments.data / FILES[0], arguments.out)
 
 
 if __name__ == "__main__":

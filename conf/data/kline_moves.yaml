@@ -12,6 +12,9 @@ adjust: true # whether to take splits and dividends out of earlier prices
 splits: null # a file of symbol,date,ratio, where no column gives them
 repair: true # false takes the file at its word, bad ticks and all
 drop_fillers: true # flat rows while the market is shut, and a last row for the running period
+events: null # a file of time,event,symbol, for what is known ahead
+covariates: null # further columns that are known up to the origin, as [vix,funding]
+covariates_path: null # a second table that holds them
 val_ratio: 0.15
 test_ratio: 0.15
 val_start: null # a cut date, in place of the ratio

@@ -105,10 +105,15 @@ def test_two_ranks_learn_what_one_does(candle_file):
     assert two.results["forecasts"]["pinball"] == pytest.approx(one.results["forecasts"]["pinball"], rel=1e-3)
 
 
+def errors_of(returns, drifts=0, closed=0):
+    ones = np.ones_like(returns)
+    return Errors(drifts * ones, returns, ones, closed * ones.astype(int), ones[:, :0], 0 * ones, ones)
+
+
 @pytest.mark.parametrize("skill", [0, 0.5])
 def test_calibration_keeps_only_the_drift_that_is_real(skill):
     drifts, noise = np.random.default_rng(0).normal(size=(2, 5000, 3))
-    errors = Errors(drifts, skill * drifts + 2 * noise, np.ones_like(noise), np.zeros(noise.shape, int))
+    errors = errors_of(skill * drifts + 2 * noise, drifts)
     calibration = Calibration.fit(errors, errors)
     assert calibration.drifts == pytest.approx([skill] * 3, abs=0.08)
     np.testing.assert_allclose(calibration.quantiles(np.array([0.05, 0.95])), [[-3.29] * 3, [3.29] * 3], rtol=0.05)
@@ -116,7 +121,7 @@ def test_calibration_keeps_only_the_drift_that_is_real(skill):
 
 def test_a_short_calm_rise_still_gets_fat_tails_on_both_sides():
     returns = np.random.default_rng(0).uniform(-0.7, 1.3, (120, 1)).repeat(10, 1)
-    errors = Errors(0 * returns, returns, np.ones_like(returns), np.zeros(returns.shape, int))
+    errors = errors_of(returns)
     q01, q25, median = Calibration.fit(errors, errors).quantiles(np.array([0.01, 0.25, 0.5]))
     assert (q01 < -1.9).all() and (q01 / q25 > 3.4).all() and (abs(median) < 0.03).all()
 
@@ -124,7 +129,7 @@ def test_a_short_calm_rise_still_gets_fat_tails_on_both_sides():
 def test_calibration_learns_how_much_wider_a_long_weekend_is():
     closed = np.tile([0, 0, 0, 2, 0, 0, 0, 3], 1000)[:, None]
     returns = np.random.default_rng(0).normal(size=closed.shape) * np.where(closed == 3, 1.5, 1)
-    errors = Errors(0 * returns, returns, np.ones_like(returns), closed)
+    errors = errors_of(returns, closed=closed)
     calibration = Calibration.fit(errors, errors)
     assert calibration.pause_factors == pytest.approx([1, 1, 1, 1.5], abs=0.07)
     assert calibration.step_deviation == pytest.approx(1, abs=0.03)

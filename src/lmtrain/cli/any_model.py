@@ -9,15 +9,20 @@ from typing import Annotated, Any
 import typer
 
 from lmtrain.cli.common import DEVICE, Flags, Model, app, open_model, protect, report, scored_sources, with_flags
-from lmtrain.cli.kline import FORECASTING, HINTS, WEIGHTS, Tokenizer
+from lmtrain.cli.kline import EXTRA_INPUTS, FORECASTING, HINTS, QUANTILES, WEIGHTS, Tokenizer, further_sources
 from lmtrain.cli.text import DEPTH, LABELS, TEXT_TABLES, at_depth
 from lmtrain.cli.translation import BEAM, SIDES, SPLIT
 from lmtrain.errors import UserError
 
-_WALKING_FORWARD: Flags = WEIGHTS | {
-    "stride": (int, "Candles between the origins of forecasts; by default enough for 512 to 2,048."),
-    "plot": (Path, "For forecasts: draw coverage by quantile, and forecast against realised volatility."),
-}
+_WALKING_FORWARD: Flags = (
+    WEIGHTS
+    | QUANTILES
+    | EXTRA_INPUTS
+    | {
+        "stride": (int, "Candles between the origins of forecasts; by default enough for 512 to 2,048."),
+        "plot": (Path, "For forecasts: draw the value at risk and its breaches, the coverage and the volatility."),
+    }
+)
 
 
 @app.command(epilog="Example: lmtrain evaluate runs/btc other.csv")
@@ -34,7 +39,7 @@ def evaluate(
     if output:
         options["output"] = output
     _refuse_unused(loaded, "evaluate", options)
-    inputs = [*scored_sources(loaded, file), options.get("weights"), options.get("ref")]
+    inputs = [*scored_sources(loaded, file), *further_sources(loaded, options), options.get("ref")]
     protect([output, options.get("plot")], inputs, [model, tokenizer])
     metrics = loaded.evaluate(file, **options)
     report(json.dumps(metrics), output)

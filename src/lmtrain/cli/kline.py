@@ -45,8 +45,12 @@ FORECASTING: Flags = {
     **TRUNCATION,
     "unrotated": (bool, "Sample a forecast's fine tokens as upstream does."),
 }
-_FORECAST_TABLE: Flags = {
-    "quantiles": (str, "Further quantiles of close, as 0.01,0.99."),
+EXTRA_INPUTS: Flags = {
+    "events": (str, "For a forecaster: a file of time,event,symbol; by default as in training."),
+    "covariates_path": (str, "For a forecaster: a second table with its covariates; by default as in training."),
+}
+QUANTILES: Flags = {"quantiles": (str, "Further quantiles of close, as 0.01,0.99, with the lower ones' shortfall.")}
+_FORECAST_TABLE: Flags = QUANTILES | {
     "calendar": (str, "An exchange whose sessions give the future times, as XNYS."),
 }
 _STRATEGY: Flags = {
@@ -78,7 +82,7 @@ def decode(model: Model, file: str, output: Output = None, **options: Any) -> No
 
 
 @app.command(epilog="Example: lmtrain forecast runs/btc candles.csv --horizon 10 --plot forecast.png")
-@with_flags(_FORECAST_TABLE | WEIGHTS | FORECASTING | HINTS | DEVICE)
+@with_flags(_FORECAST_TABLE | WEIGHTS | FORECASTING | EXTRA_INPUTS | HINTS | DEVICE)
 def forecast(
     model: Model,
     file: str,
@@ -90,12 +94,13 @@ def forecast(
     **options: Any,
 ) -> None:
     """Write each symbol's median future candles, with the quantiles of close, or a portfolio's risk."""
-    protect([output, paths_output, plot], [file, times, options.get("weights")], [model, tokenizer])
+    loaded = open_model(model, options, tokenizer)
+    protect([output, paths_output, plot], [file, times, *further_sources(loaded, options)], [model, tokenizer])
     if paths_output and is_standard_output(paths_output) and is_standard_output(output):
         raise UserError("Both tables would go to standard output. Give -o or --paths-output a file.")
     if plot:
         plot = check_picture_name(plot)
-    predict = find_method(open_model(model, options, tokenizer), "forecast", method="predict")
+    predict = find_method(loaded, "forecast", method="predict")
     result = predict(file, times=times, **options)
     save_table(result.portfolio if "weights" in options else result.table, output)
     if paths_output:
@@ -104,7 +109,7 @@ def forecast(
 
 
 @app.command(epilog="Example: lmtrain update runs/fx newer.csv -o models/fx-june")
-@with_flags({"seed": (int, "The seed of the batches; 0 by default.")} | HINTS | DEVICE)
+@with_flags({"seed": (int, "The seed of the batches; 0 by default.")} | EXTRA_INPUTS | HINTS | DEVICE)
 def update(
     model: Model,
     file: str,
@@ -124,7 +129,7 @@ def update(
 
 
 @app.command(epilog="Example: lmtrain backtest runs/fx --top 2 --cost-bps 1 --plot equity.png")
-@with_flags(_STRATEGY | HINTS | DEVICE)
+@with_flags(_STRATEGY | EXTRA_INPUTS | HINTS | DEVICE)
 def backtest(
     model: Model,
     file: Annotated[str | None, typer.Argument()] = None,
@@ -137,7 +142,7 @@ def backtest(
     loaded = open_model(model, options, tokenizer)
     if plot:
         plot = check_picture_name(plot)
-    protect([output, plot], scored_sources(loaded, file), [model, tokenizer])
+    protect([output, plot], [*scored_sources(loaded, file), *further_sources(loaded, options)], [model, tokenizer])
     result = find_method(loaded, "backtest")(file, **options)
     report(json.dumps(result.metrics), output)
     print(result.summary, file=sys.stderr)
@@ -152,6 +157,12 @@ def features(model: Model, file: str, output: Output = None, tokenizer: Tokenize
     """Describe each candle by numbers that come from it and earlier candles alone."""
     protect([output], [file], [model, tokenizer])
     save_table(find_method(open_model(model, options, tokenizer), "features")(file, **options), output)
+
+
+def further_sources(model: Any, options: dict[str, Any]) -> list[str | None]:
+    """Return the files that a command reads beside its candles."""
+    given = [options.get(name) for name in (*WEIGHTS, *EXTRA_INPUTS, "splits")]
+    return [*given, model.data.get("events_path"), model.data.get("covariates_path")]
 
 
 def _write_figure(result: Any, plot: Path | None) -> None:

@@ -19,7 +19,17 @@ from lmtrain.files.writing import read_json, write_json
 
 CARD_FILE = "README.md"
 CARD_HEADER = "---\nlibrary_name: lmtrain\n---"
-_FOR_PROGRAMS = ("marks", "updates", "token_counts", "cache_dir", "calibration", "kmeans", "copying", "sentences")
+_FOR_PROGRAMS = (
+    "marks",
+    "updates",
+    "update_chain",
+    "token_counts",
+    "cache_dir",
+    "calibration",
+    "kmeans",
+    "copying",
+    "sentences",
+)
 
 
 def model_card(record: dict[str, Any]) -> str:

@@ -23,6 +23,11 @@ def on_the_clock(times: "pd.Series | pd.DatetimeIndex") -> np.ndarray:
     return (index.tz_localize(None) if index.tz else index).to_numpy().astype("datetime64[us]")
 
 
+def zone_of(candles: pd.DataFrame) -> str | None:
+    zone = candles["timestamps"].dt.tz
+    return None if zone is None else str(zone)
+
+
 def to_dates(times: pd.Series, period: int | None) -> pd.Series:
     """Return the times at which symbols meet. Daily, weekly and monthly candles do so whenever their markets open."""
     if not period or period < DAY:

@@ -43,7 +43,8 @@ class CandleData(TaskData):
     @classmethod
     def keep_table(cls, table: Source, settings: Values) -> dict[str, Any]:
         """Write the clean candles to the cache, named by their content, as a run needs a file to resume from."""
-        hints = build(Hints, settings)
+        names = settings.get("covariates")
+        hints = build(Hints, {**settings, "covariates": [names] if isinstance(names, str) else names})
         candles = read(table, hints).log_and_get_candles()
         candles = candles.rename(columns=lambda name: name.removeprefix(COVARIATE))
         content = candles.loc[:, ~candles.columns.duplicated()].to_parquet(index=False)

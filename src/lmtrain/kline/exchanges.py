@@ -43,6 +43,11 @@ class Match:
     def zone(self) -> str:
         return str(_rules(self.codes[0]).tz)
 
+    @property
+    def close(self) -> int:
+        """The time of day at which its sessions close, in its own zone."""
+        return pd.Timedelta(str(_rules(self.codes[0]).close_times[-1][1])) // pd.Timedelta(1, "us")
+
     def is_holiday(self, days: np.ndarray) -> np.ndarray:
         return np.asarray(are_holidays(self.codes, days + self.shift).all(0))
 

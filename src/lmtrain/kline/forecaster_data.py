@@ -7,11 +7,14 @@ from pydantic import Field
 
 from lmtrain.core.data import Examples
 from lmtrain.core.settings import Count, Natural, ShareBelowOne
+from lmtrain.core.stored import TrainedModel
 from lmtrain.errors import UserError
 from lmtrain.files.paths import absolute
 from lmtrain.kline.candles import Hints
 from lmtrain.kline.data import CandleData
-from lmtrain.kline.forecaster_network import MoveWindows, Spans, check_prices
+from lmtrain.kline.forecaster_network import MoveWindows, Spans, check_prices, read_table
+from lmtrain.kline.inputs import files
+from lmtrain.kline.inputs.extra import ExtraInputs, describe_events
 from lmtrain.kline.splits import longest_symbol, read_splits
 
 _LEAST_CONTEXT = 8
@@ -51,8 +54,12 @@ class ForecasterData(CandleData):
         splits: str | None = None,
         repair: bool = False,
         drop_fillers: bool = False,
+        events: str | None = None,
+        covariates: list[str] | str | None = None,
+        covariates_path: str | None = None,
     ) -> None:
         super().__init__(batch_size, _SCORING_BATCH_SIZE, val_limit, workers, seed)
+        names = [covariates] if isinstance(covariates, str) else list(dict.fromkeys(covariates or ()))
         hints = Hints(
             columns=columns,
             date_order=date_order,
@@ -63,6 +70,7 @@ class ForecasterData(CandleData):
             adjust=adjust,
             splits=splits and absolute(splits),
             repair=repair,
+            covariates=names or None,
         )
         self.candles = read_splits(
             path, val_path, test_path, val_ratio, test_ratio, val_start, test_start, hints, drop_fillers
@@ -75,6 +83,7 @@ class ForecasterData(CandleData):
         fitting = max(_LEAST_CONTEXT, (longest_symbol(tables["train"]) - horizon) // 2)
         spans = Spans(lookback, min(context, lookback, fitting), horizon, self._record["period"])
         self._record |= {"lookback": lookback, "context": spans.context, "horizon": horizon}
+        self.extra = self._read_extra(events, covariates_path, hints, spans)
         self.windows = {name: self._windows(name, spans) for name in tables}
         for name, windows in self.windows.items():
             length = spans.context + horizon
@@ -84,12 +93,40 @@ class ForecasterData(CandleData):
     def splits(self) -> Mapping[str, Examples]:
         return self.windows
 
+    def describe(self) -> list[str]:
+        learnt = self._record.get("learnt_events")
+        return [*super().describe(), *(describe_events(learnt) if learnt else ())]
+
+    def reuse_preprocessing(self, source: TrainedModel) -> None:
+        """Keep the factors that the source has learnt from more events than this file holds."""
+        super().reuse_preprocessing(source)
+        own = self._record.get("learnt_events", {})
+        theirs = source.data.get("learnt_events", {})
+        kept = {name: event for name, event in theirs.items() if event["count"] > own.get(name, {"count": 0})["count"]}
+        if own and kept:
+            own |= kept
+            self.extra = self.extra.with_factors(own)
+            self.windows = {name: self._windows(name, windows.spans) for name, windows in self.windows.items()}
+
+    def _read_extra(self, events: str | None, covariates_path: str | None, hints: Hints, spans: Spans) -> ExtraInputs:
+        """Read the events and the covariates, learn the events' factors, and record both."""
+        if not (events or covariates_path or hints.covariates):
+            return ExtraInputs()
+        candles = self.candles.whole()
+        extra = ExtraInputs.read(candles, events, hints.covariates, covariates_path, hints, self.candles.zone)
+        train = self.candles.candles["train"]
+        series = read_table(train, spans, ExtraInputs())
+        learnt = extra.learn(train, series.sizes_BT.double().numpy(), series.seasons_BU6.numpy())
+        self._record |= files.recorded({"events": events, "covariates_path": covariates_path})
+        self._record |= {"learnt_events": learnt, "covariates": list(extra.covariates)}
+        return extra.with_factors(learnt)
+
     def _windows(self, name: str, spans: Spans) -> MoveWindows:
         period = self.candles.with_history(name)
         check_prices(period.candles)
         windows = None
         if longest_symbol(period.candles[~period.is_history]) > spans.horizon:
-            windows = MoveWindows.over(period, spans, most=None if name == "train" else _SCORED_WINDOWS)
+            windows = MoveWindows.over(period, spans, self.extra, most=None if name == "train" else _SCORED_WINDOWS)
         if not windows:
             need = f"an origin needs {spans.context} of history and {spans.horizon} after it"
             raise self.candles.too_short_error(name, need, "lower data.horizon")

@@ -16,13 +16,24 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import numpy as np
+import pandas as pd
 import torch
 
 from lmtrain.kline.forecaster_network import WARM_UP, Inputs, KlineForecaster, Spans, read_inputs
 from lmtrain.kline.forecasting import pauses
-from lmtrain.kline.forecasting.futures import LEAST_DRIFT, Forecaster, Sampling, even_levels, normal_quantiles, ranks
+from lmtrain.kline.forecasting.futures import (
+    LEAST_DRIFT,
+    Forecaster,
+    FuturesAt,
+    Sampling,
+    even_levels,
+    normal_quantiles,
+    ranks,
+)
 from lmtrain.kline.forecasting.moves import find_shocks
 from lmtrain.kline.forecasting.portfolio import LEAST_DRAWS
+from lmtrain.kline.inputs.covariates import Correction
+from lmtrain.kline.inputs.extra import ExtraInputs
 from lmtrain.kline.windows import CLOSE, HIGH, LOW, VOLUME
 
 _LOWER = [0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25]
@@ -55,12 +66,15 @@ class Errors(NamedTuple):
     returns_NS: np.ndarray
     sizes_NS: np.ndarray  # that it expected of each candle
     closed_NS: np.ndarray  # the days before each candle on which the market was closed
+    features_NF: np.ndarray  # of the covariates
+    excess_NS: np.ndarray  # as in its `Prediction`
+    surprises_NS: np.ndarray  # the size that came, over the expected one
 
-    def allowing_for(self, factors: Sequence[float]) -> "Errors":
-        """Measure the returns against scales that have these factors for pauses."""
-        widened_NS = self.sizes_NS * pauses.pause_factors(self.closed_NS, factors)
-        shares_NS = np.square(self.sizes_NS).cumsum(1) / np.square(widened_NS).cumsum(1)
-        return self._replace(returns_NS=self.returns_NS * shares_NS**0.5)
+    def scaled_by(self, factors_NS: np.ndarray) -> "Errors":
+        """Measure the returns against scales whose sizes have these factors."""
+        sizes_NS = self.sizes_NS * factors_NS
+        shares_NS = np.square(self.sizes_NS).cumsum(1) / np.square(sizes_NS).cumsum(1)
+        return self._replace(returns_NS=self.returns_NS * shares_NS**0.5, sizes_NS=sizes_NS)
 
 
 @dataclass(frozen=True)
@@ -69,6 +83,7 @@ class Calibration:
     shapes: list[list[float]]  # the quantiles of the remaining error at the knots, for each step
     step_deviation: float  # of one candle's return, with no drift taken out; it serves past the last step
     pause_factors: Sequence[float] = pauses.USUAL_FACTORS
+    covariate_weights: list[list[float]] | None = None  # of a `Correction`, if covariates were given and help
 
     @classmethod
     def normal(cls, steps: int) -> Self:
@@ -78,9 +93,22 @@ class Calibration:
     @classmethod
     def fit(cls, seen: Errors, held_out: Errors) -> Self:
         """Fit the drift to held-out origins alone. The shapes take all, as one regime is a poor guide to the next."""
-        drifts = _drift_shrinkage(held_out).round(3).tolist()
-        factors = pauses.fit_factors(seen.closed_NS[:, 0], seen.returns_NS[:, 0])
-        return replace(cls.normal(1), drifts=drifts, pause_factors=factors).refit(seen)._with_tails_of(held_out)
+        start = cls.normal(1)
+        if seen.features_NF.size:
+            weights_SF = Correction.fit(seen.features_NF, seen.excess_NS, seen.surprises_NS).weights_SF
+            start = replace(start, covariate_weights=weights_SF.round(4).tolist() if weights_SF.any() else None)
+        drifts = _drift_shrinkage(start._corrected(held_out)).round(3).tolist()
+        factors = pauses.fit_factors(seen.closed_NS[:, 0], start._corrected(seen).returns_NS[:, 0])
+        return replace(start, drifts=drifts, pause_factors=factors).refit(seen)._with_tails_of(held_out)
+
+    def covariate_factors(self, features_NF: np.ndarray, excess_NS: np.ndarray) -> np.ndarray:
+        """Return the factors (N, S) by which the covariates change the sizes that the network expects."""
+        if not self.covariate_weights or not features_NF.size:
+            return np.ones_like(excess_NS)
+        return np.exp(Correction(np.array(self.covariate_weights))(features_NF, excess_NS))
+
+    def _corrected(self, errors: Errors) -> Errors:
+        return errors.scaled_by(self.covariate_factors(errors.features_NF, errors.excess_NS))
 
     def _with_tails_of(self, held_out: Errors) -> Self:
         """Widen each tail towards the held-out one, if that is wider. Errors on training candles flatter a network."""
@@ -91,8 +119,8 @@ class Calibration:
         return replace(self, shapes=np.sort(shapes_SK).round(4).tolist())
 
     def refit(self, errors: Errors, weight: float = 1.0) -> Self:
-        """Move the shapes by `weight` towards those of the errors, and keep the drifts and the pauses' factors."""
-        errors = errors.allowing_for(self.pause_factors)
+        """Move the shapes by `weight` towards those of the errors, and keep everything else."""
+        errors = self._corrected(errors).scaled_by(pauses.pause_factors(errors.closed_NS, self.pause_factors))
         steps_S = np.arange(errors.returns_NS.shape[1])  # a fine-tune may have kept those of another horizon
         drifts_S, old_SK = (np.take(one, steps_S, axis=0, mode="clip") for one in (self.drifts, self.shapes))
         shapes_KS = _shapes(errors.returns_NS - drifts_S * errors.drifts_NS, errors.returns_NS.std(0))
@@ -152,11 +180,14 @@ class MoveForecaster(Forecaster):
 
     samples_closes = False
 
-    def __init__(self, network: KlineForecaster, calibration: Calibration, spans: Spans, sampling: Sampling) -> None:
+    def __init__(
+        self, network: KlineForecaster, calibration: Calibration, spans: Spans, sampling: Sampling, extra: ExtraInputs
+    ) -> None:
         lookback = sampling.lookback or spans.lookback
         super().__init__(sampling, lookback, min(lookback, 2 * WARM_UP), min(lookback, _SCORED_HISTORY))
         self.network = network
         self.calibration = calibration
+        self.extra = extra
         self.spans = replace(spans, lookback=lookback, context=min(sampling.context or spans.context, lookback))
         # The percentiles stand in for tokens, so top-k keeps that many around the median.
         kept = min(sampling.top_p, (sampling.top_k or 100) / 100)
@@ -178,14 +209,35 @@ class MoveForecaster(Forecaster):
         whole_contexts = np.where(known < context, known, known // context * context)
         return np.where(known < self.lookback, whole_contexts, self.lookback)
 
+    def futures_in(self, candles: pd.DataFrame) -> FuturesAt:
+        symbols_N = candles["symbol"].to_numpy()
+        events_N = self.extra.event_factors(candles)
+        features_NF = self.extra.features(candles)
+
+        def futures_at(rows: np.ndarray, history_BTC: np.ndarray, times_BT: np.ndarray) -> ScaledFutures:
+            length = history_BTC.shape[1]
+            past_BT = events_N[rows[:, None] + np.arange(1 - length, 1)]
+            ahead_BS = self.extra.event_factors_ahead(symbols_N[rows], times_BT, times_BT.shape[1] - length)
+            return self.futures(history_BTC, times_BT, np.hstack([past_BT, ahead_BS]), features_NF[rows])
+
+        return futures_at
+
     @torch.inference_mode()
-    def futures(self, history_BTC: np.ndarray, times_BT: np.ndarray) -> "ScaledFutures":
+    def futures(
+        self,
+        history_BTC: np.ndarray,
+        times_BT: np.ndarray,
+        events_BT: np.ndarray | None = None,
+        features_BF: np.ndarray | None = None,
+    ) -> "ScaledFutures":
+        """`events_BT` has the factor of the events at each of the times, and `features_BF` the origins' covariates."""
         length = history_BTC.shape[1]
         device = self.network.seasons.device
         steps = times_BT.shape[1] - length
         first = max(0, length - self.spans.context)
-        shocks = find_shocks(history_BTC, steps)
-        inputs = Inputs(*(part[:, first:] for part in read_inputs(shocks.calm_BTC, times_BT, self.spans)))
+        past_BT, ahead_BS = np.split(np.ones(times_BT.shape) if events_BT is None else events_BT, [length], axis=1)
+        shocks = find_shocks(history_BTC, steps, past_BT)
+        inputs = Inputs(*(part[:, first:] for part in read_inputs(shocks.calm_BTC, times_BT, self.spans, past_BT)))
         prediction = self.network(inputs.to(device), steps, last=1)
         log_sizes_BS, drifts_BS = (part[:, 0].cpu().double().numpy() for part in prediction[:2])
         trained = self.spans.horizon
@@ -196,7 +248,10 @@ class MoveForecaster(Forecaster):
             log_sizes_BS += (1 - trust_S) * (np.log(usual_B1 + 1e-30) + seasons_BS[:, -steps:] - log_sizes_BS)
         has_moved_B1 = (inputs.usual_BT[:, -1:] > 0).numpy()
         sizes_BS = np.where(has_moved_B1, np.exp(log_sizes_BS), 0)
-        sizes_BS = np.sqrt(np.maximum(sizes_BS**2, shocks.earlier_BS) + shocks.last_BS)
+        if features_BF is not None:
+            excess_BS = prediction.excess_BLS[:, 0].cpu().double().numpy()
+            sizes_BS *= self.calibration.covariate_factors(features_BF, np.where(has_moved_B1, excess_BS, 0))
+        sizes_BS = np.sqrt(np.maximum(sizes_BS**2, shocks.earlier_BS) + shocks.last_BS) * ahead_BS
         sizes_BS *= pauses.pause_factors(pauses.closed_before_steps(times_BT, steps), self.calibration.pause_factors)
         return ScaledFutures(self, history_BTC[:, first:], times_BT[:, length - 1], inputs, sizes_BS, drifts_BS)
 

@@ -7,6 +7,7 @@ from torch import Tensor
 from lmtrain.core.module import MeanLosses
 from lmtrain.core.optim import OptimizerFactory
 from lmtrain.core.schedules import ScheduleFactory
+from lmtrain.core.stored import TrainedModel
 from lmtrain.kline.forecaster_config import ForecasterConfig
 from lmtrain.kline.forecaster_data import ForecasterData
 from lmtrain.kline.forecaster_network import Inputs, KlineForecaster, Prediction
@@ -30,6 +31,11 @@ class ForecasterModule(ForecastModule):
     ) -> None:
         super().__init__(KlineForecaster(config), MeanLosses(), optimizer, schedule, seed)
 
+    def start_from(self, source: TrainedModel) -> None:
+        super().start_from(source)
+        if self.earlier_calibration and source.data.get("covariates", []) != list(self.data.extra.covariates):
+            self.earlier_calibration = None  # it holds the weights of other covariates
+
     def losses(self, batch: tuple[Tensor, ...]) -> dict[str, Tensor]:
         losses = self.network.losses(batch, DRIFT_WEIGHT)
         prior = _SEASON_PRIOR / len(self.data.splits["train"]) * self.network.log_seasons.square().sum()
@@ -44,7 +50,7 @@ class ForecasterModule(ForecastModule):
         self.metric.update(self.network.losses(batch, DRIFT_WEIGHT), len(batch[0]))
 
     def trained_model(self) -> TrainedForecaster:
-        return TrainedForecaster(self.network, self.data_record())
+        return TrainedForecaster(self.network, self.data_record()).with_inputs(self.data.extra)
 
     def finish(self, stop_if_asked: Callable[[], None]) -> None:
         self.calibrate_and_test(self.data.candles, _ORIGINS_A_WINDOW * self.data.val_limit, stop_if_asked)

@@ -20,6 +20,7 @@ from lmtrain.kline import calendar
 from lmtrain.kline.candles import CHANNELS
 from lmtrain.kline.forecaster_config import ForecasterConfig
 from lmtrain.kline.forecasting.moves import clipped, symbol_rows, to_moves
+from lmtrain.kline.inputs.extra import ExtraInputs
 from lmtrain.kline.splits import Period
 from lmtrain.kline.windows import VOLUME
 from lmtrain.nn.block import Block, Stack
@@ -36,7 +37,7 @@ _RECENT = 5  # the index of the average that the others are measured against
 _DECAYS = (torch.inf, 1, 4, 16)  # the log size ahead is a sum of curves that fade over so many steps
 _FEATURES = 24
 _SEASON_SPEED = 4  # times the other weights' rate, so that the seasons are learnt before a small file is overfitted
-_SIZE_FLOOR = 0.02  # the share of the usual size that is added to each, because a flat candle has no logarithm
+SIZE_FLOOR = 0.02  # the share of the usual size that is added to each, because a flat candle has no logarithm
 _TINY = 1e-12
 
 
@@ -59,9 +60,12 @@ class Inputs(NamedTuple):
         return type(self)(*(part.to(device) for part in self))
 
 
-def read_inputs(candles_TC: np.ndarray, times_U: np.ndarray, spans: Spans) -> Inputs:
-    """Describe one series of candles, or a batch of them. Each candle's inputs depend on it and earlier ones alone."""
-    moves_T4 = clipped(to_moves(candles_TC))
+def read_inputs(candles_TC: np.ndarray, times_U: np.ndarray, spans: Spans, events_T: np.ndarray | float = 1) -> Inputs:
+    """Describe one series of candles, or a batch of them. Each candle's inputs depend on it and earlier ones alone.
+
+    The factors of known events are taken out, so that the network sees a market without them.
+    """
+    moves_T4 = clipped(to_moves(candles_TC) / np.expand_dims(events_T, -1))
     gap = moves_T4[..., 0]
     body = moves_T4[..., 1]
     # Parkinson's estimate from the range is far less noisy than the return, and closes alone have only the return.
@@ -70,9 +74,18 @@ def read_inputs(candles_TC: np.ndarray, times_U: np.ndarray, spans: Spans) -> In
     totals_T = sizes_T.cumsum(-1)
     totals_T[..., spans.lookback :] -= totals_T[..., : -spans.lookback].copy()
     usual_T = totals_T / np.arange(1, sizes_T.shape[-1] + 1).clip(max=spans.lookback)
-    numbers = (moves_T4, sizes_T, usual_T, candles_TC[..., VOLUME].clip(min=0))
+    numbers = (moves_T4, sizes_T, usual_T, candles_TC[..., VOLUME].clip(min=0) / events_T)
     seasons_U6 = torch.from_numpy(_seasons(times_U, spans.period))
     return Inputs(*(torch.tensor(part, dtype=torch.float32) for part in numbers), seasons_U6)  # type: ignore[call-arg]
+
+
+def read_table(candles: pd.DataFrame, spans: Spans, extra: ExtraInputs) -> Inputs:
+    """Describe all the candles of a table, without a batch axis."""
+    values = candles[CHANNELS].to_numpy(np.float64)
+    times = calendar.on_the_clock(candles["timestamps"])
+    events_N = extra.event_factors(candles)
+    parts = [read_inputs(values[rows], times[rows], spans, events_N[rows]) for rows in symbol_rows(candles).values()]
+    return Inputs(*(torch.cat(of_symbols) for of_symbols in zip(*parts, strict=True)))
 
 
 def _seasons(times_U: np.ndarray, period: int | None) -> np.ndarray:
@@ -106,14 +119,10 @@ class MoveWindows:
     first_scored: int  # of a window's positions
 
     @classmethod
-    def over(cls, period: Period, spans: Spans, most: int | None = None) -> Self:
+    def over(cls, period: Period, spans: Spans, extra: ExtraInputs, most: int | None = None) -> Self:
         """Take every window for training. With `most`, take about that many at most, and score their later halves."""
         candles = period.candles
-        symbols = symbol_rows(period.candles).values()
-        values = candles[CHANNELS].to_numpy(np.float64)
-        times = calendar.on_the_clock(candles["timestamps"])
-        of_symbols = [read_inputs(values[rows], times[rows], spans) for rows in symbols]
-        series = Inputs(*(torch.cat(parts) for parts in zip(*of_symbols, strict=True)))
+        series = read_table(candles, spans, extra)
         is_whole = candles.groupby("symbol", sort=False).cumcount().to_numpy() >= spans.context + spans.horizon - 1
         ends = np.flatnonzero(is_whole & ~np.roll(period.is_history, spans.horizon))
         first_scored = spans.context // 2 if most else min(WARM_UP, spans.context // 2)
@@ -140,6 +149,7 @@ class Prediction(NamedTuple):
     log_sizes_BLS: Tensor  # of each coming candle
     drifts_BLS: Tensor  # the log return up to each step, over its scale
     hidden_BLD: Tensor
+    excess_BLS: Tensor  # the log size without its season, over the usual size
 
     @property
     def scales_BLS(self) -> Tensor:
@@ -184,8 +194,10 @@ class KlineForecaster(nn.Module):
             weights = self.size_head(read)
             drifts = self.drift_head(read.detach())
             curves = (-torch.arange(steps, device=device) / read.new_tensor(_DECAYS)[:, None]).exp()
-            log_sizes = recent_BT1[:, kept].log() + weights @ curves + seasons_BU[:, 1:].unfold(1, steps, 1)[:, kept]
-        return Prediction(log_sizes, F.pad(drifts, (0, steps - MAX_DRIFT_STEPS)), h_BLD)
+            plain = recent_BT1[:, kept].log() + weights @ curves
+            log_sizes = plain + seasons_BU[:, 1:].unfold(1, steps, 1)[:, kept]
+            excess = plain - (inputs.usual_BT[:, :length][:, kept, None] + _TINY).log()
+        return Prediction(log_sizes, F.pad(drifts, (0, steps - MAX_DRIFT_STEPS)), h_BLD, excess)
 
     @property
     def log_seasons(self) -> Tensor:
@@ -217,13 +229,11 @@ class KlineForecaster(nn.Module):
         prediction, sizes_BTS, returns_BTS = self.compare(windows, context)
         means_BT = windows.sizes_BT[:, :context].cumsum(1) / torch.arange(1, context + 1, device=sizes_BTS.device)
         usual_BT1 = windows.usual_BT[:, :context, None]
-        sizes_BTS = sizes_BTS + _SIZE_FLOOR * usual_BT1 + _TINY
+        sizes_BTS = sizes_BTS + SIZE_FLOOR * usual_BT1 + _TINY
         terms = {
             "size_loss": _deviance(sizes_BTS.log() - prediction.log_sizes_BLS),
             "drift_loss": F.huber_loss(prediction.drifts_BLS, returns_BTS, reduction="none"),
-            "baseline_size_loss": _deviance(
-                (sizes_BTS / (means_BT[..., None] + _SIZE_FLOOR * usual_BT1 + _TINY)).log()
-            ),
+            "baseline_size_loss": _deviance((sizes_BTS / (means_BT[..., None] + SIZE_FLOOR * usual_BT1 + _TINY)).log()),
             "baseline_drift_loss": F.huber_loss(torch.zeros_like(returns_BTS), returns_BTS, reduction="none"),
         }
         count = is_scored_BT.sum().clamp(min=1)
@@ -256,9 +266,9 @@ def _features(inputs: Inputs, seasons_BT: Tensor) -> tuple[Tensor, Tensor]:
     series = torch.stack([inputs.sizes_BT, returns_BT.abs(), returns_BT, inputs.volumes_BT]) / seasons_BT
     sizes, absolute, signed, volumes = torch.einsum("kts,nbs->nbtk", weights_KTT, series)
     usual_BT1 = inputs.usual_BT[..., None] + _TINY
-    recent_BT1 = sizes[..., _RECENT, None] + _SIZE_FLOOR * usual_BT1
+    recent_BT1 = sizes[..., _RECENT, None] + SIZE_FLOOR * usual_BT1
     features = (
-        (sizes / recent_BT1 + _SIZE_FLOOR).log(),
+        (sizes / recent_BT1 + SIZE_FLOOR).log(),
         (usual_BT1 / recent_BT1).log().clamp(-2, 2),
         (absolute[..., [1, 3, 5, 6]] / recent_BT1 + 0.1).log(),
         signed[..., :5] / recent_BT1 * signed.new_tensor([0.3, 0.5, 0.9, 1.5, 2.4]),  # a longer average varies less

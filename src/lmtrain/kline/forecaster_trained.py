@@ -15,7 +15,15 @@ from lmtrain.kline import calendar
 from lmtrain.kline.candles import CHANNELS
 from lmtrain.kline.forecaster_config import ForecasterConfig
 from lmtrain.kline.forecaster_futures import Calibration, Errors, MoveForecaster
-from lmtrain.kline.forecaster_network import Inputs, KlineForecaster, MoveWindows, Spans, check_prices, read_inputs
+from lmtrain.kline.forecaster_network import (
+    SIZE_FLOOR,
+    Inputs,
+    KlineForecaster,
+    MoveWindows,
+    Spans,
+    check_prices,
+    read_inputs,
+)
 from lmtrain.kline.forecasting.futures import Sampling
 from lmtrain.kline.forecasting.pauses import closed_days
 from lmtrain.kline.forecasting.trained import ForecastModel
@@ -44,12 +52,18 @@ class TrainedForecaster(ForecastModel):
         return Spans(**self._recorded_for(Spans))
 
     def data_settings(self) -> dict[str, Any]:
-        return super().data_settings() | {"context": self.spans.context}
+        inputs = {name: self.data.get(name) for name in ("covariates", "covariates_path")}
+        inputs["events"] = self.data.get("events_path")
+        return (
+            super().data_settings()
+            | {"context": self.spans.context}
+            | {name: value for name, value in inputs.items() if value}
+        )
 
     def forecaster(self, sampling: Sampling = Sampling()) -> MoveForecaster:  # noqa: B008 (it is frozen)
         stored = self.data.get("calibration")
-        calibration = Calibration(**stored) if stored else Calibration.normal(self.spans.horizon)
-        return MoveForecaster(self.network, calibration, self.spans, sampling)
+        calibration = build(Calibration, stored) if stored else Calibration.normal(self.spans.horizon)
+        return MoveForecaster(self.network, calibration, self.spans, sampling, self.extra)
 
     def calibration_origins(self, period: Period) -> np.ndarray:
         return possible_origins(period.candles, self.spans.context, self.spans.horizon, period.is_history)
@@ -58,15 +72,23 @@ class TrainedForecaster(ForecastModel):
         held_out = self._errors(splits.with_history("val"), after_batch)
         trained = self._errors(Period.alone("train", splits.candles["train"]), after_batch)
         both = Errors(*(np.concatenate(parts) for parts in zip(trained, held_out, strict=True)))
-        return asdict(Calibration.fit(both, held_out))
+        fitted = asdict(Calibration.fit(both, held_out))
+        return fitted | self._without_each(lambda model: model.fit_calibration(splits, most_origins, after_batch))
 
     def refit_calibration(self, period: Period, weight: float) -> dict[str, Any]:
         calibration = self.forecaster().calibration
         errors = self._errors(period)
-        return asdict(calibration.refit(errors, weight) if errors.returns_NS.any() else calibration)
+        fitted = asdict(calibration.refit(errors, weight) if errors.returns_NS.any() else calibration)
+        return fitted | self._without_each(lambda model: model.refit_calibration(period, weight))
+
+    def _without_each(self, calibrate: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
+        """Calibrate without the events and without the covariates too, so that `evaluate` can compare fairly."""
+        return (
+            {"without": {kind: calibrate(self.without(kind)) for kind in self.extra.kinds}} if self.extra.kinds else {}
+        )
 
     def update_windows(self, candles: pd.DataFrame) -> UpdateWindows:
-        windows = MoveWindows.over(Period.alone("file", candles), self.spans)
+        windows = MoveWindows.over(Period.alone("file", candles), self.spans, self.extra)
         spans = self.spans
 
         def loss(indices: np.ndarray) -> Tensor:
@@ -101,13 +123,16 @@ class TrainedForecaster(ForecastModel):
 
     @torch.inference_mode()
     def _errors(self, period: Period, after_batch: Callable[[], None] = lambda: None) -> Errors:
-        windows = MoveWindows.over(period, self.spans, _CALIBRATED_WINDOWS)
+        windows = MoveWindows.over(period, self.spans, self.extra, _CALIBRATED_WINDOWS)
         parts = []
         for indices in scoring_batches(len(windows), 64):
             *inputs, is_scored_BT = (part.to(self.device) for part in windows[indices])
-            prediction, _, returns_BTS = self.network.compare(Inputs(*inputs), self.spans.context)
+            batch = Inputs(*inputs)
+            prediction, sizes_BTS, returns_BTS = self.network.compare(batch, self.spans.context)
+            expected_BTS = prediction.log_sizes_BLS.exp()
+            surprises_BTS = (sizes_BTS + SIZE_FLOOR * batch.usual_BT[:, : self.spans.context, None]) / expected_BTS
             rows_N = windows.rows(indices)[:, : self.spans.context][is_scored_BT.cpu().numpy()]
-            of_origins = (prediction.drifts_BLS, returns_BTS, prediction.log_sizes_BLS.exp())
+            of_origins = (prediction.drifts_BLS, returns_BTS, expected_BTS, prediction.excess_BLS, surprises_BTS)
             parts.append((rows_N, *(part[is_scored_BT].cpu().double().numpy() for part in of_origins)))
             after_batch()
         rows_N, *errors = map(np.concatenate, zip(*parts, strict=True))
@@ -115,5 +140,7 @@ class TrainedForecaster(ForecastModel):
         in_time = once[period.candles["timestamps"].array[rows_N[once]].argsort(kind="stable")]
         times = calendar.on_the_clock(period.candles["timestamps"]).view(np.int64)
         pauses_NS = np.diff(times[rows_N[in_time, None] + np.arange(self.spans.horizon + 1)])
-        drifts_NS, returns_NS, sizes_NS = (part[in_time] for part in errors)
-        return Errors(drifts_NS, returns_NS, sizes_NS, closed_days(pauses_NS, self.spans.period or 0))
+        closed_NS = closed_days(pauses_NS, self.spans.period or 0)
+        features_NF = self.extra.features(period.candles)[rows_N[in_time]]
+        drifts_NS, returns_NS, sizes_NS, excess_NS, surprises_NS = (part[in_time] for part in errors)
+        return Errors(drifts_NS, returns_NS, sizes_NS, closed_NS, features_NF, excess_NS, surprises_NS)

@@ -92,7 +92,8 @@ class TrainedPredictor(ForecastModel):
         model = type(self)(self.network, self.data | leakage.merge_seen(self.data, part.data), part)
         if self.has_other_tokenizer(part.network):
             log.warning("That is not the tokenizer that this predictor was trained with.")
-            model.data.pop("calibration", None)
+            for name in ("calibration", "update_chain"):
+                model.data.pop(name, None)
         return model
 
     def check_bits(self, bits: tuple[int, int]) -> None:
@@ -127,7 +128,11 @@ class TrainedPredictor(ForecastModel):
         """Return those that have their history in the validation split too, or anywhere in an update's file."""
         if period.name == "val":
             period = period.without_borrowing(self.spec.lookback)
-        return possible_origins(period.candles, self.forecaster().lookback, self.spec.horizon + 1, period.is_history)
+        return possible_origins(period.candles, self.forecaster().lookback, self.calibrated_steps, period.is_history)
+
+    @property
+    def calibrated_steps(self) -> int:
+        return self.spec.horizon + 1
 
     def fit_calibration(self, splits: Splits, most_origins: int, after_batch: Callable[[], None]) -> dict[str, Any]:
         return asdict(Calibration.fit(*self._calibration_data(splits.with_history("val"), most_origins, after_batch)))
@@ -167,7 +172,7 @@ class TrainedPredictor(ForecastModel):
         forecaster.calibration = None
         forecaster.after_batch = after_batch
         origins = spread(self.calibration_origins(period), most_origins)
-        return forecaster.calibration_data(period.candles, origins, self.spec.horizon + 1)
+        return forecaster.calibration_data(period.candles, origins, self.calibrated_steps)
 
 
 def token_rows(tokenizer: KlineTokenizer, x_BTC: Tensor, calendar_BT5: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ import pandas as pd
 
 from lmtrain.errors import UserError
 from lmtrain.kline import fillers
+from lmtrain.kline.calendar import zone_of
 from lmtrain.kline.candles import PRICES, Hints, read
 from lmtrain.kline.candles.adjusting import FACTOR
 from lmtrain.kline.candles.sources import sample_path
@@ -40,6 +41,7 @@ class Period:
 class Splits:
     candles: dict[str, pd.DataFrame]
     cuts: dict[str, str | None]  # `val_start` and `test_start`, where the first source was cut
+    zone: str | None = None  # that the times were in, if the file or the user said
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256()
@@ -47,6 +49,10 @@ class Splits:
             candles = candles.assign(symbol=pd.factorize(candles["symbol"])[0])  # a symbol may be just a file's name
             digest.update(name.encode() + pd.util.hash_pandas_object(candles, index=False).to_numpy().tobytes())
         return digest.hexdigest()[:12]
+
+    def whole(self) -> pd.DataFrame:
+        """Return the candles of all splits, each symbol's oldest first."""
+        return pd.concat(self.candles.values()).sort_values("timestamps", kind="stable", ignore_index=True)
 
     def with_history(self, name: str) -> Period:
         """Return a split, with what the splits before it hold of each of its symbols' past."""
@@ -102,7 +108,7 @@ def read_splits(
     drop_fillers: bool = False,
 ) -> Splits:
     """Read the splits. One without a file is cut from the end of `path`, at its date or else by its ratio."""
-    rest = _read(path, reading, drop_fillers)
+    rest, zone = _read(path, reading, drop_fillers)
     total = len(rest)
     held_out = {}
     cuts: dict[str, str | None] = {"val_start": None, "test_start": None}
@@ -117,7 +123,7 @@ def read_splits(
         if file and start:
             raise UserError(f"data.{name}_path and data.{name}_start both say what the split is. Give one of them.")
         if file:
-            held_out[name] = _read(file, reading, drop_fillers)
+            held_out[name], _ = _read(file, reading, drop_fillers)
         elif start or ratio:
             cut = _parse_cut(f"data.{name}_start", start, reading) if start else _cut_for(rest, round(ratio * total))
             later = (rest["timestamps"] >= cut).groupby(rest["symbol"]).cummax()  # a clock may be put back an hour
@@ -136,7 +142,7 @@ def read_splits(
         if file and FACTOR in candles[name]:
             earlier = list(candles)[: list(candles).index(name)]
             candles |= {one: _leading_up_to(candles[name], candles[one]) for one in earlier}
-    return Splits(candles, cuts)
+    return Splits(candles, cuts, zone)
 
 
 def _leading_up_to(later: pd.DataFrame, candles: pd.DataFrame) -> pd.DataFrame:
@@ -148,7 +154,8 @@ def _leading_up_to(later: pd.DataFrame, candles: pd.DataFrame) -> pd.DataFrame:
     return candles.assign(**scaled)
 
 
-def _read(path: str | None, hints: Hints, drop_fillers: bool) -> pd.DataFrame:
+def _read(path: str | None, hints: Hints, drop_fillers: bool) -> tuple[pd.DataFrame, str | None]:
+    """Return the candles without a time zone, to compare with any cut date, and their zone."""
     # The sample's findings are not logged, as they are not the user's to fix.
     reading = read(sample_path() if path is None else path, hints)
     if path is not None:
@@ -156,7 +163,7 @@ def _read(path: str | None, hints: Hints, drop_fillers: bool) -> pd.DataFrame:
     candles = reading.with_factors()
     if drop_fillers:
         candles = fillers.drop_fillers(candles)
-    return candles.assign(timestamps=candles["timestamps"].dt.tz_localize(None))  # to compare with any cut date
+    return candles.assign(timestamps=candles["timestamps"].dt.tz_localize(None)), zone_of(candles) or hints.timezone
 
 
 def _cut_for(candles: pd.DataFrame, count: int) -> pd.Timestamp:

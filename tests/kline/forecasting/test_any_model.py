@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from samples import random_candles
 
-from lmtrain.kline.forecasting.futures import Forecaster
+from lmtrain.kline.forecasting.futures import Forecaster, Sampling
 from lmtrain.kline.forecasting.trained import ForecastModel
 from lmtrain.kline.predictor_futures import SampledPaths
 
@@ -28,8 +28,8 @@ class WalkModel(ForecastModel):
     kind = "walk"
     from_record = fit_calibration = refit_calibration = update_windows = calibration_origins = features_of = None
 
-    def forecaster(self, sampling):
-        return Walk(sampling, self.data["deviation"])
+    def forecaster(self, sampling=None):
+        return Walk(sampling or Sampling(), self.data["deviation"])
 
 
 def walk_model(deviation):

@@ -1,6 +1,7 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 from markets import later, stormy, train_forecaster, train_predictor
@@ -9,6 +10,7 @@ from samples import save
 import lmtrain
 from lmtrain import UserError
 from lmtrain.core.weights import weights_fingerprint
+from lmtrain.kline.candles import PRICES
 
 
 def contents(folder):
@@ -41,10 +43,18 @@ def test_an_update_adapts_to_a_changed_market(forecaster_run):
     assert weights_fingerprint(old.network) == before
 
 
-def test_too_few_origins_keep_the_calibration_and_say_so(either_run, caplog):
-    old = lmtrain.load(either_run)
-    assert old.update(later(120)).data["calibration"] == old.data["calibration"]
-    assert "too few to calibrate on" in caplog.text
+def test_daily_updates_end_about_where_one_of_all_the_days_does(forecaster_run):
+    candles = stormy(212, seed=7, start="2022-01-01")
+    crash = np.exp(np.r_[np.zeros(200), np.full(12, -0.05).cumsum()])
+    candles[PRICES] = candles[PRICES].mul(crash, axis=0)
+    start = daily = lmtrain.load(forecaster_run).update(candles[:200])
+    for end in range(203, 213, 3):
+        daily = daily.update(candles[:end])
+        assert daily.outcome["update"]["calibrated"]
+    at_once = start.update(candles)
+    old, one, other = (np.array(model.data["calibration"]["shapes"]) for model in (start, daily, at_once))
+    assert abs(one - old).max() > 0.1
+    np.testing.assert_allclose(one, other, atol=0.1 * abs(one - old).max())
 
 
 def test_a_fine_tune_on_a_short_file_keeps_the_calibration_too(either_run):

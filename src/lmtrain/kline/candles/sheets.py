@@ -206,7 +206,10 @@ def _find_separator(lines: list[str]) -> str:
     """Spaces must give a whole candle to beat another separator, as `4 Dec 2012,1.31` has more numbers by spaces."""
     others = [separator for separator in _SEPARATORS if separator != " "]
     has_candle = any(_numbers_in_lines([line], " ") >= 4 for line in lines)
-    candidates = _SEPARATORS if has_candle or not any(_numbers_in_lines(lines, one) for one in others) else others
+    has_numbers = any(_numbers_in_lines(lines, one) for one in others)
+    if not has_candle and not has_numbers and any(one in lines[-1] for one in others if lines):
+        return guess_delimiter(lines, others, line_by_line=True)  # a table of words, as one of events is
+    candidates = _SEPARATORS if has_candle or not has_numbers else others
     return guess_delimiter(lines, candidates, _count_numbers, line_by_line=True)
 
 

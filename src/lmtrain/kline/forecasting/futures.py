@@ -7,7 +7,7 @@ Shapes: B origins, P paths, Q equally likely closes, T history, S steps, C the s
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import NormalDist
 from typing import Annotated, NamedTuple, Protocol, TypedDict
@@ -20,6 +20,7 @@ from lmtrain.core.settings import Count, Natural, NonNegative, Positive
 from lmtrain.kline import calendar
 from lmtrain.kline.candles import CHANNELS
 from lmtrain.kline.forecasting.times import next_times
+from lmtrain.kline.inputs.extra import ExtraInputs
 from lmtrain.kline.windows import CLOSE
 
 MAX_PATHS = 2000
@@ -81,6 +82,9 @@ class Futures(Protocol):
         """
 
 
+FuturesAt = Callable[[np.ndarray, np.ndarray, np.ndarray], Futures]  # from rows, histories and times
+
+
 class Batch(NamedTuple):
     """The futures of a batch of origins."""
 
@@ -109,6 +113,7 @@ class Forecaster(ABC):
         lookback: The most candles of history that it uses.
         least_history: The fewest that it forecasts from.
         scored_history: Those that a scored origin needs, which also give the random walk its volatility.
+        extra: The events and covariates that it is told of, which its rivals get too.
         after_batch: Called where a long job can be stopped.
     """
 
@@ -119,6 +124,7 @@ class Forecaster(ABC):
         self.lookback = lookback
         self.least_history = least_history
         self.scored_history = scored_history
+        self.extra = ExtraInputs()
         self.after_batch: Callable[[], None] = lambda: None
 
     @abstractmethod
@@ -128,6 +134,10 @@ class Forecaster(ABC):
     @abstractmethod
     def futures(self, history_BTC: np.ndarray, times_BT: np.ndarray) -> Futures:
         """`times_BT` has the times of the history and then those of the S steps, on the market's own clock."""
+
+    def futures_in(self, candles: pd.DataFrame) -> FuturesAt:
+        """Return a function like `futures` that takes the origins' rows first, for a model that reads more of them."""
+        return lambda rows, history_BTC, times_BT: self.futures(history_BTC, times_BT)
 
     def has_signal(self, steps: int) -> bool:
         """Whether validation bore out the drift over so many steps."""
@@ -148,6 +158,7 @@ class Forecaster(ABC):
         stamps = pd.DatetimeIndex(candles["timestamps"])
         clock = calendar.on_the_clock(stamps)
         size = self.origins_at_once(steps)
+        futures_at = self.futures_in(candles)
         known = candles.groupby("symbol", sort=False).cumcount().to_numpy() + 1
         lengths = self.history_lengths(known[origins])
         for length in np.unique(lengths):
@@ -160,7 +171,7 @@ class Forecaster(ABC):
                 past_BT = rows[:, None] + np.arange(1 - length, 1)
                 times_BT = np.hstack([clock[past_BT], [calendar.on_the_clock(times) for times in coming]])
                 history_BTC = values[past_BT]
-                yield Batch(rows, coming, history_BTC, self.futures(history_BTC, times_BT))
+                yield Batch(rows, coming, history_BTC, futures_at(rows, history_BTC, times_BT))
                 self.after_batch()
 
 
@@ -181,6 +192,16 @@ def quantiles(values_BQS: np.ndarray, levels: Sequence[float]) -> np.ndarray:
 def shortfall(values_BQS: np.ndarray, level: float) -> np.ndarray:
     """Return the mean of the lowest `level` of the values."""
     return np.sort(values_BQS, axis=1)[:, : max(1, int(level * values_BQS.shape[1]))].mean(1)
+
+
+def quantile_columns(closes_BQS: np.ndarray, levels: Mapping[str, float]) -> dict[str, np.ndarray]:
+    """Return the quantiles by their columns' names, and beside each lower one the expected shortfall."""
+    columns = {}
+    for name, level in levels.items():
+        (columns[name],) = quantiles(closes_BQS, [level])
+        if level < 0.5:
+            columns[name.replace("_q", "_es")] = shortfall(closes_BQS, level)
+    return columns
 
 
 def volatility(closes_BQS: np.ndarray, last_close_B1: np.ndarray) -> np.ndarray:

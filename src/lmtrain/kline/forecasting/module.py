@@ -11,13 +11,15 @@ from lmtrain.core.module import Pictures, TaskModule
 from lmtrain.core.stored import TrainedModel
 from lmtrain.errors import UserError
 from lmtrain.kline.data import CandleData
+from lmtrain.kline.forecasting.evaluation import gains_from_inputs
 from lmtrain.kline.forecasting.tables import Forecast
 from lmtrain.kline.forecasting.trained import ForecastModel
-from lmtrain.kline.forecasting.update import MIN_CALIBRATED
 from lmtrain.kline.forecasting.walk import possible_origins, spread
 from lmtrain.kline.splits import Period, Splits
 
 log = logging.getLogger(__name__)
+
+MIN_CALIBRATED = 200  # origins. Neighbours share most of their outcomes, so fewer give bands that are mostly luck.
 
 
 class ForecastModule(TaskModule):
@@ -61,7 +63,9 @@ class ForecastModule(TaskModule):
         forecaster = model.forecaster()
         forecaster.after_batch = after_batch
         try:
-            self._walk, metrics = model.walk_forward(forecaster, splits.with_history("test"), most_origins=most_origins)
+            period = splits.with_history("test")
+            self._walk, metrics = model.walk_forward(forecaster, period, most_origins=most_origins)
+            metrics |= gains_from_inputs(model, forecaster.sampling, period, self._walk, metrics["stride"])
             self._test_results = {"forecasts": metrics, "remark": model.describe(metrics)}
         except UserError as error:
             self._test_results = {"remark": f"There is no verdict on the test split. {error}"}

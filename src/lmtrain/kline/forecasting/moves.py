@@ -54,8 +54,10 @@ class Shocks(NamedTuple):
     earlier_BS: np.ndarray  # from those before it, which the network has read whole
 
 
-def find_shocks(history_BTC: np.ndarray, steps: int) -> Shocks:
-    moves_BT4 = to_moves(history_BTC[:, -_RECENT:])
+def find_shocks(history_BTC: np.ndarray, steps: int, events_BT: np.ndarray | None = None) -> Shocks:
+    """A move is measured against the factor of its known event, if it has one."""
+    events_BT1 = np.ones((len(history_BTC), 1, 1)) if events_BT is None else events_BT[:, -_RECENT:, None]
+    moves_BT4 = to_moves(history_BTC[:, -_RECENT:]) / events_BT1
     returns_BT = abs(moves_BT4[..., :2].sum(-1))
     sizes_BT = abs(moves_BT4[:, :-1]).sum(-1)
     limit_B1 = np.maximum(_SHOCK * sizes_BT.mean(1), np.quantile(returns_BT[:, :-1], _RECURRING, axis=1))[:, None]
@@ -72,6 +74,7 @@ def find_shocks(history_BTC: np.ndarray, steps: int) -> Shocks:
     close = np.clip(gap + body, -limit_B1[:, 0], limit_B1[:, 0])
     open_, upper, lower = np.clip([gap, upper, lower], -limit_B1[:, 0], limit_B1[:, 0])
     prices_B4 = np.stack([open_, np.maximum(open_, close) + upper, np.minimum(open_, close) - lower, close], -1)
+    prices_B4 *= events_BT1[is_shock_B, -1]
     calm_BTC[is_shock_B, -1, :VOLUME] = history_BTC[is_shock_B, -2, CLOSE, None] * np.exp(prices_B4)
     return Shocks(calm_BTC, added_BT[:, -1:] * fading_S, added_BT[:, :-1].sum(1, keepdims=True) * fading_S)
 

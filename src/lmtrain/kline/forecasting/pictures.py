@@ -14,6 +14,7 @@ from lmtrain.kline.forecasting.scores import rivals_in
 OUTCOME, FORECAST = "#d95f02", "#3b6fb6"
 RIVAL_COLOURS = {"random_walk": "#999999", "garch": "#1b9e77", "har": "#e7298a"}
 FAN_LEVELS = {"close_q01": 0.01, "close_q99": 0.99}  # beside those of every table
+_MOST_RETURNS = 2000  # in a picture of value at risk
 _BANDS = (("q01", "q99", "98% band", 0.1), ("q05", "q95", "90% band", 0.18), ("q25", "q75", "50% band", 0.3))
 
 
@@ -50,10 +51,13 @@ def _draw_forecast(axes: Axes, history: pd.DataFrame, forecast: pd.DataFrame) ->
     axes.set_title(history["symbol"].iloc[0], parse_math=False)
 
 
-def risk(walk: pd.DataFrame) -> Figure:
-    """Draw a walk forward: coverage by quantile, and forecast against realised volatility at the last step."""
-    figure = Figure(figsize=(13, 4.2), layout="constrained")
-    coverage, scatter, in_time = figure.subplots(1, 3, width_ratios=(1, 1, 1.5))
+def risk(walk: pd.DataFrame, tail: pd.DataFrame | None = None) -> Figure:
+    """Draw a walk forward's coverage and volatility, below the value at risk of a series in `tail` if there is one."""
+    figure = Figure(figsize=(13, 4.2 if tail is None else 8.2), layout="constrained")
+    grid = figure.add_gridspec(1 if tail is None else 2, 3, width_ratios=(1, 1, 1.5))
+    if tail is not None:
+        _draw_breaches(figure.add_subplot(grid[0, :]), tail)
+    coverage, scatter, in_time = (figure.add_subplot(grid[-1, column]) for column in range(3))
     contenders = {"": ("the model", FORECAST)}
     contenders |= {f"{name}_": (TITLES[name], RIVAL_COLOURS[name]) for name in rivals_in(walk)}
     _draw_coverage(coverage, walk, contenders)
@@ -63,30 +67,54 @@ def risk(walk: pd.DataFrame) -> Figure:
     return figure
 
 
+def _draw_breaches(axes: Axes, tail: pd.DataFrame) -> None:
+    """Of several symbols, draw the one that is breached most, since that is the one to worry about."""
+    counts = (tail["return"] < tail["q01"]).groupby(tail["symbol"], sort=False).sum()
+    rows = tail[tail["symbol"] == counts.idxmax()].tail(_MOST_RETURNS)
+    breaches = rows[rows["return"] < rows["q01"]]
+    axes.vlines(
+        rows["timestamps"], 0, 100 * rows["return"], color=RIVAL_COLOURS["random_walk"], linewidth=0.8, label="return"
+    )
+    axes.plot(rows["timestamps"], 100 * rows["q01"], color=FORECAST, linewidth=1, label="99% value at risk")
+    axes.scatter(breaches["timestamps"], 100 * breaches["return"], s=28, color=OUTCOME, zorder=3, label="breach")
+    name = counts.idxmax() if len(counts) == 1 else f"{counts.idxmax()}, the most breached of {len(counts):,} symbols"
+    expected = f"where {len(rows) / 100:.1f} are expected"
+    axes.set_title(
+        f"Value at risk: {name}. Breaches: {len(breaches)} in {len(rows):,} candles, {expected}", parse_math=False
+    )
+    axes.set_ylabel("return over one candle, %")
+    _finish_time_axes(axes)
+
+
 def _draw_coverage(axes: Axes, walk: pd.DataFrame, contenders: dict[str, tuple[str, str]]) -> None:
-    levels = np.array([0.01, *np.arange(1, 20) / 20, 0.99])
+    """Draw the share of outcomes that each central band held. A right model lies on the diagonal."""
+    bands = np.array([0.1, 0.3, 0.5, 0.7, 0.8, 0.9, 0.98])
     for prefix, (label, colour) in contenders.items():
-        shares = (walk[f"{prefix}level"].dropna().to_numpy()[:, None] < levels).mean(0)
-        axes.plot(100 * levels, 100 * (shares - levels), ".-", color=colour, label=label, linewidth=1 if prefix else 2)
-    axes.axhline(0, color="black", linewidth=0.8)
-    axes.set(title="Coverage by quantile", xlabel="quantile, %", ylabel="outcomes below it, less the quantile, %")
-    axes.legend(fontsize="small")
+        needed = abs(2 * walk[f"{prefix}level"].dropna().to_numpy() - 1)
+        held = (needed[:, None] < bands).mean(0)
+        axes.plot(100 * bands, 100 * held, ".-", color=colour, label=label, linewidth=1 if prefix else 2)
+    axes.axline((0, 0), slope=1, color="black", linewidth=0.8)
+    axes.text(3, 92, "above: too wide", fontsize="small")
+    axes.text(97, 40, "below: too narrow", fontsize="small", horizontalalignment="right")
+    axes.set(xlim=(0, 100), ylim=(0, 100), title="Coverage of the bands", xlabel="promised, %", ylabel="held, %")
+    axes.legend(fontsize="small", loc="lower right")
 
 
 def _draw_volatility(axes: Axes, last: pd.DataFrame, contenders: dict[str, tuple[str, str]]) -> None:
     """Draw each origin, and each contender's tenths of the origins, which lie on the diagonal if it is right."""
     realised = 100 * last["realised_volatility"]
     axes.scatter(100 * last["volatility"], realised, s=4, color=FORECAST, alpha=0.2, linewidth=0)
+    highest = [realised.quantile(0.99)]
     for prefix, (_, colour) in contenders.items():
         pair = pd.DataFrame({"forecast": 100 * last[f"{prefix}volatility"], "realised": realised}).dropna()
         tenths = (pair**2).groupby(np.ceil(10 * pair["forecast"].rank(pct=True))).mean() ** 0.5
         axes.plot(tenths["forecast"], tenths["realised"], ".-", color=colour, linewidth=1 if prefix else 2)
-    top = np.nan_to_num(realised.quantile(0.99)) * 1.1
-    if top == 0:  # the prices never move
-        top = 1
+        highest += list(tenths.max())
+    top = 1.1 * np.nan_to_num(highest, posinf=0).max() or 1  # 1 if the prices never move
     axes.axline((0, 0), slope=1, color="black", linewidth=0.8)
     axes.set(xlim=(0, top), ylim=(0, top), xlabel="forecast, %", ylabel="realised, %")
-    axes.set_title(f"Volatility over {last['step'].iloc[0]} candles")
+    steps = last["step"].iloc[0]
+    axes.set_title("Volatility of the next candle" if steps == 1 else f"Volatility over {steps} candles")
 
 
 def _draw_volatility_in_time(axes: Axes, last: pd.DataFrame) -> None:

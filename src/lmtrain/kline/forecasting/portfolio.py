@@ -1,4 +1,4 @@
-"""Symbols that move together, the risk of a portfolio of them, and how often that risk was exceeded.
+"""Symbols that move together, and the risk of a portfolio of them.
 
 A model forecasts each symbol alone. A Student's t copula on their recent rank correlations ties those forecasts into
 joint scenarios. A portfolio is bought at the origin and held, with weights from a file or from Python.
@@ -25,18 +25,16 @@ from lmtrain.kline.candles.sheets import FrameSheet, Sheet
 from lmtrain.kline.candles.sources import open_sheets
 from lmtrain.kline.candles.table import Table
 from lmtrain.kline.fillers import has_no_trades
-from lmtrain.kline.forecasting import scores
 from lmtrain.kline.forecasting.futures import Batch, Forecaster, NextTimes, Sampling, quantiles, shortfall
 
 RECENT = 150  # the returns of each symbol that give the correlations
 LEAST_DRAWS = 100  # however few paths are asked for, because ranks among fewer say little
 _DEGREES_OF_FREEDOM = 8  # of Student's t. Markets fall together more often than a normal copula allows.
 
-_TAILS = {"01": 0.01, "05": 0.05}  # the levels of value at risk, by the ends of their columns' names
+TAILS = {"01": 0.01, "05": 0.05}  # the levels of value at risk, by the ends of their columns' names
 SCENARIOS_PER_PATH = 640  # a 1% quantile needs far more scenarios than a picture needs paths
 _CLOSES_PER_PATH = 40  # that a sampling model draws of each symbol
 _PATHS_AT_ONCE = 1024
-_SCORED_SCENARIOS_PER_PATH = 20  # the noise averages out over the origins
 _MOST_NUMBERS = 2**24  # scenarios times symbols
 _LONGEST_ABSENCE = 5  # periods without a trade, unless the symbol has had longer pauses
 
@@ -206,7 +204,7 @@ def risk(
     levels_MN = _joint_levels(recent[weights.index], exposures_M, min(draws, _MOST_NUMBERS // len(weights)), seed)
     # Between two of a symbol's closes its quantile is interpolated, as `quantiles` does it.
     places_MN = levels_MN * (count + 1) - 1
-    tails = _TAILS | {percent_name(min(level, 1 - level)): min(level, 1 - level) for level in levels.values()}
+    tails = TAILS | {percent_name(min(level, 1 - level)): min(level, 1 - level) for level in levels.values()}
     rows = []
     for step in range(steps):
         parts = zip(weights, places_MN, returns_MQS[..., step], strict=True)
@@ -235,56 +233,6 @@ def percent_name(level: float) -> str:
     """Return `01` for 0.01, and `97.5` for 0.975."""
     percent = f"{100 * level:g}"
     return f"0{percent}" if float(percent) < 10 else percent
-
-
-def score_portfolio(
-    forecaster: Forecaster,
-    candles: pd.DataFrame,
-    unseen: np.ndarray,
-    origins: np.ndarray,
-    steps: int,
-    stride: int,
-    weights: pd.Series,
-) -> dict[str, Any]:
-    """Measure how often the portfolio lost more than its value at risk, from the dates of `origins`.
-
-    Every symbol needs an `unseen` origin on such a date, or under a period before it.
-    """
-    symbols = candles["symbol"]
-    period = usual_period(candles)
-    returns = returns_by_date(candles)
-    dates = pd.Series(on_the_clock(to_dates(candles["timestamps"], period)))
-    wanted = np.unique(dates.iloc[origins[symbols.iloc[origins].isin(weights.index)]])
-    latest = {}
-    for symbol in weights.index:
-        own = dates.iloc[unseen[symbols.iloc[unseen] == symbol]].drop_duplicates().sort_values()
-        within = pd.Timedelta(0.9 * (period or 0), "us")
-        latest[symbol] = pd.Series(own.index, own.to_numpy()).reindex(wanted, method="ffill", tolerance=within)
-    closes = candles["close"].to_numpy()
-    draws = _SCORED_SCENARIOS_PER_PATH * max(forecaster.sampling.paths, LEAST_DRAWS)
-    parts = []
-    shared = pd.DataFrame(latest).dropna()
-    for date, rows in zip(shared.index, shared.to_numpy(int), strict=True):
-        returns_MQS = held_returns(forecaster.forecast(candles, rows, steps, times_after=None), symbols, weights)
-        recent = returns[returns.index <= date].tail(RECENT * len(weights))
-        table = risk(returns_MQS, weights, recent, draws, forecaster.sampling.seed, {})
-        real_MS = closes[rows[:, None] + np.arange(1, steps + 1)] / closes[rows, None] - 1
-        parts.append(table.assign(origin=date, loss=-weights.to_numpy() @ real_MS))
-    if not parts:
-        raise UserError("No origin's date has a candle of every symbol in the weights. Leave out those that differ.")
-    table = pd.concat(parts, ignore_index=True).assign(symbol="portfolio")
-    breaches = pd.DataFrame({f"breach_{tail}": table["loss"] > table[f"value_at_risk_{tail}"] for tail in _TAILS})
-    rates, intervals = scores.bootstrap(
-        breaches.assign(rows=1).astype(float),
-        scores.blocks_of(table, stride),
-        lambda sums: sums[breaches.columns].div(sums["rows"], axis=0),
-    )
-    by_step = breaches.groupby(table["step"].astype(str), sort=False).mean().to_dict("index")
-    return (
-        rates
-        | {f"{name}_interval": ends for name, ends in intervals.items()}
-        | {"origins": len(parts), "by_step": by_step}
-    )
 
 
 Weights = StrPath | Mapping[str, float] | pd.Series | pd.DataFrame

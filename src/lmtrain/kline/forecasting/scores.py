@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from lmtrain.core.stored import scored_on
+from lmtrain.errors import first_few
 from lmtrain.kline.calendar import to_dates
 from lmtrain.kline.forecasting.rivals import RIVALS, TITLES
 
@@ -29,9 +30,9 @@ MIN_RISK_GAIN = 0.005  # likewise in pinball loss, over each rival
 PLAINLY_WORSE = 1.5  # a ratio that needs no interval, which one disaster makes wide and few origins leave out
 _SHORT_PAST = 1000  # candles
 _RISK_COLUMNS = {  # the width and the format of each
-    "pinball": (11, ".4g"),
+    "pinball_bp": (13, ".4g"),
     "pinball_ratio": (13, ".3f"),
-    "crps": (11, ".4g"),
+    "crps_bp": (10, ".4g"),
     "qlike": (8, ".3f"),
     "breach_01": (10, ".1%"),
     "breach_05": (10, ".1%"),
@@ -58,10 +59,38 @@ def score_forecasts(table: pd.DataFrame, stride: int, period: int | None = None)
         "horizon": steps,
         "stride": stride,
         "rivals": rivals,
+        "on_shared_origins": _on_shared_origins(table),
         **_cross_section(table[table["step"] == steps], period),
         "by_step": _grouped(table, "step"),
         "by_symbol": _grouped(table, "symbol"),
     }
+
+
+def _on_shared_origins(table: pd.DataFrame) -> dict[str, Any]:
+    """Score every contender where all have a forecast, with the losses in basis points of the mean price."""
+    prefixes = _prefixes(table)
+    shared = table.dropna(subset=[f"{prefix}pinball" for prefix in prefixes])
+    values = _as_json(_metrics(_terms(shared).sum().to_frame().T).iloc[0])
+    scale = 1e4 / _price_levels(shared).mean()
+    result: dict[str, Any] = {"origins": int((shared["step"] == 1).sum())}
+    for prefix in prefixes:
+        own = {name: values.get(prefix + name) for name in ("pinball_ratio", "qlike", *_BREACH_LEVELS)}
+        losses = {f"{name}_bp": finite_or_none(scale * (values[prefix + name] or 0)) for name in ("pinball", "crps")}
+        result[prefix.removesuffix("_") or "model"] = losses | own
+    return result
+
+
+def compare_pinball(table: pd.DataFrame, other: pd.DataFrame, stride: int) -> dict[str, Any]:
+    """Return the ratio of one walk's pinball loss to another's from the same origins."""
+    terms = pd.DataFrame({"own": table["pinball"], "other": other["pinball"]}).div(_price_levels(table), axis=0)
+    values, intervals = bootstrap(
+        terms, blocks_of(table, stride), lambda sums: pd.DataFrame({"pinball_ratio": sums["own"] / sums["other"]})
+    )
+    return values | {"pinball_ratio_interval": intervals["pinball_ratio"]}
+
+
+def _price_levels(table: pd.DataFrame) -> pd.Series:
+    return table["last_close"].abs().groupby(table["symbol"]).transform("mean").replace(0, 1)
 
 
 def rivals_in(table: pd.DataFrame) -> list[str]:
@@ -124,7 +153,7 @@ def _terms(table: pd.DataFrame, by: str | None = None) -> pd.DataFrame:
 
     Direction, correlations and QLIKE use the last step alone, unless the groups are the steps.
     """
-    level = table["last_close"].abs().groupby(table["symbol"]).transform("mean").replace(0, 1)
+    level = _price_levels(table)
     weight = 1 if by == "symbol" else level.mean() / level  # as if all symbols had the same price
     outcome = table["outcome"]
     forecast_move = table["close"] - table["last_close"]
@@ -264,17 +293,38 @@ def describe_verdict(metrics: dict[str, Any]) -> str:
         f"Its CRPS is {metrics['crps_ratio']:.3f} times a random walk's, "
         f"and its 90% band held {metrics['coverage']:.0%} of the outcomes."
     )
+    lines += [_describe_input(kind, gain) for kind, gain in metrics.get("inputs", {}).items()]
     portfolio = metrics.get("portfolio")
     if portfolio:
+        interval = describe_interval(portfolio["breach_05_interval"], ".1%")
         lines.append(
             f"The portfolio lost more than its 1% value at risk {portfolio['breach_01']:.1%} of the time, and more "
-            f"than its 5% one {portfolio['breach_05']:.1%} ({describe_interval(portfolio['breach_05_interval'])})."
+            f"than its 5% one {portfolio['breach_05']:.1%} ({interval})."
         )
     return "\n".join(lines)
 
 
-def describe_interval(interval: list[float] | None) -> str:
-    return "95% interval {:.3f} to {:.3f}".format(*interval) if interval else "too few origins for an interval"
+def _describe_input(kind: str, gain: dict[str, Any]) -> str:
+    names = first_few(gain["names"], 5)
+    if gain["pinball_ratio"] in (1, None):
+        return f"The {kind} ({names}) change no forecast here: training found no clear effect, or none of them occurs."
+    line = (
+        f"With the {kind} ({names}), the pinball loss is {gain['pinball_ratio']:.3f} times what it is without them "
+        f"({describe_interval(gain['pinball_ratio_interval'])}). HAR gets them too."
+    )
+    at_events = gain.get("at_events")
+    if at_events and at_events["pinball_ratio"]:
+        line += (
+            f" On the {at_events['origins']:,} candles that hold one, it is {at_events['pinball_ratio']:.3f} times, "
+            f"and the 90% band held {at_events['coverage']:.0%}, against {at_events['coverage_without']:.0%} without."
+        )
+    return line
+
+
+def describe_interval(interval: list[float] | None, form: str = ".3f") -> str:
+    if not interval:
+        return "too few origins for an interval"
+    return f"95% interval {interval[0]:{form}} to {interval[1]:{form}}"
 
 
 def _finding(verdict: str, rival: str) -> str:
@@ -291,22 +341,25 @@ def _describe_risk(metrics: dict[str, Any]) -> list[str]:
     lines = [
         f"Risk: {finding}. The model's pinball loss is {metrics['risk_ratio']:.3f} times that one's "
         f"({describe_interval(metrics['risk_ratio_interval'])}).",
-        f"  {'':14}{'pinball':>11}{'model/rival':>13}{'CRPS':>11}{'QLIKE':>8}{'under 1%':>10}{'under 5%':>10}",
+        f"  {'':14}{'pinball, bp':>13}{'model/rival':>13}{'CRPS, bp':>10}{'QLIKE':>8}{'under 1%':>10}{'under 5%':>10}",
     ]
-    lines.append(_risk_row("the model", metrics))
-    lines += [_risk_row(TITLES[name], scores) for name, scores in rivals.items()]
+    shared = metrics["on_shared_origins"]
+    lines.append(_risk_row("the model", shared["model"]))
+    lines += [_risk_row(TITLES[name], shared[name]) for name in rivals]
+    lines.append("  Lower losses are better. A bp is a basis point of the price, or 0.01%.")
     for name in _missed_levels(metrics):
         lines.append(
             f"Its {_BREACH_LEVELS[name]:.0%} quantile does not hold: {metrics[name]:.1%} of the outcomes fell under it "
-            f"({describe_interval(metrics[f'{name}_interval'])}), which rules out a verdict of better."
+            f"({describe_interval(metrics[f'{name}_interval'], '.1%')}), which rules out a verdict of better."
         )
     fitted = [rivals[name] for name in RIVALS if name in rivals]
     if not fitted:
         return [*lines, "No origin has enough candles before it to fit GARCH and HAR. Give more of the history."]
-    origins = fitted[0]["origins"]
     past = fitted[0]["least_past"]
-    if origins < metrics["origins"]:
-        lines.append(f"GARCH and HAR are compared at the {origins:,} origins with enough candles before them.")
+    if shared["origins"] < metrics["origins"]:
+        lines.append(
+            f"The table is over the {shared['origins']:,} origins with enough candles before them for GARCH and HAR."
+        )
     if metrics["split"] == "file" and past < _SHORT_PAST:
         lines.append(f"GARCH and HAR had as few as {past} candles to learn from. The whole history is fairer to them.")
     return lines

@@ -1,8 +1,8 @@
 """A forecast as users get it: a table, its paths, a portfolio's risk and a picture."""
 
 import logging
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -10,10 +10,10 @@ import numpy as np
 import pandas as pd
 
 from lmtrain.errors import UserError, first_few
-from lmtrain.kline.calendar import usual_period
+from lmtrain.kline.calendar import to_dates, usual_period
 from lmtrain.kline.candles import CHANNELS
 from lmtrain.kline.forecasting import portfolio
-from lmtrain.kline.forecasting.futures import Batch, Sampling, quantiles, shortfall, volatility
+from lmtrain.kline.forecasting.futures import Batch, Sampling, quantile_columns, quantiles, shortfall, volatility
 from lmtrain.kline.windows import CLOSE, make_valid
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 Quantiles = str | float | Sequence[float]
 
 LEVELS = {"close_q05": 0.05, "close_q25": 0.25, "close_q75": 0.75, "close_q95": 0.95}
-MOST_PLOTTED = 6  # symbols
+MOST_PLOTTED = 6  # panels
 
 
 def read_levels(given: Quantiles | None) -> dict[str, float]:
@@ -36,6 +36,11 @@ def read_levels(given: Quantiles | None) -> dict[str, float]:
     if not levels.between(0.001, 0.999).all():
         raise UserError(f"quantiles={given} is not allowed. Give levels from 0.001 to 0.999, as in 0.01,0.99.")
     return {f"close_q{portfolio.percent_name(level)}": level for level in levels}
+
+
+def by_percent(levels: Mapping[str, float]) -> dict[str, float]:
+    """Name the levels as a portfolio's columns end."""
+    return {name.removeprefix("close_q"): level for name, level in levels.items()}
 
 
 def _find_stale(candles: pd.DataFrame, origins: np.ndarray) -> np.ndarray:
@@ -89,8 +94,9 @@ class Forecast:
         stamps = self.candles["timestamps"]
         returns_MQS = portfolio.held_returns(self.held_batches, symbols, self.weights)
         draws = portfolio.SCENARIOS_PER_PATH * self.sampling.paths
-        levels = {name.removeprefix("close_q"): level for name, level in self.levels.items()}
-        table = portfolio.risk(returns_MQS, self.weights, self._returns, draws, self.sampling.seed, levels)
+        table = portfolio.risk(
+            returns_MQS, self.weights, self._returns, draws, self.sampling.seed, by_percent(self.levels)
+        )
         # The portfolio takes its times from the symbol in it that has the newest candle.
         times_after = {
             origin: times
@@ -103,13 +109,28 @@ class Forecast:
         return pd.DataFrame({"symbol": "portfolio", "timestamps": times, "origin": stamps.iloc[row]}).join(table)
 
     def figure(self) -> "Figure":
-        """Draw the history, the median and the bands of the first six symbols, as a matplotlib figure."""
+        """Draw the history, the median and the bands of the portfolio if any, and of the first symbols: six panels."""
         from lmtrain.kline.forecasting import pictures  # matplotlib is slow to import
 
         symbols = self.candles["symbol"]
         table = Forecast(self.candles, self.batches, self.sampling, pictures.FAN_LEVELS).table
-        shown = table["symbol"].unique()[:MOST_PLOTTED]
-        return pictures.fan_charts([(self.candles[symbols == one], table[table["symbol"] == one]) for one in shown])
+        shown = table["symbol"].unique()[:MOST_PLOTTED] if self.weights is None else self.weights.index[:MOST_PLOTTED]
+        panels = [(self.candles[symbols == one], table[table["symbol"] == one]) for one in shown]
+        if self.weights is not None:
+            panels.insert(0, self._portfolio_panel(self.weights, LEVELS | pictures.FAN_LEVELS))
+        return pictures.fan_charts(panels[:MOST_PLOTTED])
+
+    def _portfolio_panel(self, weights: pd.Series, levels: dict[str, float]) -> tuple[pd.DataFrame, pd.DataFrame]:
+        """Return what today's holdings were worth and may be worth, where the capital is 100 at the last close."""
+        table = replace(self, levels=levels).portfolio
+        columns = {"close": "return"} | {name: name.replace("close", "return") for name in levels}
+        future = table.assign(**{name: 100 * (1 + table[column]) for name, column in columns.items()})
+        held = self.candles[self.candles["symbol"].isin(weights.index)]
+        dates = to_dates(held["timestamps"], usual_period(held))
+        closes = held.groupby([dates, "symbol"])["close"].last().unstack()[weights.index].ffill().dropna()
+        worth = 100 * (1 + (closes / closes.iloc[-1] - 1) @ weights)
+        title = "The portfolio, as 100 at the last close"
+        return pd.DataFrame({"symbol": title, "timestamps": worth.index, "close": worth.to_numpy()}), future
 
     @cached_property
     def _origins(self) -> np.ndarray:
@@ -124,19 +145,17 @@ class Forecast:
         last_B1 = batch.last_close_B1
         medians_BSC = np.median(batch.futures.paths(), axis=1)
         medians_BSC[..., CLOSE] = np.median(closes_BQS, axis=1)
-        levels = LEVELS | self.levels
         steps = closes_BQS.shape[2]
-        bands = dict(zip(levels, quantiles(closes_BQS, list(levels.values())), strict=True))
         columns = {
             **dict(zip(CHANNELS, np.moveaxis(make_valid(medians_BSC), -1, 0), strict=True)),
-            **{name: bands.pop(name) for name in LEVELS},
+            **dict(zip(LEVELS, quantiles(closes_BQS, list(LEVELS.values())), strict=True)),
             "origin": self.candles["timestamps"].array[batch.origins.repeat(steps)],
             "step": np.tile(np.arange(1, steps + 1), len(last_B1)),
             "last_close": last_B1.repeat(steps),
             "volatility": volatility(closes_BQS, last_B1),
             "p_up": (closes_BQS > last_B1[:, None]).mean(1),
             "close_es05": shortfall(closes_BQS, 0.05),
-            **bands,
+            **quantile_columns(closes_BQS, self.levels),
         }
         return self._labels(batch).assign(**{name: column.ravel() for name, column in columns.items()})
 

@@ -21,11 +21,10 @@ from lmtrain.core.stored import check_export_folder
 from lmtrain.errors import UserError, refuses_unknown_options
 from lmtrain.files.output import check_picture_name, write_picture, write_table
 from lmtrain.files.paths import StrPath, user_path
-from lmtrain.kline import leakage
-from lmtrain.kline.calendar import usual_period
+from lmtrain.kline.calendar import usual_period, zone_of
 from lmtrain.kline.candles import Hints, Source
 from lmtrain.kline.fillers import drop_fillers, without_halts
-from lmtrain.kline.forecasting import portfolio, scores, update, walk
+from lmtrain.kline.forecasting import evaluation, portfolio, scores, update, value_at_risk, walk
 from lmtrain.kline.forecasting.backtest import Backtest, Strategy, forecast_returns, run_backtest
 from lmtrain.kline.forecasting.futures import Forecaster, NextTimes, PathOptions, Sampling, SamplingOptions
 from lmtrain.kline.forecasting.given_times import Times, given_times, next_sessions, read_times
@@ -34,22 +33,30 @@ from lmtrain.kline.forecasting.rivals import RIVALS
 from lmtrain.kline.forecasting.tables import Forecast, Quantiles, last_candles, read_levels
 from lmtrain.kline.forecasting.times import name_exchanges, next_times
 from lmtrain.kline.forecasting.update import UpdateWindows
+from lmtrain.kline.inputs import files
+from lmtrain.kline.inputs.extra import ExtraInputs
 from lmtrain.kline.splits import Period, Splits
 from lmtrain.kline.trained import CandleModel, ReadingOptions
 
 log = logging.getLogger(__name__)
 
 MAX_HORIZON = 1000
-_REHEARSAL_SCORES = ("pinball", "crps_ratio", "mae_ratio", "coverage", "breach_05", "risk_ratio", "best_rival")
 
 _with_upstream_names = partial(refuses_unknown_options, aliases={"T": "temperature", "sample_count": "paths"})
 
 
-class ForecastOptions(SamplingOptions, ReadingOptions):
+class InputOptions(ReadingOptions, total=False):
+    """The keywords that say what a model reads, which are those of `update`."""
+
+    events: Source | None
+    covariates_path: Source | None
+
+
+class ForecastOptions(SamplingOptions, InputOptions):
     """The keywords that `forecast`, `predict` and `evaluate` share."""
 
 
-class BacktestOptions(PathOptions, ReadingOptions):
+class BacktestOptions(PathOptions, InputOptions):
     """Those of them that `backtest` takes."""
 
 
@@ -61,6 +68,7 @@ class ForecastModel(CandleModel):
     """A model of future candles. A subclass writes the abstract methods, and gets the methods."""
 
     most_origins = 512  # of a walk forward, unless a stride is given
+    extra = ExtraInputs()  # each method reads them beside its candles, into a copy of the model
 
     @abstractmethod
     def forecaster(self, sampling: Sampling = Sampling()) -> Forecaster:  # noqa: B008 (it is frozen)
@@ -82,6 +90,23 @@ class ForecastModel(CandleModel):
     def calibration_origins(self, period: Period) -> np.ndarray:
         """Return the period's origins that a calibration can use."""
 
+    @property
+    def calibrated_steps(self) -> int:
+        """The outcomes that each of those origins needs."""
+        return self.spec.horizon
+
+    def with_inputs(self, extra: ExtraInputs) -> Self:
+        model = copy.copy(self)
+        model.extra = extra
+        return model
+
+    def without(self, kind: str) -> Self:
+        """Return this model without its `events` or its `covariates`, and with the calibration that it has for that."""
+        model = self.with_inputs(self.extra.without(kind))
+        calibration = self.data.get("calibration") or {}
+        model.data = self.data | {"calibration": calibration.get("without", {}).get(kind, calibration)}
+        return model
+
     @_with_upstream_names
     def forecast(
         self,
@@ -100,7 +125,7 @@ class ForecastModel(CandleModel):
             candles: The history, as any source that `read_candles` takes.
             horizon: The number of candles to forecast, up to 1,000. By default, as in training.
             times: The future times, as a list or a file. By default they follow the history's own calendar.
-            quantiles: Further quantiles of close, such as `[0.01, 0.99]` for `close_q01` and `close_q99`.
+            quantiles: Further quantiles of close, such as `[0.01, 0.99]` for `close_q01`, `close_es01` and `close_q99`.
             weights: A portfolio, as a file or a mapping from symbol to share. Its risk is then returned instead.
             calendar: An exchange's code, such as `XNYS`, whose sessions give the future times.
             paths: The paths to sample: 100 by default, and up to 2,000. Upstream's `sample_count` is another name.
@@ -111,6 +136,8 @@ class ForecastModel(CandleModel):
             lookback: The candles of history to use. By default, as in training.
             context: The most candles that the network reads at once. By default, as in training.
             unrotated: Sample fine tokens as upstream Kronos does, without the rotation that they were trained with.
+            events: A file or a table of `time`, `event` and `symbol`, with the coming ones. By default, training's.
+            covariates_path: A file or a table with the model's covariates. By default, training's.
             columns, date_order, decimal, encoding, symbol, timezone, adjust, splits: As in `read_candles`.
 
         Returns:
@@ -141,6 +168,7 @@ class ForecastModel(CandleModel):
         Args:
             candles, horizon, times, quantiles, weights, calendar: What to forecast, as in `forecast`.
             paths, seed, temperature, top_k, top_p, lookback, context, unrotated: How to sample, as in `forecast`.
+            events, covariates_path: As in `forecast`.
             columns, date_order, decimal, encoding, symbol, timezone, adjust, splits: As in `read_candles`.
 
         Returns:
@@ -150,11 +178,13 @@ class ForecastModel(CandleModel):
             >>> model.predict("candles.csv", horizon=10, paths=500).figure().savefig("forecast.png")
         """
         steps = self._steps(horizon)
-        forecaster = self._forecaster_for(options)
+        sampling = self._sampling(options)
         levels = read_levels(quantiles)
         if times is not None and calendar:
             raise UserError("The times and the calendar both say when the future candles are. Give one of them.")
-        table = without_halts(drop_fillers(self._read(candles, self._hints(options))))
+        table = without_halts(self._candles(candles, options))
+        model = self._told(table, options)
+        forecaster = model.forecaster(sampling)
 
         times_after: NextTimes = next_times
         if calendar:
@@ -171,8 +201,9 @@ class ForecastModel(CandleModel):
         origins = last_candles(table, forecaster.least_history)
         shares = None if weights is None else read_weights(weights, table["symbol"].iloc[origins])
         batches = list(forecaster.forecast(table, origins, steps, times_after))
-        held = portfolio.forecast_held(self.forecaster, forecaster.sampling, table, origins, steps, times_after, shares)
-        return Forecast(table, batches, forecaster.sampling, levels, shares, held)
+        model.extra.warn_if_past_events(pd.Series([times[-1] for batch in batches for times in batch.times]))
+        held = portfolio.forecast_held(model.forecaster, sampling, table, origins, steps, times_after, shares)
+        return Forecast(table, batches, sampling, levels, shares, held)
 
     @_with_upstream_names
     def evaluate(
@@ -182,6 +213,7 @@ class ForecastModel(CandleModel):
         stride: int | None = None,
         output: StrPath | None = None,
         *,
+        quantiles: Quantiles | None = None,
         weights: Weights | None = None,
         plot: StrPath | None = None,
         **options: Unpack[ForecastOptions],
@@ -193,31 +225,34 @@ class ForecastModel(CandleModel):
             horizon: The number of candles in each forecast. By default, as in training.
             stride: The candles between origins. By default, enough for 2,048 origins, or 512 of a predictor.
             output: A CSV file to write each origin's forecast and outcome to.
-            weights: A portfolio, as in `forecast`, whose breaches of its value at risk are counted too.
-            plot: An image to draw coverage by quantile into, and forecast against realised volatility.
+            quantiles: Further quantiles for that file, with the expected shortfall at each lower one.
+            weights: A portfolio, as in `forecast`, whose value at risk is tested too.
+            plot: An image to draw the value at risk and its breaches into, with the coverage and the volatility.
             paths, seed, temperature, top_k, top_p, lookback, context, unrotated: How to sample, as in `forecast`.
+            events, covariates_path: As in `forecast`.
             columns, date_order, decimal, encoding, symbol, timezone, adjust, splits: As in `read_candles`.
 
         Returns:
-            `direction_verdict`, `risk_verdict`, the scores with their 95% intervals, `rivals`, `by_symbol` and more.
+            `direction_verdict`, `risk_verdict`, the scores with their 95% intervals, `value_at_risk` and more.
 
         Example:
             >>> print(model.describe(model.evaluate(horizon=10)))
         """
         steps = self._steps(horizon)
-        forecaster = self._forecaster_for(options)
+        sampling = self._sampling(options)
         stride = checked(_ranges, {"stride": stride})["stride"]
+        levels = read_levels(quantiles)
         picture = check_picture_name(user_path(plot)) if plot else None
-        period = self._period(source, options)
+        model, period = self._period(source, options)
         shares = None if weights is None else read_weights(weights, period.candles["symbol"].unique())
-        table, metrics = self.walk_forward(forecaster, period, steps, stride, weights=shares)
+        found = evaluation.evaluate(model, sampling, period, steps, stride, levels, shares)
         if output:
-            write_table(table, user_path(output))
+            write_table(found.rows, user_path(output))
         if picture:
             from lmtrain.kline.forecasting import pictures  # matplotlib is slow to import
 
-            write_picture(picture, pictures.risk(table))
-        return metrics
+            write_picture(picture, pictures.risk(found.walk, found.tail))
+        return found.metrics
 
     @refuses_unknown_options
     def update(
@@ -226,7 +261,7 @@ class ForecastModel(CandleModel):
         output: StrPath | None = None,
         *,
         seed: int = 0,
-        **options: Unpack[ReadingOptions],
+        **options: Unpack[InputOptions],
     ) -> Self:
         """Learn from the candles that this model has not trained on, and calibrate again. This model stays as it is.
 
@@ -234,6 +269,7 @@ class ForecastModel(CandleModel):
             candles: The newest candles, best with all of their history, as any source that `read_candles` takes.
             output: A new folder to export the updated model to.
             seed: The seed of the batches.
+            events, covariates_path: As in `forecast`.
             columns, date_order, decimal, encoding, symbol, timezone, adjust, splits: As in `read_candles`.
 
         Returns:
@@ -242,18 +278,14 @@ class ForecastModel(CandleModel):
         Example:
             >>> model = model.update("newer.csv", "models/june")
         """
-        hints = self._hints(options)
         seed = checked(_ranges, {"seed": seed})["seed"]
         if output:
             check_export_folder(user_path(output), remedy="Name a new folder.")
-        table = drop_fillers(self._read(candles, hints))
-        model, report = self._updated(table, seed)
-        if not report["calibrated"]:
-            log.warning(
-                f"The new candles give {report['new_origins']} origins, too few to calibrate on, so the model keeps "
-                f"its calibration. A new one needs {update.MIN_CALIBRATED}."
-            )
-        model.outcome = {"update": report | self._rehearse_update(table, seed)}
+        table = self._candles(candles, options)
+        told = self._told(table, options)
+        model, report = update.updated(told, table, seed)
+        model.outcome = {"update": report | update.rehearse(told, table, self._steps(None), seed)}
+        model.data |= files.recorded(options)  # the updated model looks for the newer files
         if output:
             model.export(output)
         return model
@@ -280,6 +312,7 @@ class ForecastModel(CandleModel):
             horizon: The candles that are forecast, and held until the next trade. By default, as in training.
             refit_every: Update the model with all that has come, whenever this many more candles have.
             paths, seed: How to sample, as in `forecast`.
+            events, covariates_path: As in `forecast`.
             columns, date_order, decimal, encoding, symbol, timezone, adjust, splits: As in `read_candles`.
 
         Returns:
@@ -289,9 +322,10 @@ class ForecastModel(CandleModel):
             >>> model.backtest("candles.csv", top=2, cost_bps=5).metrics["sharpe"]
         """
         steps = self._steps(horizon)
-        forecaster = self._forecaster_for(options)
+        sampling = self._sampling(options)
         strategy = build(Strategy, {"top": top, "cost_bps": cost_bps, "short": short, "refit_every": refit_every})
-        period = self._period(source, options)
+        told, period = self._period(source, options)
+        forecaster = told.forecaster(sampling)
         candles = period.candles
         times = period.candles["timestamps"]
         origins = walk.unseen_origins(period, self.data, forecaster.scored_history, 0)  # a last candle counts too
@@ -301,19 +335,20 @@ class ForecastModel(CandleModel):
         updates_due = np.zeros(len(origins), int)  # by the time of each origin
         if strategy.refit_every:
             updates_due = walk.number_dates(candles, origins) * steps // strategy.refit_every
-        model = self
+        model = told
         signals = []
         for count in np.unique(updates_due):
             rows = origins[updates_due == count]
             if count > 0:
                 known = candles[times <= times.iloc[rows].min()].reset_index(drop=True)
                 with suppress(UserError):  # too few candles have come to learn from
-                    model, _ = model._updated(known, forecaster.sampling.seed)
-            signals.append(forecast_returns(model.forecaster(forecaster.sampling), candles, rows, steps))
+                    model, _ = update.updated(model, known, sampling.seed)
+            signals.append(forecast_returns(model.forecaster(sampling), candles, rows, steps))
         return run_backtest(candles, pd.concat(signals), strategy, steps, forecaster.has_signal(steps))
 
     def describe(self, metrics: dict[str, Any]) -> str:
-        return scores.describe_verdict(metrics)
+        tests = metrics.get("value_at_risk")
+        return "\n".join([scores.describe_verdict(metrics), *(value_at_risk.describe(tests) if tests else ())])
 
     def walk_forward(
         self,
@@ -323,7 +358,7 @@ class ForecastModel(CandleModel):
         stride: int | None = None,
         most_origins: int | None = None,
         rivals: Collection[str] = RIVALS,
-        weights: pd.Series | None = None,
+        levels: Mapping[str, float] = {},
     ) -> tuple[pd.DataFrame, dict[str, Any]]:
         """Return the forecasts from the period's unseen origins beside what came, and their scores and verdicts."""
         steps = self._steps(steps)
@@ -331,70 +366,42 @@ class ForecastModel(CandleModel):
         history = forecaster.scored_history
         unseen = walk.unseen_origins(period, self.data, history, steps)
         origins, stride = walk.thin_by_date(candles, unseen, stride, most_origins or self.most_origins)
-        table = walk.walk_forward(forecaster, candles, origins, steps, rivals)
+        table = walk.walk_forward(forecaster, candles, origins, steps, rivals, levels)
         metrics = scores.score_forecasts(table, stride, usual_period(candles))
         metrics = scores.with_verdicts(metrics) | {"split": period.name}
-        if weights is not None:
-            metrics["portfolio"] = portfolio.score_portfolio(
-                forecaster, candles, unseen, origins, steps, stride, weights
-            )
         return table, metrics
 
-    def _updated(self, candles: pd.DataFrame, seed: int) -> tuple[Self, dict[str, Any]]:
-        """Return a copy that has learnt from the candles, and a report of what was done."""
-        is_new = update.find_new(candles, self.data)
-        model = copy.deepcopy(self)
-        windows = model.update_windows(candles)
-        update.check_windows(windows, candles, is_new)
-        steps = update.learn(model.network, windows, is_new, seed)
+    def _candles(self, source: Source, options: Mapping[str, Any]) -> pd.DataFrame:
+        hints = replace(self._hints(options), covariates=self.data.get("covariates"))
+        return drop_fillers(self._read(source, hints))
 
-        new = Period("file", candles, is_history=~is_new)
-        origins = len(model.calibration_origins(new))
-        calibrated = origins >= update.MIN_CALIBRATED
-        if calibrated:
-            weight = origins / (origins + update.OLD_CALIBRATION_ORIGINS)
-            model.data["calibration"] = model.refit_calibration(new, weight)
-        model.data = leakage.with_update(model.data, candles)
-        report = {"new_candles": int(is_new.sum()), "steps": steps, "new_origins": origins, "calibrated": calibrated}
-        return model, report
-
-    def _rehearse_update(self, candles: pd.DataFrame, seed: int) -> dict[str, Any]:
-        """Score this model, and one updated without the newest candles, on those candles."""
-        report: dict[str, Any] = {"before": None, "after": None}
-        rehearsal = update.plan_rehearsal(candles, self.data, self.forecaster().scored_history, self._steps(None))
-        if rehearsal is None:
-            return report
-        try:
-            rehearsed, _ = self._updated(rehearsal.to_learn, seed)
-        except UserError:  # too few candles come before the cut
-            return report
-        for name, model in (("before", self), ("after", rehearsed)):
-            # HAR is the stronger rival, and GARCH would take longer than the update.
-            _, metrics = model.walk_forward(
-                model.forecaster(), rehearsal.to_score, most_origins=model.most_origins // 4, rivals=["har"]
-            )
-            report[name] = {key: metrics[key] for key in _REHEARSAL_SCORES}
-        return report | {"scored_from": str(rehearsal.cut), "origins": metrics["origins"]}
-
-    def _period(self, source: Source | None, options: Mapping[str, Any]) -> Period:
+    def _told(self, candles: pd.DataFrame, options: Mapping[str, Any], zone: str | None = None) -> Self:
+        """Return this model with the events and covariates that go with the candles: those given, or training's."""
         hints = self._hints(options)
+        return self.with_inputs(files.read_again(self.data, options, candles, hints, zone or zone_of(candles)))
+
+    def _period(self, source: Source | None, options: Mapping[str, Any]) -> tuple[Self, Period]:
+        """Return the candles to score, and this model with the events and covariates that go with them."""
         if source is not None:
-            return Period.alone("file", drop_fillers(self._read(source, hints)))
+            candles = self._candles(source, options)
+            return self._told(candles, options), Period.alone("file", candles)
+        self._hints(options)  # to refuse a wrong one
         ignored = [name for name in parameters(Hints) if name in options]
         if ignored:
             log.warning(f"Without a file the data is read as in training, whatever {' and '.join(ignored)} may say.")
         split, splits = self._held_out()
-        return splits.with_history(split)
+        period = splits.with_history(split)
+        return self._told(period.candles, options, splits.zone), period
 
     def _steps(self, horizon: int | None) -> int:
         if horizon is None:
             horizon = max(1, self.spec.horizon)
         return checked(_ranges, {"horizon": horizon})["horizon"]
 
-    def _forecaster_for(self, options: Mapping[str, Any]) -> Forecaster:
+    def _sampling(self, options: Mapping[str, Any]) -> Sampling:
         sampling = build(Sampling, options)
         if not self.data.get("calibration"):
             log.warning("This model's bands are not calibrated. Check their coverage with evaluate.")
         elif replace(sampling, paths=Sampling.paths, seed=Sampling.seed) != Sampling():
             log.warning("The bands were calibrated with the default sampling options, and may not hold with these.")
-        return self.forecaster(sampling)
+        return sampling

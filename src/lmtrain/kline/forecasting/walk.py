@@ -29,11 +29,13 @@ from lmtrain.kline.forecasting.futures import (
     even_levels,
     normal_quantiles,
     pinball,
+    quantile_columns,
     quantiles,
     volatility,
     walk_deviation,
 )
 from lmtrain.kline.forecasting.moves import symbol_rows, to_moves
+from lmtrain.kline.inputs.extra import ExtraInputs
 from lmtrain.kline.splits import Period, longest_symbol
 from lmtrain.kline.windows import CLOSE
 
@@ -125,18 +127,23 @@ def thin_by_date(candles: pd.DataFrame, origins: np.ndarray, stride: int | None,
 
 
 def walk_forward(
-    forecaster: Forecaster, candles: pd.DataFrame, origins: np.ndarray, steps: int, names: Collection[str]
+    forecaster: Forecaster,
+    candles: pd.DataFrame,
+    origins: np.ndarray,
+    steps: int,
+    names: Collection[str],
+    levels: Mapping[str, float] = {},
 ) -> pd.DataFrame:
     """Return a row for each origin and step, with the forecast of close, the outcome, and each contender's scores.
 
-    The random walk always runs, and `names` are those of the other rivals.
+    The random walk always runs, and `names` are those of the other rivals. `levels` are further quantiles to give.
     """
     batches = forecaster.forecast(candles, origins, steps, times_after=None)
-    table = pd.concat([_own_rows(batch, candles, forecaster) for batch in batches])
+    table = pd.concat([_own_rows(batch, candles, forecaster, levels) for batch in batches])
     table = table.sort_index(kind="stable")
     for name in names:
         parts = []
-        for rows, columns in _rival_scores(name, candles, origins, steps):
+        for rows, columns in _rival_scores(name, candles, origins, steps, forecaster.extra):
             index = np.searchsorted(origins, rows)[:, None] * steps + np.arange(steps)
             parts.append(pd.DataFrame({f"{name}_{key}": one.ravel() for key, one in columns.items()}, index.ravel()))
             forecaster.after_batch()
@@ -145,7 +152,7 @@ def walk_forward(
     return table.reset_index(drop=True)
 
 
-def _own_rows(batch: Batch, candles: pd.DataFrame, forecaster: Forecaster) -> pd.DataFrame:
+def _own_rows(batch: Batch, candles: pd.DataFrame, forecaster: Forecaster, levels: Mapping[str, float]) -> pd.DataFrame:
     """Return the rows of a batch, with the scores of the model and of the random walk."""
     closes_BQS = batch.futures.closes()
     outcomes_BS = batch.outcomes_BS(candles)
@@ -176,6 +183,7 @@ def _own_rows(batch: Batch, candles: pd.DataFrame, forecaster: Forecaster) -> pd
         **own,
         "realised_volatility": np.square(returns_BS).cumsum(1) ** 0.5,
         **{f"random_walk_{key}": one for key, one in walk.items()},
+        **quantile_columns(closes_BQS, levels),
     }
     labels = {"symbol": candles["symbol"].array[rows], "origin": times[rows], "step": ahead}
     return pd.DataFrame(
@@ -198,11 +206,13 @@ def _scores(closes_BQS: np.ndarray, outcomes_BS: np.ndarray, volatility_BS: np.n
 
 
 def _rival_scores(
-    name: str, candles: pd.DataFrame, origins: np.ndarray, steps: int
+    name: str, candles: pd.DataFrame, origins: np.ndarray, steps: int, extra: ExtraInputs
 ) -> Iterator[tuple[np.ndarray, Columns]]:
     """Fit the rival to all of a symbol's candles up to its first origin, and again whenever they have doubled."""
     values = candles[CHANNELS].to_numpy(np.float64)
     hours = candles["timestamps"].dt.hour.to_numpy()
+    events_N = extra.event_factors(candles)
+    features_NF = extra.features(candles)
     for rows in symbol_rows(candles).values():
         waiting = origins[(origins >= rows.start + rivals.least_past(steps) - 1) & (origins < rows.stop)]
         while len(waiting):
@@ -210,7 +220,7 @@ def _rival_scores(
             known = waiting[0] + 1 - start
             served, waiting = np.split(waiting, [np.searchsorted(waiting, start + 2 * known)])
             span = slice(start, served[-1] + steps + 1)
-            series = rivals.Series(to_moves(values[span]), hours[span], known)
+            series = rivals.Series(to_moves(values[span]), hours[span], known, events_N[span], features_NF[span])
             if not series.returns_N[:known].any() or not (values[span, CLOSE] > 0).all():
                 continue
             deviations_BS, sample_NS = rivals.RIVALS[name](series, served - start, steps)
