@@ -139,6 +139,12 @@ def test_an_event_falls_on_its_symbols_candle_or_outside_trading_hours_on_the_ne
     assert (held["symbol"].tolist(), held["timestamps"].tolist()) == (["B"], [pd.Timestamp(expected)])
 
 
+def test_a_symbol_that_the_events_write_otherwise_is_named(caplog):
+    events = pd.DataFrame({"time": "2024-01-09", "event": "earnings", "symbol": ["A", "B.US"]})
+    ExtraInputs.read(stocks(DAYS), events, None, None, Hints(), None)
+    assert "No event is listed for B, and those of B.US have no candles" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("times", "known", "first_changed"),
     [
@@ -159,7 +165,7 @@ def test_a_second_table_is_joined_as_of_each_close_and_carried_over_gaps(times, 
 @pytest.mark.parametrize(
     "text",
     [
-        "time,event,symbol\n2024-01-25 16:30,Earnings,AAPL\n2024-01-31,fomc,\n",
+        "time,event,symbol\n2024-01-25 16:30,Earnings.,AAPL\n2024-01-31,fomc,\n",
         "Symbol;Date;Event\r\nAAPL;25.01.2024 16:30;earnings\r\n;31.01.2024;FOMC\r\n",
         "2024-01-25 16:30,earnings,AAPL\n2024-01-31,fomc,\n",
         "date,time,name,ticker\n2024-01-31,,fomc,\n2024-01-25,16:30,earnings,AAPL\n",

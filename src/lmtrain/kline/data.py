@@ -106,7 +106,7 @@ class CandleData(TaskData):
 class KlineData(CandleData):
     """Windows of candles, each scaled as Kronos does.
 
-    Its arguments are the `data.` settings of docs/kline-tokenizer.md and docs/candles.md.
+    Its arguments are the `data.` settings of docs/kronos.md and docs/candles.md.
     """
 
     def __init__(

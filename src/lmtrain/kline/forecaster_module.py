@@ -50,7 +50,8 @@ class ForecasterModule(ForecastModule):
         self.metric.update(self.network.losses(batch, DRIFT_WEIGHT), len(batch[0]))
 
     def trained_model(self) -> TrainedForecaster:
-        return TrainedForecaster(self.network, self.data_record()).with_inputs(self.data.extra)
+        model = TrainedForecaster(self.network, self.data_record())
+        return model.with_inputs(self.data.extra) if self.has_data else model
 
     def finish(self, stop_if_asked: Callable[[], None]) -> None:
         self.calibrate_and_test(self.data.candles, _ORIGINS_A_WINDOW * self.data.val_limit, stop_if_asked)

@@ -59,8 +59,8 @@ class ExtraInputs:
         inputs = cls(listed, {}, tuple(names or ()), table, sessions)
         for name in inputs.covariates:
             inputs._check_covariate(name, candles)
-        if listed is not None and not listed["symbol"].isin([EVERY_SYMBOL, *candles["symbol"].unique()]).any():
-            log.warning(f"No event is for these candles. {_symbols_differ(listed, candles)}")
+        if listed is not None and (mismatch := _symbols_differ(listed, candles)):
+            log.warning(mismatch)
         return inputs
 
     @property
@@ -97,7 +97,7 @@ class ExtraInputs:
             times = candles["timestamps"]
             raise UserError(
                 f"No event falls on the training candles, from {times.min()} to {times.max()}, so there is nothing to "
-                f"learn from. List past events too. {_symbols_differ(self.events, candles)}".strip()
+                f"learn from. List past events too."
             )
         times_N = microseconds(candles["timestamps"])
         factors = fit_factors(pd.Series(sizes_N, candles.index), candles["symbol"], times_N, seasons_N6, rows)
@@ -213,7 +213,11 @@ def _rows_by_symbol(candles: pd.DataFrame) -> dict[str, np.ndarray]:
 
 
 def _symbols_differ(events: pd.DataFrame, candles: pd.DataFrame) -> str:
-    theirs, ours = (list(map(str, table["symbol"].unique())) for table in (events, candles))
-    if EVERY_SYMBOL in theirs or set(theirs) & set(ours):
+    """Name the symbols that only one of the tables has, if both have such, as when one writes BRK.B and one BRK-B."""
+    theirs, ours = (set(map(str, table["symbol"].unique())) - {EVERY_SYMBOL} for table in (events, candles))
+    if not (theirs - ours and ours - theirs):
         return ""
-    return f"The events name {first_few(theirs, 4)}, and the candles {first_few(ours, 4)}."
+    return (
+        f"No event is listed for {first_few(sorted(ours - theirs), 4)}, and those of "
+        f"{first_few(sorted(theirs - ours), 4)} have no candles. If these are the same symbols, write them alike."
+    )

@@ -67,7 +67,8 @@ def read_events(source: Source, hints: Hints, zone: str | None) -> pd.DataFrame:
         table, rows = columns.read([] if name is None else [name], [], hints, zone)
         if name is not None:
             table.refuse(table.text(name) == "", name, "is blank. Name the event")
-        parts.append(rows.assign(name="event" if name is None else table.text(name).str.lower()))
+            rows["name"] = table.text(name).str.normalize("NFKC").str.lower().str.rstrip(".")
+        parts.append(rows if name is not None else rows.assign(name="event"))
     return pd.concat(parts).drop_duplicates().sort_values("time", kind="stable", ignore_index=True)
 
 
