@@ -22,6 +22,7 @@ from lmtrain.text.classifier.scoring import indicators
 from lmtrain.text.classifier.tf_idf import TfIdf
 from lmtrain.text.classifier.windows import Windows
 from lmtrain.text.embedding import padded, plain
+from lmtrain.text.formats.sentence_modules import SentenceModules
 from lmtrain.text.tokenizer import TextTokenizer
 
 log = logging.getLogger(__name__)
@@ -92,6 +93,8 @@ class LabelledData(LabelledCorpus, TaskData):
 
     def reuse_preprocessing(self, source: Any) -> None:
         self._inherited = source.tokenizer
+        if self.windows:  # none may be longer than the texts that an encoder of sentences was trained on
+            self.context = min(self.context, SentenceModules(source.tokenizer).longest or self.context)
         if source.network.config.transformers and self.context > source.positions:
             raise UserError(f"The model in init_from has {source.positions:,} positions. Lower data.context to that.")
         self._lineage = {"lowercase": source.data.get("lowercase", False), "pretrained": source.is_pretrained}
