@@ -12,7 +12,7 @@ from lmtrain.cli.common import app
 
 # A value for each flag, and the kinds that take it.
 FLAGS = {
-    "--encoding": (["utf-8"], {"candles", "text", "pairs"}),
+    "--encoding": (["utf-8"], {"candles", "text", "labels", "pairs"}),
     "--columns": (["close=close"], {"candles"}),
     "--date-order": (["ymd"], {"candles"}),
     "--decimal": (["point"], {"candles"}),
@@ -20,7 +20,8 @@ FLAGS = {
     "--timezone": (["UTC"], {"candles"}),
     "--adjust": ([], {"candles"}),
     "--splits": (["splits.csv"], {"candles"}),
-    "--text-column": (["de"], {"text"}),
+    "--text-column": (["de"], {"text", "labels"}),
+    "--label-column": (["en"], {"labels"}),
     "--source-lang": (["de"], {"pairs"}),
     "--target-lang": (["en"], {"pairs"}),
     "--ref": (["a.csv"], {"pairs"}),
@@ -28,9 +29,9 @@ FLAGS = {
 OF_CHATS = ("--model", "--chat-template", "--context")  # tests/text/chat tries them on conversations
 
 
-@pytest.mark.parametrize("kind", ["candles", "text", "pairs"])
+@pytest.mark.parametrize("kind", ["candles", "text", "labels", "pairs"])
 def test_each_flag_works_or_is_refused_by_name(verb, kind):
-    table = rounded_candles(5).assign(text=sentences(5), de="a b", en="c d", adj_close=1.5)
+    table = rounded_candles(5).assign(text=sentences(5), de="a b", en="c d", label="a", adj_close=1.5)
     assert not verb("inspect", write("a.csv", table.to_csv(index=False)), "--as", kind)[0]
     write("splits.csv", "symbol,date,ratio")
     flags = {option.opts[0] for option in get_command(app).commands["inspect"].params}

@@ -65,6 +65,14 @@ def test_each_layout_gives_the_same_texts_to_train_on_and_to_classify(layout):
 
 def test_plain_lines_are_no_table():
     assert not texts_at(write("a.txt", TEXTS), "text", None)
+    assert not texts_at(write("b.txt", ["Text, please", "Call me", "Write to me"]), "text", None)
+
+
+@pytest.mark.parametrize("output", ["out.csv", "out.jsonl", "out.parquet"])
+def test_what_inspect_writes_reads_back(verb, output):
+    labels_in(list(map(",".join, SEVERAL)))
+    assert not verb("inspect", "a.csv", "--as", "labels", "-o", output)[0]
+    assert read(output) == dict(zip(TEXTS, SEVERAL, strict=True))
 
 
 def test_folders_of_classes_keep_their_splits_and_the_unlabelled_are_no_class():

@@ -9,7 +9,7 @@ import typer
 
 from lmtrain.cli.common import ENCODING, Flags, app, open_model, protect, report, save_table, with_flags
 from lmtrain.cli.kline import HINTS
-from lmtrain.cli.text import TEXT_TABLES
+from lmtrain.cli.text import LABELS, TEXT_TABLES
 from lmtrain.cli.translation import SIDES
 from lmtrain.errors import UserError
 from lmtrain.files.output import write_rows
@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 class Kind(StrEnum):
     candles = "candles"
     text = "text"
+    labels = "labels"
     pairs = "pairs"
 
 
@@ -28,18 +29,23 @@ _CHATS: Flags = {
     "chat_template": (str, "With --model: a Jinja file, a model's folder or chatml, as in data.chat_template."),
     "context": (int, "With --model: the tokens of a sample, as in data.context."),
 }
-_FLAGS = {Kind.candles: HINTS, Kind.text: ENCODING | TEXT_TABLES | _CHATS, Kind.pairs: ENCODING | SIDES}
+_FLAGS = {
+    Kind.candles: HINTS,
+    Kind.text: ENCODING | TEXT_TABLES | _CHATS,
+    Kind.labels: ENCODING | TEXT_TABLES | LABELS,
+    Kind.pairs: ENCODING | SIDES,
+}
 
 
 @app.command(epilog="Example: lmtrain inspect download.csv -o clean.csv")
-@with_flags(HINTS | TEXT_TABLES | _CHATS | SIDES)
+@with_flags(HINTS | TEXT_TABLES | _CHATS | LABELS | SIDES)
 def inspect(
     file: str,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Write what was read to this file.")] = None,
-    kind: Annotated[Kind, typer.Option("--as", help="What the file holds: candles, text or pairs.")] = Kind.candles,
+    kind: Annotated[Kind, typer.Option("--as", help="What the file holds.")] = Kind.candles,
     **options: Any,
 ) -> None:
-    """Show how a file, folder or glob of candles, text or sentence pairs is read."""
+    """Show how a file, folder or glob of candles, text, labelled texts or sentence pairs is read."""
     foreign = options.keys() - _FLAGS[kind].keys()
     if foreign:
         name = min(foreign)
@@ -55,9 +61,11 @@ def inspect(
         if output:
             save_table(reading.candles, output)
         return
+    from lmtrain.text.classifier.corpus import LabelSurvey
     from lmtrain.translation.corpus.sources import PairSurvey
 
-    survey = _text_survey(file, **options) if kind is Kind.text else PairSurvey(file, **options)
+    surveys: dict[Kind, Any] = {Kind.text: _text_survey, Kind.labels: LabelSurvey, Kind.pairs: PairSurvey}
+    survey = surveys[kind](file, **options)
     protect([output], [file], [options.get("model")], find=lambda _: survey.files)
     report(survey.describe(), output)
     if output:

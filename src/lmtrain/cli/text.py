@@ -30,7 +30,9 @@ from lmtrain.files.paths import user_path
 from lmtrain.files.text import read_lines
 
 TEXT_TABLES: Flags = {"text_column": (str, "For a table of text: its column, by name or number from 1.")}
-LABELS: Flags = {"label_column": (str, "For a classifier: the column of true labels.")}
+LABELS: Flags = {
+    "label_column": (str, "For a classifier: the column of true labels, or those of the classes, as a,b,c.")
+}
 
 DEPTH: Flags = {
     "recursions": (int, "For Mixture-of-Recursions: the most that a token takes. Fewer are faster and worse."),
@@ -143,11 +145,15 @@ def fill(model: Model, text: str, output: Output = None, **options: Any) -> None
 @app.command(epilog="Example: lmtrain classify runs/tickets new.csv -o labels.csv")
 @with_flags(ENCODING | TEXT_TABLES | DEVICE)
 def classify(model: Model, file: str, output: Output = None, **options: Any) -> None:
-    """Write each text of a table, or each line of a text file, with its label and that label's probability."""
+    """Write each text of a table, or each line of a text file, with its label or labels, and how likely they are."""
     from lmtrain.text.corpus.sources import text_files
 
     protect([output], [file], [model], text_files)
-    save_table(find_method(open_model(model, options), "classify")(user_path(file), **options), output)
+    table = find_method(open_model(model, options), "classify")(user_path(file), **options)
+    if "labels" in table:  # lists, which a CSV gets as JSON
+        write_rows(table.to_dict("records"), output)
+    else:
+        save_table(table, output)
 
 
 @app.command(epilog="Example: lmtrain embed runs/tickets new.csv -o vectors.parquet")

@@ -10,14 +10,14 @@ import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from lmtrain.errors import UserError
 from lmtrain.files import hub
 from lmtrain.files.archives import choose_files, is_pipe, is_zip, open_unpacked
-from lmtrain.files.paths import StrPath, is_note, suffix_of, unpacked_name, user_path
+from lmtrain.files.paths import StrPath, is_note, listing, suffix_of, unpacked_name, user_path
 from lmtrain.files.records import SIDE_FILES, Records, dataset_records, encoded_files, format_of, json_tables
 from lmtrain.files.splits import SPLIT_NAMES, SPLITS, by_split, not_held_out
 from lmtrain.files.tables import aligned_lines
@@ -32,6 +32,7 @@ _LABEL_WORDS = {"label", "labels"}  # in a file's name
 _TEXT_WORDS = {"text", "texts", "sentence", "sentences", "data", "seq", "in", "txt"}
 _UNLABELLED_FOLDERS = {"unsup", "unlabeled", "unlabelled"}
 _SUFFIXES = (*readers.SUFFIXES, ".eml", ".dat", ".data", ".tab", ".ft", ".in", ".train", ".valid", ".dev", ".test")
+_MAPPING = "mapping.txt"
 _LOOK_AHEAD = 20  # lines
 
 ClassNames = dict[str, list[str]]  # by column, the names that its numbers stand for
@@ -51,26 +52,27 @@ def from_path(path: StrPath, column: str, encoding: str | None, without: Collect
     if hub.is_saved_dataset(root):
         return from_dataset(hub.saved_dataset(root))
     is_folder = root.is_dir() or is_zip(root)
-    files = choose_files(root, _data_files, SIDE_FILES)[0] if is_folder else []
+    files, others = choose_files(root, _data_files, SIDE_FILES) if is_folder else ([], [])
     files = not_held_out(files or text_files(path), without, path)
     partners = _aligned(files, list(root.parent.iterdir()) if root.is_file() and not is_folder else files)
     classes = _class_folders(files, root, column, encoding) if is_folder and not partners else {}
     if classes:
         groups, read = classes, _class_record
-        left_out = len(files) - sum(map(len, classes.values()))
-        if left_out:
-            log.warning(f"Files of {root} that are in no folder of a class, and are left out: {left_out:,}.")
     elif partners:
         groups, read = by_split(list(partners), _SUFFIXES), partial(_aligned_records, partners)
     else:
-        groups, read = by_split(_tables_among(files), readers.SUFFIXES), file_records
+        groups, read = by_split(_tables_among(files, column, encoding), readers.SUFFIXES), file_records
+    used = {*chain.from_iterable(groups.values()), *partners.values()}
+    left_out = [file for file in (*files, *others) if file not in used and not is_note(file) and file.name != _MAPPING]
+    if left_out:
+        log.warning(f"These files of {path} are left out: {listing(left_out)}.")
     warn_of_guessed_encodings(encoded_files(file for group in groups.values() for file in group), encoding)
 
     def table(group: list[Path]) -> Table:
         name = str(group[0]) + (f" and {len(group) - 1:,} more" if len(group) > 1 else "")
-        used = [*group, *(partners[file] for file in group if file in partners)]
+        own = [*group, *(partners[file] for file in group if file in partners)]
         names = _mapping_beside(group[0], encoding) if partners else _parquet_class_names(group[0])
-        return Table(name, lambda: (row for file in group for row in read(file, column, encoding)), used, names)
+        return Table(name, lambda: (row for file in group for row in read(file, column, encoding)), own, names)
 
     return {split: table(groups[split]) for split in SPLITS if split in groups}
 
@@ -107,7 +109,9 @@ def texts_at(path: StrPath, column: str, encoding: str | None) -> list[str]:
         is_labelled = bool(_aligned(files, files) or _class_folders(files, root, column, encoding))
     else:
         files, is_labelled = [root], False
-    if not is_labelled and not (files and all(has_rows(file, column, encoding) for file in _tables_among(files))):
+    if not is_labelled and not (
+        files and all(has_rows(file, column, encoding) for file in _tables_among(files, column, encoding))
+    ):
         return []
     return list(readers.texts_of(to_score(path, column, encoding).records(), column))
 
@@ -119,7 +123,7 @@ def file_records(path: Path, column: str, encoding: str | None) -> Records:
         return _fasttext_records(path, column, encoding)
     if _is_json(start):
         return json_tables(path, encoding, lambda names: True)[""]
-    return readers._table_records(path, encoding, readers._TextColumn(column, True), False)
+    return readers.table_records(path, column, encoding, keeps_blanks=True)
 
 
 def has_rows(path: Path, column: str, encoding: str | None) -> bool:
@@ -129,10 +133,12 @@ def has_rows(path: Path, column: str, encoding: str | None) -> bool:
     start = _first_lines(path, encoding)
     if _is_fasttext(start) or _is_json(start):
         return True
-    header = [cell.strip('" ') for cell in re.split(r"[\t,;|]", start[0])] if start else []
     tabs = {line.strip().count("\t") for line in start}
-    has_even_tabs = len(start) > 1 and len(tabs) == 1 and 0 not in tabs
-    return has_even_tabs or (not column.isdecimal() and bool(readers.alike_columns(header, column)))
+    if len(start) > 1 and len(tabs) == 1 and 0 not in tabs:
+        return True
+    marks = [mark for mark in "\t,;|" if 2 * sum(mark in line for line in start) > len(start)]
+    headers = [[cell.strip('" \r') for cell in start[0].split(mark)] for mark in marks]
+    return any(readers.alike_columns(header, column) for header in headers)
 
 
 def _first_lines(path: Path, encoding: str | None) -> list[str]:
@@ -163,9 +169,10 @@ def _data_files(files: list[Path]) -> list[Path]:
     ]
 
 
-def _tables_among(files: list[Path]) -> list[Path]:
-    """Beside a table that is named as one, a text file is a note, such as the list of its classes."""
-    return list(filter(readers.is_table, files)) or [file for file in files if not is_note(file)] or files
+def _tables_among(files: list[Path], column: str, encoding: str | None) -> list[Path]:
+    """Beside a table, a file of plain lines is a note, such as the list of its classes."""
+    tables = [file for file in files if readers.is_table(file) or has_rows(file, column, encoding)]
+    return [file for file in tables if not is_note(file)] or [file for file in files if not is_note(file)] or files
 
 
 def _name_words(file: Path) -> list[str]:
@@ -200,7 +207,7 @@ def _aligned_records(partners: dict[Path, Path], path: Path, column: str, encodi
 
 def _mapping_beside(file: Path, encoding: str | None) -> ClassNames:
     """Read the `mapping.txt` that names the numbers of aligned labels, as TweetEval's does."""
-    mapping = file.with_name("mapping.txt")
+    mapping = file.with_name(_MAPPING)
     lines = [line.strip().split("\t") for line in aligned_lines(mapping, encoding)] if mapping.is_file() else []
     names = [cells[1] for number, cells in enumerate(lines) if cells[0] == str(number) and len(cells) > 1]
     return {"label": names} if names else {}

@@ -75,7 +75,12 @@ def read_documents(path: Path, column: str, encoding: str | None, keeps_blanks: 
 def read_records(path: Path, column: str, encoding: str | None) -> Records:
     """Yield each row of a table with all its fields. A text file has none."""
     if is_table(path):
-        yield from _table_records(path, encoding, _TextColumn(column, reads_others=True), keeps_blanks=False)
+        yield from table_records(path, column, encoding)
+
+
+def table_records(path: Path, column: str, encoding: str | None, keeps_blanks: bool = False) -> Records:
+    """Read a file as a table, whatever its suffix."""
+    return _table_records(path, encoding, _TextColumn(column, reads_others=True), keeps_blanks)
 
 
 def dataset_documents(dataset: Any, name: str, column: str) -> Iterator[Document]:
