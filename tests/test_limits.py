@@ -106,7 +106,6 @@ def test_no_size_in_a_config_is_allocated_unchecked(kind):
         ("~data", "needs a module"),
         ("~optim", "optim"),
         ("~trainer", "is missing"),
-        ("~callbacks", "callbacks"),
         ("~trainer.max_steps", "max_steps is missing"),
         ("module=null", "module"),
         ("model._target_=3", "Cannot import 3"),

@@ -1,16 +1,21 @@
 import os
 import pty
+import re
 import shlex
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 from omegaconf import OmegaConf
+from own_code import train_mine, write_experiment
 from samples import command, random_candles, save, smoke_overrides, train
 
 import lmtrain
 from lmtrain import UserError
+from lmtrain.config.overrides import CONF, choices
+from lmtrain.tasks import TASKS
 from lmtrain.training.run_folder import Run
 
 
@@ -86,7 +91,13 @@ def test_no_experiment_or_a_wrong_one_lists_them(arguments):
         ("compile=maybe", "'auto'"),
         ("early_stopping.patience=0", "greater than or equal to 1"),
         ("model.d_model=8", "no setting model.d_model.\nmodel takes: attention_dropout, beta"),
-        ("trainer.limit_train_batches=3", "cannot be set"),
+        ("trainer.min_epochs=3", "cannot be set"),
+        ("+trainer.limit_val_batches=3", "Did you mean data.val_limit?"),
+        ("trainer.fast_dev_run=true", "Did you mean debug=smoke?"),
+        ("trainer.overfit_batches=1", "a Trainer of your own"),
+        ("ckpt_path=last.ckpt", "name its folder in run_dir"),
+        ("logger=csv", "Did you mean loggers=NAME?"),
+        ("+callbacks=summary", "callbacks=model_summary"),
         ("trainer.deterministic=maybe", "valid boolean"),
         ("trainer=3", "trainer=default"),
         ("seed=1,2", "sweep"),
@@ -123,6 +134,29 @@ def test_asking_for_a_gpu_that_is_not_there_is_refused(candle_file, monkeypatch)
 def test_any_argument_of_lightnings_can_be_set(candle_file):
     run = train(candle_file, "run", "trainer.detect_anomaly=true", "trainer.max_steps=1")
     assert OmegaConf.load(run.path / "config.yaml").trainer.detect_anomaly is True
+
+
+def test_hydras_and_the_trainers_habits(candle_file, capsys):
+    write_experiment("defaults: [kline_tokenizer]\ntags: [first, try]\nhydra: {run: {dir: 'out/${seed}'}}")
+    Path("configs/paths").mkdir()
+    Path("configs/paths/here.yaml").write_text(f"# @package _global_\ndata: {{path: {candle_file}}}")
+    settings = [one for one in smoke_overrides(candle_file, "run") if not one.startswith(("run_dir", "data.path"))]
+    settings += ["+paths=here", "trainer.max_steps=2", "trainer.profiler=simple", "loggers=csv"]
+    settings.append("+callbacks=[model_summary,lr_monitor,device_stats]")
+    run = train_mine(*settings)
+    shown = capsys.readouterr().err
+    assert str(run) == "out/0"
+    assert all(words in shown for words in ("FIT Profiler Report", "Trainable params", "acme.csv"))
+    logged = OmegaConf.load(run.path / "csv/version_0/hparams.yaml")
+    assert (logged.experiment, logged.tags, logged.model.width) == ("mine", ["first", "try"], 16)
+    assert "val/mse" in (run.path / "csv/version_0/metrics.csv").read_text()
+    assert train_mine(*settings, "tags=[other]", "hydra.run.dir=out/0").results == run.results
+
+
+def test_help_gives_each_kind_an_example():
+    template = OmegaConf.load(CONF / "config.yaml").hydra.help.template
+    kinds = {name for name in choices("experiment") if name in TASKS and not name.endswith("_classic")}
+    assert set(re.findall(r"experiment=(\w+) data", template)) == kinds
 
 
 def test_the_classic_is_upstreams_recipe(tmp_path):

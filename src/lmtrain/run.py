@@ -59,11 +59,12 @@ def compose_and_train(overrides: list[str], config_dir: StrPath | None = None, d
     began = time.monotonic()
     if asks_for_sweep(overrides):
         raise UserError("lmtrain.train trains one run. Start a sweep with python -m lmtrain.run -m.")
-    search = [f"hydra.searchpath=[{quote(f'file://{use_config_dir(config_dir)}')}]"] if config_dir else []
+    folder = use_config_dir(config_dir) if config_dir else None
+    search = [f"hydra.searchpath=[{quote(f'file://{folder}')}]"] if folder else []
     with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
-        request = _compose([*search, *for_hydra(overrides)])
+        request = _compose([*search, *for_hydra(overrides, folder)])
         if data is not None:
-            request = _compose([*search, *for_hydra([*overrides, *_keep_table(data, request)])])
+            request = _compose([*search, *for_hydra([*overrides, *_keep_table(data, request)], folder)])
     return _train(replace(request, began=began))
 
 
@@ -100,6 +101,8 @@ def _to_request(config: DictConfig, about: Any) -> "Request":
         raise unknown_choice("experiment", None, choices("experiment"))
     own = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
     values: Any = OmegaConf.to_container(own, resolve=True)
+    if about.run.dir != "." and not values.get("run_dir"):
+        values["run_dir"] = about.run.dir
 
     from lmtrain.config.settings import Request, Section
     from lmtrain.config.trainer import with_max_time_as_minutes
@@ -201,12 +204,13 @@ def main() -> None:
     parser.add_argument("--multirun", "-m", action="store_true")
     flags, arguments = parser.parse_known_args()
     with exit_on_user_error(), _explain_hydra_errors():
-        if flags.config_dir:
-            arguments.insert(0, f"--config-dir={use_config_dir(flags.config_dir)}")
+        folder = use_config_dir(flags.config_dir) if flags.config_dir else None
+        if folder:
+            arguments.insert(0, f"--config-dir={folder}")
         if asks_for_sweep(sys.argv[1:]):
-            _sweep(for_hydra(arguments, sweep=True))
+            _sweep(for_hydra(arguments, folder, sweep=True))
         else:
-            _run_hydra(_train_one, for_hydra(arguments))
+            _run_hydra(_train_one, for_hydra(arguments, folder))
 
 
 if __name__ == "__main__":

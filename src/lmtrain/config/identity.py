@@ -23,6 +23,7 @@ _INCIDENTAL = (
     "trainer.log_every_n_steps",
     "activation_checkpointing",
     "dry_run",
+    "tags",
     "score_limit",
 )
 # A path whose name has one of these words is one that the run writes to, so its content says nothing about the run.

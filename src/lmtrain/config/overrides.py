@@ -67,20 +67,27 @@ def asks_for_sweep(arguments: list[str]) -> bool:
     return any(re.fullmatch(r"-m|--multirun|hydra.mode=MULTIRUN|\+?sweep=.*", argument) for argument in arguments)
 
 
-def for_hydra(arguments: list[str], sweep: bool = False) -> list[str]:
+def for_hydra(arguments: list[str], config_dir: Path | None = None, sweep: bool = False) -> list[str]:
     """Quote the paths, and add `++` so that every setting reaches our own check, which knows more names than YAML."""
-    return [_rewrite(argument, sweep) for argument in arguments]
+    own_groups = {file.parent.name for file in config_dir.glob("*/*.yaml")} if config_dir else set()
+    return [_rewrite(argument, own_groups, sweep) for argument in arguments]
 
 
-def _rewrite(argument: str, sweep: bool) -> str:
+def _rewrite(argument: str, own_groups: set[str], sweep: bool) -> str:
     key, equals, value = argument.partition("=")
+    if key == ("hydra.sweep.dir" if sweep else "hydra.run.dir") and (sweep or "${" not in value):
+        key = "run_dir"  # Hydra would make its folder before anything is checked
     if key in groups() and equals and re.fullmatch(r"null|true|false|[-.\d]*", value):  # Hydra wants text
         raise unknown_choice(key, value, choices(key))
     if not _is_verbatim(key.lstrip("+~")):
         depths = itertools.accumulate(_DEPTH_CHANGE.get(mark, 0) for mark in value)
         if max(depths, default=0) > DEEPEST or re.search(r"[\d_]{100}", value):
             raise UserError(f"{key} is nested too deeply, or has too many digits. Give it an ordinary value.")
-    if not equals or key.startswith(("-", "~", "hydra")) or "/" in key or "@" in key or key.lstrip("+") in groups():
+    if not equals or key.startswith(("-", "~", "hydra")) or "/" in key or "@" in key:
+        return argument
+    if key.lstrip("+") in groups() and not value.startswith("{"):
+        return argument.lstrip("+")  # conf/config.yaml lists each of our groups, so none has to be added
+    if key.lstrip("+") in own_groups and not value.startswith("{"):
         return argument
     key = key.lstrip("+")
     is_quoted = re.fullmatch(r"(['\"]).*\1", value)

@@ -35,6 +35,23 @@ _FOR_OTHER_NAMES = {
     "trainer.max_epochs": "epochs",
     "trainer.val_check_interval": "eval_every",
     "optim.learning_rate": "optim.lr",
+    "trainer.limit_train_batches": "trainer.max_steps",
+    "trainer.limit_val_batches": "data.val_limit",
+    "trainer.limit_test_batches": "score_limit",
+    "trainer.fast_dev_run": "debug=smoke",
+    "trainer.default_root_dir": "run_dir",
+    "trainer.enable_model_summary": "callbacks=model_summary",
+    "trainer.callbacks": "callbacks=NAME",
+    "trainer.logger": "loggers=NAME",
+}
+_RESUMING = (
+    "To resume a run, give its command again, or name its folder in run_dir. To start from weights, set init_from."
+)
+_DONE_OTHERWISE = {
+    "ckpt_path": _RESUMING,
+    "trainer.resume_from_checkpoint": _RESUMING,
+    "trainer.overfit_batches": "To overfit, train on a small file and watch train/loss, or give overfit_batches to a "
+    "Trainer of your own, as docs/extending.md shows.",
 }
 
 
@@ -46,6 +63,7 @@ class TopLevel:
     run_dir: str | None
     init_from: str | None
     seed: Natural
+    tags: list[str]
     minutes: Positive | None
     epochs: Positive | None
     flops: Positive | None
@@ -184,8 +202,11 @@ def _converted(target: Any, values: Values, prefix: str) -> Values:
 
 def _unknown(name: str, known: set[str]) -> UserError:
     section, _, last = name.rpartition(".")
-    if name in _FOR_OTHER_NAMES:
-        return UserError(f"There is no setting {name}. Did you mean {_FOR_OTHER_NAMES[name]}?")
+    for habit in (name, f"trainer.{name}", name.removeprefix("trainer.")):
+        if habit in _FOR_OTHER_NAMES:
+            return UserError(f"There is no setting {name}. Did you mean {_FOR_OTHER_NAMES[habit]}?")
+        if habit in _DONE_OTHERWISE:
+            return UserError(f"There is no setting {name}. {_DONE_OTHERWISE[habit]}")
     if section == "trainer" and last in parameters(Trainer):
         return UserError(f"{name} cannot be set: the budget, the batch order and the checkpoints rest on it.")
     siblings = sorted(other.rpartition(".")[2] for other in known if other.rpartition(".")[0] == section)

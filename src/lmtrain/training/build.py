@@ -56,7 +56,10 @@ def build_module(settings: Settings, models: BaseModels, data: TaskData) -> Task
 
 
 def build_additions(settings: Section, section: str, run_dir: Path) -> list[Any]:
-    """Build the user's callbacks or loggers. One that takes a `save_dir` writes into the run folder by default."""
+    """Build the user's callbacks or loggers.
+
+    The run folder is the default of a `save_dir`, and stands in for a `name` or `run_name` that is null.
+    """
     configs = settings[section]  # by name. Validation has made sure that it is a mapping.
     built = []
     for name, config in configs.items():
@@ -64,8 +67,9 @@ def build_additions(settings: Section, section: str, run_dir: Path) -> list[Any]
         if not (isinstance(kind, type) and issubclass(kind, _ADDITIONS[section])):
             raise UserError(f"Set {section}.{name}._target_ to the class of a Lightning {section.removesuffix('s')}.")
         folder = {"save_dir": str(run_dir)} if "save_dir" in inspect.signature(kind).parameters else {}
+        names = {key: str(run_dir) for key in ("name", "run_name") if key in config and config[key] is None}
         try:
-            built.append(instantiate(folder | as_plain(config), _convert_="all"))
+            built.append(instantiate(folder | as_plain(config) | names, _convert_="all"))
         except InstantiationException as error:
             raise UserError(f"Cannot build {section}.{name}: {first_line(error.__cause__ or error)}") from error
     return built

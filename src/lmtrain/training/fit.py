@@ -81,8 +81,7 @@ def _train_and_score(loop: Loop, received: list[int]) -> None:
                 loop.write_results({"status": "failed", "error": str(explained)})
         raise explained from error.__cause__
     finally:
-        with suppress(OSError):
-            loop.tensorboard.close()
+        loop.close_loggers()
 
 
 def explain(error: Exception, step: int, run: Run) -> Exception:

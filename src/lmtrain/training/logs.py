@@ -12,6 +12,7 @@ LOG_ONLY = {"log_only": True}  # the `extra` of a message that the terminal show
 MAX_LOG_BYTES = 5 << 20
 
 _LOGGERS = ("lmtrain", "lightning", "lightning.pytorch", "lightning.fabric", "py.warnings")
+_ASKED_FOR = ("lightning.pytorch.profilers", "lightning.pytorch.callbacks.model_summary")  # whose reports are shown
 
 
 class _Terminal(logging.Handler):
@@ -23,7 +24,11 @@ class _Terminal(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         message = record.getMessage()
-        if not record.name.startswith("lmtrain") or hasattr(record, "log_only") or message in self._warnings:
+        if (
+            not record.name.startswith(("lmtrain", *_ASKED_FOR))
+            or hasattr(record, "log_only")
+            or message in self._warnings
+        ):
             return
         if record.levelno >= logging.WARNING:
             self._warnings.add(message)
@@ -73,13 +78,13 @@ def _log_thread_error(failure: threading.ExceptHookArgs) -> None:
 def captured(terminal: bool = True) -> Iterator[None]:
     """Take over our loggers and Lightning's, and give them back afterwards."""
     run_log = _RunLog()
-    loggers = [logging.getLogger(name) for name in _LOGGERS]
+    loggers = [logging.getLogger(name) for name in (*_LOGGERS, *_ASKED_FOR)]
     saved = [(logger.handlers, logger.level, logger.propagate) for logger in loggers]
     is_nested = any(isinstance(handler, _RunLog) for handler in loggers[0].handlers)
     screen = next((handler for handler in loggers[0].handlers if isinstance(handler, _Terminal)), _Terminal())
     for logger in loggers:
         logger.handlers, logger.propagate = [run_log, screen] if terminal else [run_log], False
-        logger.setLevel(logging.INFO if logger.name == "lmtrain" else logging.WARNING)
+        logger.setLevel(logging.INFO if logger.name in ("lmtrain", *_ASKED_FOR) else logging.WARNING)
     logging.captureWarnings(True)
     thread_hook, threading.excepthook = threading.excepthook, _log_thread_error
     try:

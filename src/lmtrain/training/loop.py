@@ -2,10 +2,11 @@
 
 import io
 import logging
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import torch
+from lightning.pytorch.loggers import WandbLogger
 
 from lmtrain import startup
 from lmtrain.config.settings import Settings
@@ -75,6 +76,10 @@ class Loop:
             log.info("Compiling: the first step can take a minute or two")
         self.tensorboard.open()
         self.tensorboard.pair_curves(self.module.monitor)
+        settings = self.plan.config.to_dict() | {"experiment": self.settings.experiment}
+        del settings["loggers"]  # which may hold a server's password
+        for logger in self.trainer.loggers[1:]:
+            logger.log_hyperparams(settings)
         if self.settings.request.swept:
             self.tensorboard.list_settings(self.settings.request.swept, self._compared_scores())
         last = self.run.last_checkpoint if self.first_step else None
@@ -123,6 +128,8 @@ class Loop:
         metrics = module.scores
         if self.settings.request.swept:
             chart(trainer, {best_tag(name): metrics[name] for name in self._compared_scores()}, trainer.global_step)
+        for logger in trainer.loggers[1:]:  # a tracker lists each metric's last value, which may not be the best
+            logger.log_metrics({best_tag(name): score for name, score in metrics.items()}, trainer.global_step)
         if trainer.is_global_zero and not module.is_sharded:
             self._save_pictures(best_step)
         if can_test(self.lightning_module, self.data):
@@ -134,6 +141,14 @@ class Loop:
         if trainer.is_global_zero:
             self.checkpoints.add_outcome({"experiment": self.settings.experiment, "step": best_step} | metrics)
         return metrics
+
+    def close_loggers(self) -> None:
+        with suppress(OSError):
+            self.tensorboard.close()
+        for logger in self.trainer.loggers:
+            # Lightning leaves W&B's run open, and the next run of this process would chart into it.
+            if isinstance(logger, WandbLogger) and self.trainer.is_global_zero and logger.version:
+                logger.experiment.finish(exit_code=0 if self.run.is_complete else 1)
 
     def write_results(self, outcome: dict[str, Any]) -> None:
         if not self.trainer.is_global_zero:

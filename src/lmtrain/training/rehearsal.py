@@ -68,7 +68,7 @@ def _time(loop: Loop, seconds: float, signals: list[int]) -> Pace:
     finish_took = time.monotonic() - finish_began
     loop.score()
     loop.module.notes()
-    loop.tensorboard.close()
+    loop.close_loggers()
     ending = time.monotonic() - trained - finish_took + finish - watch.scoring
 
     scored = loop.data.count_scored(_SCORED)
