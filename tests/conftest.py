@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from markets import stormy, train_forecaster, train_predictor
+from remembering import remember_kmeans, remember_lists_of_configs
 from samples import random_candles, save, train
 from texts import sentences, train_text, write
 
@@ -49,6 +50,14 @@ def _ctrl_c_as_in_a_terminal():
 def _token_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _no_repeated_work():
+    with pytest.MonkeyPatch.context() as patch:
+        remember_lists_of_configs(patch)
+        remember_kmeans(patch)
         yield
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import yaml
 from markets import random_predictor
-from samples import command, random_tokenizer
+from samples import random_tokenizer
 
 import lmtrain
 from lmtrain import UserError
@@ -47,12 +47,12 @@ def settings_of(folder):
     return yaml.safe_load(Path(folder, "config.yaml").read_text())
 
 
-def test_both_stages_honour_the_keys_and_leave_their_models_where_upstream_would(config):
-    done = command("lmtrain", "kronos", config(training={"learning_rat": 1}), *FEW_ORIGINS)
-    assert done.returncode == 0, done.stderr
+def test_both_stages_honour_the_keys_and_leave_their_models_where_upstream_would(config, verb):
+    status, _, err = verb("kronos", config(training={"learning_rat": 1}), *FEW_ORIGINS)
+    assert status == 0
     for key in ("data.max_context", "experiment.name", "experiment.use_comet", "training.learning_rat"):
-        assert f"Ignored {key}" in done.stderr
-    assert re.search(r"With this tokenizer \d+% of the coarse tokens and \d+% of the fine ones changed", done.stderr)
+        assert f"Ignored {key}" in err
+    assert re.search(r"With this tokenizer \d+% of the coarse tokens and \d+% of the fine ones changed", err)
     first, second = settings_of("out/我的 run/tokenizer"), settings_of("out/我的 run/basemodel")
     for stage in (first, second):
         assert [stage["data"][name] for name in ("lookback", "horizon", "clip", "test_ratio")] == [12, 3, 4, 0.1]

@@ -50,15 +50,16 @@ def test_it_learns_to_reorder_and_looks_at_the_right_word(run, model):
     assert attention[:4].argmax(1).tolist() == [3, 2, 1, 0]
 
 
-def test_the_test_score_is_that_of_the_output_of_translate(corpus):
+def test_the_test_score_is_that_of_the_output_of_translate(corpus, verb, capsys):
     run = train_translator(corpus, "run", "trainer.max_steps=40", "eval_every=40", "data.batch_size=40")
     test = Corpus(corpus, held_out_pairs=40).read()[0]["test"]
-    outputs = command("lmtrain", "translate", run.path, write("test.de", test.sources)).stdout.splitlines()
+    capsys.readouterr()  # the run's summary
+    outputs = verb("translate", run.path, write("test.de", test.sources))[1].splitlines()
     bleu = sacrebleu.BLEU()
     assert 1 < run.metrics["test/bleu"] == pytest.approx(bleu.corpus_score(outputs, [test.targets]).score)
     assert run.metrics["test/chrf"] == pytest.approx(sacrebleu.corpus_chrf(outputs, [test.targets]).score)
     assert run.results["signature"]["bleu"] == str(bleu.get_signature())
-    scores = json.loads(command("lmtrain", "evaluate", run.path).stdout)
+    scores = json.loads(verb("evaluate", run.path)[1])
     assert (scores["bleu"], scores["loss"]) == pytest.approx((run.metrics["test/bleu"], run.metrics["test/loss"]))
 
 
@@ -79,9 +80,8 @@ def test_translate_writes_a_line_for_each_line_in_order(run):
     assert len(outputs[5].split()) > 500
 
 
-def test_translate_does_not_overwrite_its_input(run):
-    done = command("lmtrain", "translate", run.path, write("a.de", "eins"), "-o", "a.de")
-    assert "would overwrite the input" in done.stderr
+def test_translate_does_not_overwrite_its_input(run, verb):
+    assert "would overwrite the input" in verb("translate", run.path, write("a.de", "eins"), "-o", "a.de")[0]
     assert Path("a.de").read_text() == "eins"
 
 
