@@ -6,8 +6,9 @@ from samples import DIVISIBLE, train, weights
 from texts import train_text
 from torch._dynamo.utils import counters
 
+from lmtrain import UserError
 from lmtrain.core import hardware
-from lmtrain.training import plan
+from lmtrain.training import loop, plan
 
 FOLDED = ("model.width=128", "model.layers=3", "model.codes=learnt", *DIVISIBLE)
 
@@ -21,6 +22,7 @@ def graphs(monkeypatch):
         return graph
 
     monkeypatch.setattr(hardware, "missing_to_compile", lambda device_type: None)
+    monkeypatch.setattr(loop, "compiler_failure", lambda device: None)
     with torch.compiler.set_stance(force_backend=backend), torch._dynamo.config.patch(fail_on_recompile_limit_hit=True):
         yield traced
 
@@ -82,26 +84,22 @@ def test_auto_compiles_on_a_cpu_only_what_still_resumes_exactly(
     experiment, setting, compiles, text_file, graphs, monkeypatch
 ):
     monkeypatch.setattr(plan, "COMPILE_FROM_STEPS", 1)
-    with torch._dynamo.config.patch(fail_on_recompile_limit_hit=False):  # which cannot go with `auto`'s fallback
-        train_text(experiment, text_file, "run", setting)
+    train_text(experiment, text_file, "run", setting)
     assert bool(graphs) == compiles
 
 
-def test_auto_trains_uncompiled_if_the_compiler_fails(text_file, monkeypatch):
-    attempts = []
-
+def test_if_the_compiler_fails_auto_goes_on_uncompiled_and_true_is_refused(text_file, monkeypatch, capsys):
     def broken(graph, inputs):
-        attempts.append(graph)
         raise RuntimeError("fatal error: omp.h: No such file or directory")
 
     monkeypatch.setattr(hardware, "missing_to_compile", lambda device_type: None)
+    monkeypatch.setattr(loop, "compiler_failure", loop.compiler_failure.__wrapped__)  # without its cache
     monkeypatch.setattr(plan, "COMPILE_FROM_STEPS", 1)
     with torch.compiler.set_stance(force_backend=broken):
-        auto = train_text("transformer_lm", text_file, "auto")
-    assert attempts
-    assert auto.metrics == pytest.approx(
-        train_text("transformer_lm", text_file, "eager", "compile=false").metrics, rel=1e-3
-    )
+        assert train_text("transformer_lm", text_file, "auto", "trainer.max_steps=1").is_complete
+        with pytest.raises(UserError, match=r"omp\.h"):
+            train_text("transformer_lm", text_file, "true", "compile=true")
+    assert "goes on uncompiled" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("experiment", ["transformer_mlm", "mor_lm"])

@@ -2,7 +2,9 @@
 
 import io
 import logging
-from contextlib import AbstractContextManager, nullcontext, suppress
+import secrets
+from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import torch
@@ -13,8 +15,10 @@ from lmtrain.config.settings import Settings
 from lmtrain.core import hardware, lightning_internals
 from lmtrain.core.module import TaskModule, can_test
 from lmtrain.core.stored import BEST_CHECKPOINT, read_checkpoint
+from lmtrain.errors import UserError
 from lmtrain.files.output import open_output
 from lmtrain.files.writing import warn_if_unwritten
+from lmtrain.nn.block import Block
 from lmtrain.training.build import build_additions, build_trainer
 from lmtrain.training.checkpoints import CheckpointCallback
 from lmtrain.training.failures import SkippedSteps
@@ -33,8 +37,19 @@ from lmtrain.training.timing import in_words
 log = logging.getLogger(__name__)
 
 
-def _eager_if_compiling_fails(is_wanted: bool) -> AbstractContextManager[Any]:
-    return torch._dynamo.config.patch(suppress_errors=True) if is_wanted else nullcontext()
+@cache
+def compiler_failure(device: torch.device) -> str | None:
+    """Compile a tiny function, and return the error's last line if that fails.
+
+    torch's own fallback misses the backward pass, which it compiles late.
+    """
+    unseen = secrets.randbelow(10**6)  # or torch's cache could answer for a compiler that has broken since
+    try:
+        torch.compile(lambda x: (x + unseen).sin())(torch.zeros(8, device=device))
+    except Exception as error:  # a broken toolchain can raise nearly anything
+        lines = [line for line in str(error).splitlines() if line.strip() and "TORCHDYNAMO_VERBOSE" not in line]
+        return lines[-1] if lines else repr(error)
+    return None
 
 
 class Loop:
@@ -45,6 +60,7 @@ class Loop:
         self.plan = plan
         self.run = plan.run
         self.first_step = first_step
+        self.compiles = False
         self.module = module
         self.data = module.data
         self.data.score_limit = plan.config["score_limit"]
@@ -71,9 +87,7 @@ class Loop:
         hardware.keep_freed_memory()
         startup.begin_training()
         steady_shapes = self.module.has_steady_shapes(self.data)
-        compiles = self.plan.config["compile"] and self.module.compile_blocks(steady_shapes)
-        if compiles:
-            log.info("Compiling: the first step can take a minute or two")
+        self.compiles = bool(self.plan.config["compile"]) and self._compile(steady_shapes)
         self.tensorboard.open()
         self.tensorboard.pair_curves(self.module.monitor)
         settings = self.plan.config.to_dict() | {"experiment": self.settings.experiment}
@@ -84,13 +98,24 @@ class Loop:
             self.tensorboard.list_settings(self.settings.request.swept, self._compared_scores())
         last = self.run.last_checkpoint if self.first_step else None
         try:
-            with (
-                hardware.attention_for(steady_shapes),
-                _eager_if_compiling_fails(compiles and self.settings["compile"] == "auto"),
-            ):
+            with hardware.attention_for(steady_shapes):
                 self.trainer.fit(self.lightning_module, self.data.for_trainer(), ckpt_path=last, weights_only=True)
         finally:
             lightning_internals.stop_loader_workers(self.trainer)
+
+    def _compile(self, steady_shapes: bool) -> bool:
+        has_blocks = any(isinstance(layer, Block) for layer in self.module.network.modules())
+        failure = compiler_failure(self.trainer.strategy.root_device) if has_blocks else None
+        if failure and self.settings["compile"] != "auto":
+            raise UserError(
+                f"compile=true needs a compiler that works, and it says: {failure}\nMend it, or set compile=false."
+            )
+        if failure:
+            log.warning(f"The compiler fails, so the run goes on uncompiled. It says: {failure}")
+        elif self.module.compile_blocks(steady_shapes):
+            log.info("Compiling: the first step can take a minute or two")
+            return True
+        return False
 
     def outcome(self) -> dict[str, Any]:
         """Return how training ended, for the results."""
@@ -171,7 +196,7 @@ class Loop:
             "scored": self._scored_in_part(),
         }
         if self.plan.timing:
-            results["repeat"] = self.plan.repeating_settings(self.settings)
+            results["repeat"] = self.plan.repeating_settings(self.settings, self.compiles)
         self.run.write_results(results | outcome)
 
     def _scored_in_part(self) -> dict[str, list[int]]:

@@ -120,14 +120,15 @@ class Plan:
         plan = self.with_steps(timing.steps, timing.score_limit)
         return replace(plan, record=plan.record | {"timing": asdict(timing)}, awaits_timing=False)
 
-    def repeating_settings(self, settings: Settings) -> Values:
+    def repeating_settings(self, settings: Settings, compiles: bool) -> Values:
         """Return the settings that give this run again in place of `minutes=`, with no clock."""
         plain = {"trainer.max_steps": self.config["trainer.max_steps"], **self.record["sizes"]}
         for stage in settings.task.stages:
             steps = Run(self.run.path / stage.name).stored_plan().get("steps")
             if steps:
                 plain[stage.steps_setting] = steps
-        return plain | {name: self.config[name] for name in ("score_limit", "compile") if settings[name] == "auto"}
+        decided = {"score_limit": self.config["score_limit"], "compile": compiles}
+        return plain | {name: value for name, value in decided.items() if settings[name] == "auto"}
 
     def store(self) -> None:
         write_json(self.run.path / RUN_FILE, self.record | {"format_version": FORMAT_VERSION})
