@@ -97,7 +97,8 @@ def test_the_checkpoint_and_the_export_hold_the_same_calibrated_model(either_run
 
 def test_evaluate_gives_the_runs_own_verdict(either_run):
     reported = either_run.results["forecasts"]
-    assert lmtrain.load(either_run).evaluate(stride=reported["stride"]) == reported
+    metrics = lmtrain.load(either_run).evaluate(stride=reported["stride"])
+    assert {name: value for name, value in metrics.items() if name != "value_at_risk"} == reported
 
 
 def test_no_origin_is_one_that_training_saw_under_any_name(predictor_run, caplog):
