@@ -66,7 +66,7 @@ class Run:
 
     @property
     def metrics(self) -> dict[str, float]:
-        """The best checkpoint's scores on each whole held-out split, under names such as `val/loss`."""
+        """The best checkpoint's scores on each held-out split, under names such as `val/loss`."""
         return self.results.get("metrics", {})
 
     @property
