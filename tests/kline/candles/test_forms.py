@@ -75,6 +75,12 @@ def test_an_exchange_before_the_ticker_is_no_symbol(header, exchange, name):
     check(read(table(values, header, time=times, exchange=exchange, ticker="XYZ"), name), times, values, "XYZ")
 
 
+def test_a_flag_does_not_displace_the_symbol():
+    _, times, values = made(0)
+    flagged = values.assign(side=["BUY", "SELL"] * 30)
+    check(read(table(flagged, False, symbol="btcusdt", time=times)), times, values, "btcusdt")
+
+
 @pytest.mark.parametrize("name", ["TTL_TRD_QNTY", "TtlTradgVol", "Total Traded Qty", "No.of Shares"])
 def test_a_volume_under_a_short_name(name):
     _, times, values = made(0)

@@ -106,7 +106,7 @@ class _Columns:
         self.taken = {
             role: [self._find_column(one) for one in columns if one != SKIP]
             for role, columns in named.items()
-            if columns != [HEADER]
+            if (role, columns) != ("symbol", [HEADER])
         }
         taken = {col for cols in self.taken.values() for col in cols}
         taken |= {int(one) - 1 if one.isdecimal() else self._find_column(one) for one in skipped}
@@ -184,14 +184,13 @@ class _Columns:
         if layout.is_symbol_named:
             layout.symbols = candidates
             return
-        layout.symbols = sorted(candidates, key=self._doubts_as_symbol)[:1]
+        layout.symbols = sorted(candidates, key=lambda col: self._doubts_as_symbol(col, candidates))[:1]
         spare = {}
         for col in (col for col in self.free if col not in (*layout.texts, *layout.numbers)):
             name = self.header.names[col] or str(col + 1)
             is_named = is_part_of_symbol(name)
-            may_tell_apart = (
-                col in candidates or self._is_words(col) or (layout.is_one_series and col < layout.times[0])
-            )
+            is_code = layout.is_one_series and col < layout.times[0]
+            may_tell_apart = col in candidates or self._is_words(col) or is_code
             if is_named or ((layout.symbols or layout.is_one_series) and may_tell_apart):
                 spare[name] = col
                 layout.spare_words[name] = is_named
@@ -199,20 +198,16 @@ class _Columns:
             leads = is_exchange(second) or self.header.mostly(spare[second], is_venue)
             layout.symbols.insert(0 if leads else 1, spare[second])
 
-    def _doubts_as_symbol(self, col: int) -> tuple[bool, ...]:
-        """Rank a column among others that could be the symbol. An exchange or a kind of market often comes first."""
-        cells = set(self.header.cells(col))
-        is_no_symbol = self.header.mostly(col, lambda cell: is_setting(cell) or is_venue(cell))
+    def _doubts_as_symbol(self, col: int, candidates: list[int]) -> tuple[bool, ...]:
+        """Rank a column among those that could be the symbol. An exchange or a kind of market often comes first."""
+        mostly = self.header.mostly
+        is_no_symbol = mostly(col, lambda cell: is_setting(cell) or is_venue(cell))
         if self.labels[col]:
             return (is_no_symbol,)
-        titles_file = any(re.search(rf"(?<![^\W_]){re.escape(cell)}(?![^\W_])", Path(self.name).stem) for cell in cells)
-        is_typed_so = all(map(is_ticker, cells))
-        return (
-            is_no_symbol or is_part_of_symbol(self.header.names[col]),
-            not is_typed_so,
-            len(cells) < 2,
-            not titles_file,
-        )
+        title = Path(self.name).stem
+        is_in_title = mostly(col, lambda cell: re.search(rf"(?<![^\W_]){re.escape(cell)}(?![^\W_])", title))
+        precedes_ticker = col + 1 in candidates and mostly(col + 1, is_ticker) and not mostly(col, is_ticker)
+        return is_no_symbol or is_part_of_symbol(self.header.names[col]), not is_in_title, precedes_ticker
 
     def _find_column(self, column: str) -> int:
         found = [col for col, name in enumerate(self.header.names) if name == column]
