@@ -1,6 +1,7 @@
 """Verbs on another device than the CPU, and in 16 bits."""
 
 import json
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -45,6 +46,11 @@ def results(kind, **where):
     return model, [pd.Series(numbers), *(verb(model) for verb in VERBS[kind])]
 
 
+@cache
+def usual_results(kind):
+    return results(kind, device="cpu", precision="32-true")[1]
+
+
 def assert_alike(ours, theirs):
     if isinstance(ours, pd.DataFrame | pd.Series | np.ndarray):
         pd.testing.assert_frame_equal(pd.DataFrame(ours), pd.DataFrame(theirs), rtol=1e-3, atol=1e-4)
@@ -60,14 +66,14 @@ def test_each_verb_keeps_to_its_device_without_float64_and_answers_as_on_the_cpu
     with stand_in_device():
         model, there = results(kind)
         assert {part.device for part in (model, *model.parts.values())} == {DEVICE}
-    assert_alike(there, results(kind, device="cpu")[1])
+    assert_alike(there, usual_results(kind))
 
 
 @pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed"])
 @pytest.mark.parametrize("kind", [kind for kind in VERBS if not kind.startswith("kline")])
 def test_a_model_of_text_runs_in_16_bits_and_scores_nearly_alike(kind, precision):
     name = "calibration_error" if kind == "text_classifier" else "loss"
-    low, full = (results(kind, device="cpu", precision=one)[1][0][name] for one in (precision, "32-true"))
+    low, full = results(kind, device="cpu", precision=precision)[1][0][name], usual_results(kind)[0][name]
     assert low != full
     assert low == pytest.approx(full, abs=0.03)
 

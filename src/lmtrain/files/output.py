@@ -200,7 +200,7 @@ def write_delimited(table: "DataFrame", file: IO[bytes], delimiter: str = ",") -
     # Before Python 3.13, the csv module quotes a carriage return only if it ends its own lines with one.
     # And where a cell holds a tab, a quoted header tells readers of TSV that the quotes are no part of the text.
     quotes_all = any("\r" in text or "\t" in text for text in texts)
-    quoting = csv.QUOTE_NONNUMERIC if quotes_all else csv.QUOTE_MINIMAL
+    quoting: Any = csv.QUOTE_NONNUMERIC if quotes_all else csv.QUOTE_MINIMAL
     table.to_csv(file, sep=delimiter, index=False, mode="wb", quoting=quoting, lineterminator="\n")
 
 
@@ -246,8 +246,8 @@ def _write_excel(table: "DataFrame", file: IO[bytes]) -> None:
         book = xlsxwriter.Workbook(content, options | {"tmpdir": scratch})
         sheet = book.add_worksheet()
         sheet.set_column(0, len(table.columns), 19)  # a narrower one shows a time as ###
-        rows = (row.values() for row in _records(table))
-        for number, row in enumerate(itertools.chain([table.columns], rows)):
+        rows = (list(row.values()) for row in _records(table))
+        for number, row in enumerate(itertools.chain([list(table.columns)], rows)):
             for col, cell in enumerate(row):
                 error_code = _write_excel_cell(sheet, number, col, cell)
                 if error_code:
