@@ -114,6 +114,8 @@ def test_a_subclass_keeps_its_arguments_and_stays_out_of_kronoss_format():
     folder = module.trained_model().export("exported")
     assert "d_model" not in (folder / "config.json").read_text()
     assert lmtrain.load(folder, config_dir="configs").network.factor == 2.0
+    with pytest.raises(UserError, match=r"Kronos cannot run own\.Scaled"):
+        module.network.save_pretrained("theirs")
 
 
 def test_a_layer_that_no_code_builds_again_is_refused():

@@ -62,6 +62,14 @@ def record_of(network: nn.Module) -> dict[str, Any] | None:
     return found | {"names": names, "layers": layers} if names or layers else None
 
 
+def refuse_in(network: nn.Module, tool: str) -> None:
+    """Refuse to write a variant for another tool, which would run it as the built-in network."""
+    own = record_of(network)
+    if own:
+        name = (own["names"] or own["layers"])[0]
+        raise UserError(f"{tool} cannot run {name}, which is your own code. Export the model to a folder for lmtrain.")
+
+
 def import_for(names: list[str], path: Path, config_dir: Path | None) -> None:
     """Import a variant's classes, as far as the user's folder vouches for them."""
     for name in names:

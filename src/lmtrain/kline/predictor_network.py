@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lmtrain.core import own_code
 from lmtrain.core.weights import NoLargerThan, stored_sizes
 from lmtrain.files.paths import StrPath, user_path
 from lmtrain.kline.calendar import FIELDS
@@ -115,6 +116,7 @@ class KlinePredictor(nn.Module):
 
     def save_pretrained(self, folder: StrPath) -> None:
         """Write a folder that upstream's `Kronos.from_pretrained` loads."""
+        own_code.refuse_in(self, "Kronos")
         folders.predictor_format(self.config, self.bits).write(user_path(folder), self.state_dict())
 
 

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lmtrain.core import own_code
 from lmtrain.core.weights import NoLargerThan, stored_sizes
 from lmtrain.files.paths import StrPath, user_path
 from lmtrain.kline.candles import CHANNELS
@@ -153,6 +154,7 @@ class KlineTokenizer(nn.Module):
 
     def save_pretrained(self, folder: StrPath) -> None:
         """Write a folder that upstream's `KronosTokenizer.from_pretrained` loads."""
+        own_code.refuse_in(self, "Kronos")
         folders.tokenizer_format(self.config).write(user_path(folder), self.state_dict())
 
 

@@ -58,10 +58,7 @@ def write(
 
     llama.cpp starts chats and plain prompts alike. Where ours differ, `favours_chat` says which it is to get right.
     """
-    own = own_code.record_of(network)
-    if own:
-        name = (own["names"] or own["layers"])[0]
-        raise UserError(f"llama.cpp cannot run {name}, which is your own code. Name a folder.")
+    own_code.refuse_in(network, "llama.cpp")
     if type(network) is not Transformer:
         raise UserError(f"GGUF is written for the Transformer alone: a Llama, a Qwen2 or a Qwen3. {_CONVERTER}")
     with open_output(path) as file:
