@@ -67,7 +67,7 @@ class CandleData(TaskData):
         self, splits: Splits, hints: Hints, path: str | None, val_path: str | None, test_path: str | None
     ) -> None:
         """Begin the record and the description, from the splits that a subclass has read from these files."""
-        self.source = sample_path() if path is None else path
+        self.source_arguments = [sample_path() if path is None else path, *hints.as_flags()]  # of a command
         self.held_out = {name: candles for name, candles in splits.candles.items() if name != "train"}
         self._record: dict[str, Any] = {
             **splits.cuts,

@@ -186,7 +186,7 @@ class TokenizerModule(TaskModule):
         return {"reconstruction": _draw_reconstruction(versions), "codebook": _draw_codebook_use(counts)}
 
     def next_verb(self, run_dir: str, data: KlineData) -> list[str]:
-        return ["encode", run_dir, data.source, "-o", "tokens.csv"]
+        return ["encode", run_dir, *data.source_arguments, "-o", "tokens.csv"]
 
 
 def _draw_reconstruction(windows: dict[str, np.ndarray]) -> "Figure":

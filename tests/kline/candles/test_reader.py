@@ -1,5 +1,6 @@
 import json
 import random
+import shlex
 from pathlib import Path
 
 import pandas as pd
@@ -171,10 +172,13 @@ def test_inspect_shows_the_reading_and_writes_the_clean_table(verb):
     ]
 
 
-def test_a_model_keeps_its_time_zone_and_no_other_hint_for_new_files():
+def test_a_model_keeps_its_time_zone_and_no_other_hint_for_new_files(verb):
     table = random_candles(1000).rename(columns={"close": "fin"})
     save(table.assign(timestamps=table["timestamps"].dt.tz_localize("UTC")), Path("a.csv"))
-    model = lmtrain.load(train("a.csv", "run", "data.timezone=Asia/Tokyo", "data.columns=close=fin,open=3"))
+    run = train("a.csv", "run", "data.timezone=Asia/Tokyo", "data.columns=close=fin,open=3")
+    suggested = shlex.split(run.summary.partition("Next:")[2])
+    assert verb(*suggested[suggested.index("encode") :])[0] == 0
+    model = lmtrain.load(run)
     assert model.evaluate()["split"] == "test"
     assert model.data["trained_on"][0][0] == "2020-01-01 09:00:00"
     write_table(model.encode("a.csv", columns="close=fin"), Path("tokens.csv"))

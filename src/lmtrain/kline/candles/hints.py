@@ -49,6 +49,11 @@ class Hints:
         except (KeyError, ValueError, OSError):
             raise UserError(f"There is no timezone {self.timezone}. Name one such as America/New_York.") from None
 
+    def as_flags(self) -> list[str]:
+        """Return the flags that a command needs to read the same file. A model brings the other settings itself."""
+        values = {name: getattr(self, name) for name in ("columns", "date_order", "decimal", "encoding", "symbol")}
+        return [f"--{name.replace('_', '-')}={value}" for name, value in values.items() if value]
+
     def named_columns(self) -> dict[str, list[str]]:
         """Return the column names or numbers of each role, and under `SKIP` those to leave unread.
 

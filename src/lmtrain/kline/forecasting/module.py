@@ -98,4 +98,4 @@ class ForecastModule(TaskModule):
 
     def next_verb(self, run_dir: str, data: CandleData) -> list[str]:
         horizon = str(max(1, data.record()["horizon"]))
-        return ["forecast", run_dir, data.source, "--horizon", horizon, "--plot", "forecast.png"]
+        return ["forecast", run_dir, *data.source_arguments, "--horizon", horizon, "--plot", "forecast.png"]
