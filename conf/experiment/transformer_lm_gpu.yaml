@@ -4,6 +4,7 @@ defaults:
   - transformer_lm
   - override /model: transformer_124m
 
+auto_size: false
 model:
   init: random # a head start of some hundred steps is nothing to this budget
 data:

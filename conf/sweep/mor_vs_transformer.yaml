@@ -1,5 +1,6 @@
 # @package _global_
 # Mixture-of-Recursions beside a plain Transformer of the same width and layers run, at equal training FLOPs.
+auto_size: false
 flops: 8e12
 epoch_limit: null
 trainer:

@@ -64,6 +64,7 @@ _ENTRIES = (
         data="lmtrain.text.data.TextData",
         trained="lmtrain.text.trained_causal.TrainedLanguageModel",
         defaults="lmtrain.text.defaults.causal_defaults",
+        options="lmtrain.text.modules.TextOptions",
     ),
     Task(
         "transformer_mlm",
@@ -72,6 +73,7 @@ _ENTRIES = (
         data="lmtrain.text.data.MaskedTextData",
         trained="lmtrain.text.trained_masked.TrainedMaskedModel",
         defaults="lmtrain.text.defaults.masked_defaults",
+        options="lmtrain.text.modules.TextOptions",
     ),
     Task(
         "text_classifier",

@@ -27,7 +27,8 @@ Every experiment's settings and every command's flags. `python tests/helpers/ref
 code, and a test holds it to that. [Training](training.md) and each model's page say what the settings mean.
 
 The defaults are those of training from nothing. `init_from` and conversations bring others. A dash marks a setting that
-the experiment does not have. `trainer.` also takes most other arguments of Lightning's `Trainer`.
+the experiment does not have, and "sized" one that [follows the budget and the text](language-models.md#sizes).
+`trainer.` also takes most other arguments of Lightning's `Trainer`.
 """
 INTERNAL = {"module", "data.seed", "model.transformers"}
 WORDS = {int: "whole number", float: "number", str: "text", bool: "true or false", type(None): "null"}
@@ -72,7 +73,10 @@ def settings_of(experiment):
     found = {name: about for target in targets for name, about in arguments(*target).items()}
     for stage in task.stages:
         found |= {stage.name: (str | None, None), stage.steps_setting: (Count | None, None)}
-    given = flatten(resolve_settings(request)[0].values.to_dict())
+    settings = resolve_settings(request)[0]
+    given = flatten(settings.values.to_dict())
+    if given.get("auto_size"):  # They would follow the sample text, which differs between Python versions.
+        given |= dict.fromkeys({*settings.sized, "flops", "epoch_limit"} - {"data.words"}, "sized")
     found = {name: (kind, given.get(name, default)) for name, (kind, default) in found.items()}
     found |= {name: (None, chosen[name]) for name in ("optim", "schedule")}
     return task.kind.removesuffix("_classic"), {name: found[name] for name in found.keys() - INTERNAL}

@@ -58,7 +58,8 @@ def test_each_of_a_few_shapes_keeps_its_own_graph_so_a_resumed_step_rounds_alike
     if experiment == "kline_tokenizer":  # its decoder takes twice the encoder's batch
         train(candle_file, "run", "compile=true")
     else:
-        train_text(experiment, text_file, "run", "compile=true")
+        steady = ["model.depth_spread=0"] if experiment == "mor_lm" else []
+        train_text(experiment, text_file, "run", "compile=true", *steady)
     assert graphs
     assert not any(map(takes_any_shape, graphs))
 

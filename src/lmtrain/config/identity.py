@@ -22,6 +22,7 @@ _INCIDENTAL = (
     "data.workers",
     "trainer.log_every_n_steps",
     "activation_checkpointing",
+    "auto_size",  # the sizes that it chooses count
     "dry_run",
     "tags",
     "score_limit",

@@ -1,8 +1,7 @@
 """The LightningDataModules for language models: they prepare a corpus, and serve its tokens as examples."""
 
 import logging
-import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Annotated, Any
 
@@ -12,9 +11,10 @@ from pydantic import Field
 from torch import Tensor
 
 from lmtrain.core.data import TaskData
-from lmtrain.core.settings import Count, Natural, ShareBelowOne
+from lmtrain.core.settings import Count, Natural, Positive, ShareBelowOne
 from lmtrain.core.stored import TrainedModel
 from lmtrain.errors import UserError
+from lmtrain.text import ppmd
 from lmtrain.text.chat.token_files import describe_notes
 from lmtrain.text.corpus.prepare import Corpus, PreparedCorpus
 from lmtrain.text.examples import UNSCORED, Examples, Masked, scoring_batch_size
@@ -22,8 +22,6 @@ from lmtrain.text.tokenizer import TextTokenizer
 from lmtrain.text.trained import INHERITED, TrainedTextModel
 
 log = logging.getLogger(__name__)
-
-_SAMPLED_RUN = 1 << 16  # tokens
 
 
 @dataclass(eq=False)
@@ -41,6 +39,7 @@ class TextData(Corpus, TaskData):
     val_limit: Count = 128
     workers: Natural = 0
     seed: int = 0
+    ppmd_megabytes: Positive = field(default=ppmd.MEGABYTES, kw_only=True)  # of training text, that the rival reads
 
     def __post_init__(self) -> None:
         TaskData.__init__(
@@ -88,10 +87,7 @@ class TextData(Corpus, TaskData):
 
     def sample_of_tokens(self, most: int) -> Tensor:
         """Return the training tokens. If there are over `most`, return runs of them from all over the text."""
-        file = self.prepared.splits["train"]
-        starts = np.arange(0, len(file), max(_SAMPLED_RUN, math.ceil(len(file) * _SAMPLED_RUN / most)))
-        places = (starts[:, None] + np.arange(_SAMPLED_RUN)).ravel()
-        return torch.from_numpy(file[places[places <= len(file)]])
+        return torch.from_numpy(np.concatenate(list(self.prepared.splits["train"].runs(most))))
 
     def tokens_per_example(self) -> float:
         return float(self.spans["train"].lengths.mean())
@@ -101,7 +97,7 @@ class TextData(Corpus, TaskData):
 
     def record(self) -> dict[str, Any]:
         found = {"fingerprint": self.prepared.fingerprint, "token_counts": self.prepared.token_counts}
-        return self.settings_of(Corpus) | found | self._lineage
+        return self.settings_of(Corpus) | found | {"ppmd_megabytes": self.ppmd_megabytes} | self._lineage
 
     def describe(self) -> list[str]:
         prepared = self.prepared

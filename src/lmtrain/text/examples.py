@@ -7,7 +7,7 @@ Shapes: B batch, T time, N a batch's real tokens, S those with a target, D width
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -127,15 +127,15 @@ def scored_states(network: TextNetwork, batch: Batch) -> tuple[Tensor, Tensor, H
     return hidden.states_ND.index_select(0, scored_S), targets_N[scored_S], hidden
 
 
-def token_losses(network: TextNetwork, states_SD: Tensor, targets_S: Tensor) -> tuple[Tensor, Tensor]:
-    """Return each target's loss and the likeliest token in its place, a few at a time if the vocabulary is large."""
+def _logits_in_parts(network: TextNetwork, states_SD: Tensor, targets_S: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield the logits with their targets, a few at a time if the vocabulary is large."""
     size = max(1, _LOGITS_AT_ONCE // network.vocab_size)
-    nats, best = [], []
-    for states, targets in zip(states_SD.split(size), targets_S.split(size), strict=True):
-        logits_SV = network.logits(states)
-        nats.append(F.cross_entropy(logits_SV, targets, reduction="none"))
-        best.append(logits_SV.argmax(-1))
-    return torch.cat(nats), torch.cat(best)
+    return zip(map(network.logits, states_SD.split(size)), targets_S.split(size), strict=True)
+
+
+def token_losses(network: TextNetwork, states_SD: Tensor, targets_S: Tensor) -> Tensor:
+    parts = _logits_in_parts(network, states_SD, targets_S)
+    return torch.cat([F.cross_entropy(logits, targets, reduction="none") for logits, targets in parts])
 
 
 class _Span(NamedTuple):
@@ -171,7 +171,7 @@ def losses_by_row(
             pad_sequence([span.targets for span in longest], batch_first=True, padding_value=UNSCORED),
         )
         states_SD, targets_S, _ = scored_states(network, on_device(batch, network.device))
-        nats_S, _ = token_losses(network, states_SD, targets_S)
+        nats_S = token_losses(network, states_SD, targets_S)
         row_S = np.repeat([span.row for span in longest], (batch.targets != UNSCORED).sum(1).tolist())
         np.add.at(nats, row_S, nats_S.cpu().numpy())
         np.add.at(counts, row_S, 1)
@@ -210,11 +210,12 @@ class Scorer(nn.Module):
     def add(self, totals: Mapping[str, Any], network: TextNetwork, batch: Batch) -> None:
         """Add a batch's sums to the totals, in place."""
         states_SD, targets_S, hidden = scored_states(network, batch)
-        nats_S, best_S = token_losses(network, states_SD, targets_S)
+        nats_S = token_losses(network, states_SD, targets_S)
         totals["nats"].add_(torch.stack([nats_S.sum(), self.unigram_V[targets_S].sum()]))
         totals["tokens"].add_(len(targets_S))
         totals["bytes"].add_(self.bytes_V[targets_S].sum())
         if self.masked:
+            best_S = torch.cat([logits.argmax(-1) for logits, _ in _logits_in_parts(network, states_SD, targets_S)])
             commonest = self.unigram_V.argmin()
             totals["hits"].add_(torch.stack([best_S == targets_S, commonest == targets_S]).sum(1))
         if hidden.depth_N is not None:

@@ -1,7 +1,7 @@
 """The LightningModules that train the language models, with the samples and pictures that show their progress."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
 from itertools import takewhile
 from typing import Any, Literal, Self
@@ -17,6 +17,7 @@ from lmtrain.core.data import RecordedData
 from lmtrain.core.module import Pictures, TaskModule
 from lmtrain.core.optim import OptimizerFactory
 from lmtrain.core.schedules import ScheduleFactory
+from lmtrain.core.settings import Count
 from lmtrain.core.stored import TrainedModel
 from lmtrain.core.weights import load_weights, weights_fingerprint
 from lmtrain.errors import UserError
@@ -26,7 +27,9 @@ from lmtrain.text.examples import SCORING_MASK_RATIO, UNSCORED, Batch, Scorer, s
 from lmtrain.text.generation import Sampling
 from lmtrain.text.networks.informed_init import MOST_TOKENS, inform
 from lmtrain.text.networks.lora import Lora, add_adapters, is_adapter
-from lmtrain.text.networks.transformer import TextNetwork, is_real
+from lmtrain.text.networks.sampled_softmax import SampledSoftmax
+from lmtrain.text.networks.transformer import TextNetwork, Transformer, is_real
+from lmtrain.text.ppmd import Ppmd
 from lmtrain.text.tokenizer import TextTokenizer
 from lmtrain.text.trained import BASELINE, TrainedTextModel, network_for
 from lmtrain.text.trained_causal import TrainedLanguageModel
@@ -37,9 +40,17 @@ _KEPT_WITH_LORA = 2e8
 _KEPT_WITH_CHATS = 1e9
 
 
+@dataclass(frozen=True, kw_only=True)
+class TextOptions:
+    """The further top-level settings of the language models."""
+
+    auto_size: bool = False  # whether the sizes follow the budget and the text: see `sizing.py`
+    sampled_softmax: Count | None = None  # the tokens that get logits in a training batch; None: all
+
+
 @dataclass(frozen=True)
-class Options:
-    """The further top-level settings of `transformer_lm`."""
+class Options(TextOptions):
+    """Those of `transformer_lm`."""
 
     lora: Lora = field(default_factory=Lora)
     activation_checkpointing: Literal["auto"] | bool = "auto"
@@ -87,13 +98,20 @@ class TextModule(TaskModule):
         metric = TextScores(Scorer(config, tokenizer, token_counts))
         super().__init__(network_for(config, tokenizer), metric, optimizer, schedule, seed)
         self.tokenizer = tokenizer
+        self._token_counts = token_counts
         self._head_loss = _head_loss
+        self.sampled_softmax: SampledSoftmax | None = None
         self.data = RecordedData({"context": 1, "mode": "packed", "token_counts": token_counts})  # type: ignore[assignment]
 
     @classmethod
     def around(cls, model: TrainedTextModel, **arguments: Any) -> Self:
         counts = model.data.get("token_counts") or [1] * model.tokenizer.size
         return super().around(model, **{"tokenizer": model.tokenizer, "token_counts": counts} | arguments)
+
+    def apply_options(self, options: TextOptions) -> None:
+        # It would bypass the output layer of a subclass, or of a model that transformers runs.
+        if options.sampled_softmax and type(self.network).logits is Transformer.logits:
+            self.sampled_softmax = SampledSoftmax(self._token_counts, options.sampled_softmax)
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
@@ -131,7 +149,8 @@ class TextModule(TaskModule):
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         states_SD, targets_S, hidden = scored_states(self.network, batch)
-        loss = self._head_loss(self.network, states_SD, targets_S)
+        head_loss = self.sampled_softmax if self.sampled_softmax and self.network.training else self._head_loss
+        loss = head_loss(self.network, states_SD, targets_S)
         terms = {"cross_entropy": loss, **hidden.terms} if hidden.terms else {}
         return {"loss": loss + hidden.penalty, **terms}
 
@@ -167,8 +186,13 @@ class LanguageModule(TextModule):
     trained_class = TrainedLanguageModel
     lora = Lora()
     _base: dict[str, Any] | None = None  # where the frozen weights are, and their fingerprint
+    _ppmd_bits: Mapping[str, float] = {}  # by split, once training is over
+    _remark: str | None = None
 
-    def apply_options(self, options: Options) -> None:
+    def apply_options(self, options: TextOptions) -> None:
+        super().apply_options(options)
+        if not isinstance(options, Options):
+            return
         self.lora = options.lora
         if options.activation_checkpointing is True:
             self.network.recompute_activations()
@@ -213,6 +237,31 @@ class LanguageModule(TextModule):
         if has_blocks:
             self._head_loss = torch.compile(_head_loss, dynamic=False if steady_shapes else None)
         return has_blocks
+
+    @property
+    def _ppmd(self) -> Ppmd:
+        return Ppmd(self.data.prepared, self.data.ppmd_megabytes)
+
+    def finish(self, stop_if_asked: Callable[[], None]) -> None:
+        """Score the rival on the examples that the final scoring takes. Of a chat, those are only scattered answers."""
+        bits = {}
+        for split in self.data.held_out_sizes if self.data.mode != "chats" else ():
+            stop_if_asked()
+            bits[split] = self._ppmd.bits_per_byte(self.data.spans[split], self.data.scored(split))
+        self._ppmd_bits = bits
+
+    def time_finish(self) -> float:
+        return self._ppmd.seconds() * len(self.data.held_out_sizes) if self.data.mode != "chats" else 0.0
+
+    def _finish_scoring(self, split: str) -> None:
+        super()._finish_scoring(split)
+        if split in self._ppmd_bits:
+            self.scores[f"{split}/ppmd_bits_per_byte"] = self._ppmd_bits[split]
+            if split == "val":
+                self._remark = self._ppmd.verdict(self.scores["val/bits_per_byte"], self._ppmd_bits[split])
+
+    def notes(self) -> dict[str, Any]:
+        return {"remark": self._remark} if self._remark else {}
 
     def trained_model(self) -> TrainedLanguageModel:
         return TrainedLanguageModel(self.network, self.tokenizer, self.data.record())

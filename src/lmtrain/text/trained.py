@@ -212,14 +212,16 @@ class TrainedTextModel(TrainedModel):
 
         Returns:
             `loss`, and `bits_per_byte` or a masked model's `accuracy`, each with its `baseline_`; the number of
-            `tokens`; and the `split`.
+            `tokens`; and the `split`. On its own held-out text, a causal model also gives `ppmd_bits_per_byte`.
 
         Example:
             >>> model.evaluate(["a document", "another"])["loss"]
         """
         if source is None:
-            split, examples = self._held_out()
-            return self._score(examples) | {"split": split}
+            prepared = self._own_corpus()
+            split = "test" if "test" in prepared.splits else "val"
+            examples = Examples.of(prepared.splits[split], self.data["mode"], self.context)
+            return self._score(examples) | self._rivals(prepared, examples) | {"split": split}
         found = open_texts(source, self.data, encoding=encoding, text_column=text_column)
         with TemporaryDirectory() as folder:
             if self.holds_chats(found, text_column):
@@ -262,14 +264,16 @@ class TrainedTextModel(TrainedModel):
             return source.holds_chats(text_column)
         return source.holds_chats(text_column_of(self.data, text_column))
 
-    def _held_out(self) -> tuple[str, Examples]:
+    def _own_corpus(self) -> PreparedCorpus:
         def prepare() -> PreparedCorpus:
             corpus = build(Corpus, self.data | {"chat_template": None})  # The tokenizer has the template.
             return corpus.prepare(None if corpus.tokenizer == "bpe" and corpus.mode != "chats" else self.tokenizer)
 
-        prepared = self.reread_data(prepare, lambda found: found.fingerprint)
-        split = "test" if "test" in prepared.splits else "val"
-        return split, Examples.of(prepared.splits[split], self.data["mode"], self.context)
+        return self.reread_data(prepare, lambda found: found.fingerprint)
+
+    def _rivals(self, corpus: PreparedCorpus, held_out: Examples) -> dict[str, float]:
+        """Score the rivals that need the training text."""
+        return {}
 
     @torch.no_grad()
     def _score(self, spans: Examples) -> dict[str, Any]:

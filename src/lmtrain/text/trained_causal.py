@@ -16,13 +16,15 @@ from lmtrain.core.stored import scored_on
 from lmtrain.errors import UserError, refuses_unknown_options
 from lmtrain.files.paths import StrPath, user_path
 from lmtrain.files.writing import sole_writer
+from lmtrain.text import ppmd
 from lmtrain.text.chat.conversations import as_plain_text, read_conversation
 from lmtrain.text.chat.probes import features_of
 from lmtrain.text.chat.template import pieces_of
 from lmtrain.text.chat.token_files import records_of, samples_to_learn
 from lmtrain.text.config import is_encoder_config
+from lmtrain.text.corpus.prepare import PreparedCorpus
 from lmtrain.text.corpus.sources import Source
-from lmtrain.text.examples import SCORING_TOKENS, losses_by_row
+from lmtrain.text.examples import SCORING_TOKENS, Examples, losses_by_row
 from lmtrain.text.generation import PROMPTS_AT_ONCE, Continuation, Sampling, SamplingOptions, continue_prompts
 from lmtrain.text.networks.recursions import MixtureOfRecursions
 from lmtrain.text.trained import BASELINE, TableOptions, TrainedTextModel, open_texts, rows_of_text
@@ -266,12 +268,20 @@ class TrainedLanguageModel(TrainedTextModel):
         """
         return _draw_depths(self.depths(text), self.network_config().get("recursions", 1))
 
+    def _rivals(self, corpus: PreparedCorpus, held_out: Examples) -> dict[str, float]:
+        if self.data["mode"] == "chats":
+            return {}
+        rival = ppmd.Ppmd(corpus, self.data.get("ppmd_megabytes", ppmd.MEGABYTES))
+        return {"ppmd_bits_per_byte": rival.bits_per_byte(held_out, np.arange(len(held_out)))}
+
     def describe(self, metrics: dict[str, Any]) -> str:
         depth = f" A token takes {metrics['mean_depth']:.2f} recursions on average." if "mean_depth" in metrics else ""
+        rival_bits = metrics.get("ppmd_bits_per_byte")
+        rival = "" if rival_bits is None else f"{rival_bits:.3f} for the compressor PPMd and "
         return (
             f"On {scored_on(metrics, 'this text')} ({metrics['tokens']:,} tokens) the model needs "
             f"{metrics['bits_per_byte']:.3f} bits a byte, "
-            f"beside {metrics['baseline_bits_per_byte']:.3f} for {BASELINE}.{depth}"
+            f"beside {rival}{metrics['baseline_bits_per_byte']:.3f} for {BASELINE}.{depth}"
         )
 
     def continue_tokens(self, rows: list[list[int]], sampling: Sampling, is_chat: bool = False) -> list[str]:

@@ -106,6 +106,10 @@ class PreparedCorpus:
     overlap: int = 0  # the bytes that were dropped from training, as a held-out split has them
     notice: str = ""  # that a chat template is not the model's own
 
+    @property
+    def training_bytes(self) -> int:
+        return int(self.tokenizer.byte_counts() @ self.token_counts)
+
 
 @dataclass(eq=False)
 class Corpus(CorpusLocation):

@@ -49,6 +49,7 @@ class Source:
     files: Collection[Path] = ()
     parts: Sequence["Source"] = ()  # the corpora that it mixes, if there are several
     members: Sequence["Source"] = ()  # its files or corpora one by one, if there are several, but for a README
+    stored_bytes: Callable[[], int] = int  # of its files or tables, which is quick to find
 
     def holds_chats(self, column: str | None) -> bool:
         """Whether a file's first record is a conversation. One that has the named column as well counts as text."""
@@ -141,6 +142,7 @@ def _joined(parts: list[Source]) -> Source:
         records=lambda: (record for part in parts for record in part.records()),
         files=[file for part in parts for file in part.files],
         parts=parts,
+        stored_bytes=lambda: sum(part.stored_bytes() for part in parts),
         members=[member for part in parts for member in part.members or [part]],
     )
 
@@ -251,6 +253,7 @@ def _from_files(files: list[Path], column: str, encoding: str | None, keeps_blan
         digest=lambda: _digest_files(files),
         records=lambda: (row for file in files for row in readers.read_records(file, column, encoding)),
         files=files,
+        stored_bytes=partial(_size, files),
         members=[
             _from_files([file], column, encoding) for file in files if len(files) > 1 and not _is_prose_note(file)
         ],
@@ -268,6 +271,7 @@ def _from_dataset(parts: hub.Parts, column: str, digest: Callable[[Any], str]) -
             partial(readers.dataset_documents, part, name, column),
             partial(digest, part),
             partial(dataset_records, part, name),
+            stored_bytes=partial(getattr, part.data, "nbytes"),
         )
         for split, (name, part) in parts.items()
     }

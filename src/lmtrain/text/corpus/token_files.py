@@ -7,6 +7,7 @@ end token can also stand inside a document. The cache keeps those files between 
 
 import itertools
 import logging
+import math
 import os
 import re
 import shutil
@@ -38,6 +39,7 @@ _WORD_START = re.compile(rb"(?s:.*)\S(?=[ \n]\S)")  # a cut here changes no toke
 
 _BATCH_CHARACTERS, _BATCH_PIECES = 1 << 20, 4096  # enough to keep every core busy
 _CHUNK_TOKENS = 1 << 22
+_SAMPLED_RUN = 1 << 16  # tokens
 
 _INDEX = "index.json"
 
@@ -151,6 +153,12 @@ class TokenFile:
     def __getitem__(self, places: np.ndarray) -> np.ndarray:
         # Mapped anew each time, so that the pages read do not pile up in memory, and a worker is sent only the path.
         return np.asarray(np.memmap(self.path, self.dtype, "r")[places], np.int64)
+
+    def runs(self, most: int) -> Iterator[np.ndarray]:
+        """Yield the tokens in runs. If there are over `most`, yield about that many, from all over the file."""
+        size = min(_SAMPLED_RUN, max(1, most))
+        for start in range(0, len(self), max(size, math.ceil(len(self) * size / max(1, most)))):
+            yield self[np.arange(start, min(start + size, len(self) + 1))]
 
     def ends(self) -> np.ndarray:
         return np.fromfile(self.path.with_suffix(".ends"), "<i8")

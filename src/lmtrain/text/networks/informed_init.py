@@ -1,6 +1,7 @@
 """Starting weights that already hold what a short run would spend its first few hundred steps on.
 
-Shapes: N tokens of text, V the commonest tokens of the vocabulary, C their contexts, D width.
+Shapes: N tokens of text, V the commonest tokens of the vocabulary, K the still fewer that count as neighbours,
+C their contexts, D width.
 """
 
 import torch
@@ -10,8 +11,9 @@ from torch import Tensor
 from lmtrain.nn.attention import Attention
 from lmtrain.text.networks.transformer import TextNetwork, Transformer
 
-MOST_TOKENS = 1 << 21  # of text to count, which bounds the time and the memory
-_COMMONEST = 2048  # the counts take memory by the square of this
+MOST_TOKENS = 1 << 23  # of text to count, which bounds the time and the memory
+_COMMONEST = 16384  # tokens that are placed
+_MOST_PAIRS = 1 << 22  # of a token and a neighbour, so more tokens are placed by fewer kinds of neighbour
 _DISTANCES = (1, 2)
 _SMOOTHING = 0.25  # of a count, or chance meetings of rare tokens would outweigh the rest
 _LIKENESS = 0.95  # the correlation of a query's weights with its key's
@@ -49,8 +51,12 @@ def _place_by_neighbours(embeddings: Tensor, tokens_N: Tensor) -> None:
     place = torch.full_like(counts, len(common_V)).index_put_((common_V,), torch.arange(len(common_V)))
     places_N = place[tokens_N]
     counts_V = counts[common_V]
-    pairs = [_information(places_N, counts_V, distance) / distance for distance in _DISTANCES]
-    information_VC = torch.cat([side for pair_VV in pairs for side in (pair_VV, pair_VV.T)], 1)
+    by_chance_VK = torch.outer(counts_V / len(places_N), counts_V[: _MOST_PAIRS // len(common_V)].float())
+    sides = []
+    for distance in _DISTANCES:
+        earlier, later = places_N[:-distance], places_N[distance:]
+        sides += [_information(*pair, by_chance_VK) / distance for pair in ((earlier, later), (later, earlier))]
+    information_VC = torch.cat(sides, 1)
 
     # Subspace iteration, and not an SVD, whose vectors' signs and order would depend on the machine's rounding.
     width = embeddings.size(1)
@@ -63,10 +69,9 @@ def _place_by_neighbours(embeddings: Tensor, tokens_N: Tensor) -> None:
     embeddings[common_V] = 2 * embeddings.std() * found_VD + 0.45 * embeddings[common_V]
 
 
-def _information(places_N: Tensor, counts_V: Tensor, distance: int) -> Tensor:
-    """Return (V, V): the log of how much more often than by chance the second token comes so far after the first."""
-    size = len(counts_V) + 1  # the last place is that of all the rare tokens
-    pairs = places_N[:-distance] * size + places_N[distance:]
-    together_VV = pairs.bincount(minlength=size * size).view(size, size)[:-1, :-1]
-    by_chance_VV = torch.outer(counts_V / len(places_N), counts_V.float())
-    return ((together_VV + _SMOOTHING) / (by_chance_VV + _SMOOTHING)).log_()
+def _information(places_N: Tensor, neighbours_N: Tensor, by_chance_VK: Tensor) -> Tensor:
+    """Return (V, K): the log of how much more often than by chance a token has that neighbour."""
+    rows, columns = (size + 1 for size in by_chance_VK.shape)  # the last of each is for all the rarer tokens
+    pairs = places_N * columns + neighbours_N.clamp(max=columns - 1)
+    together_VK = pairs.bincount(minlength=rows * columns).view(rows, columns)[:-1, :-1]
+    return ((together_VK + _SMOOTHING) / (by_chance_VK + _SMOOTHING)).log_()

@@ -164,9 +164,15 @@ class Transformer(TextNetwork):
                 x_ND = checkpoint(block, x_ND, rotation, scope, use_reentrant=False)
         return Hidden(x_ND)
 
+    @property
+    def output_weight(self) -> Tensor:
+        """(V, D)"""
+        if self.head:
+            return self.head.weight
+        return self.embed.weight[: self.vocab_size] if self.extra_embeddings else self.embed.weight
+
     def logits(self, states_ND: Tensor) -> Tensor:
-        weight_VD = self.head.weight if self.head else self.embed.weight[: self.vocab_size]
-        return linear(self.norm(states_ND), weight_VD).float()
+        return linear(self.norm(states_ND), self.output_weight).float()
 
     def scope_and_positions(self, packing: Packing, caches: Caches | None) -> tuple[Scope, Tensor]:
         """Return what the tokens attend to, and their positions."""
