@@ -33,6 +33,7 @@ class Task:
     trained: str  # extends core.stored.TrainedModel. These are the only classes that a model's files can lead to.
     # A function `defaults(values, source)`, from the settings and the model that the run builds on, if any, to the
     # defaults that suit them. They replace those of conf/, by dotted name; one that is a mapping replaces its section.
+    # `values` has two further entries: `given`, the names that the user has set, and under `minutes=`, its `flops`.
     defaults: str | None = None
     options: str | None = None  # a dataclass of further top-level settings, which the module's `apply_options` gets
     stages: tuple[Stage, ...] = ()

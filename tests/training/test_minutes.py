@@ -121,6 +121,7 @@ def test_more_minutes_extend_a_run_and_fewer_are_refused(clock):
         spirals("minutes=0.5", "run_dir=run")
 
 
+@pytest.mark.slow
 def test_a_stage_shares_the_time(clock, candle_file, monkeypatch):
     monkeypatch.setattr(PredictorModule, "finish", lambda self, stop: None)
     monkeypatch.setattr(PredictorModule, "time_finish", lambda self: 0.0)

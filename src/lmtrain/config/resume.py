@@ -149,7 +149,9 @@ def _refuse_unnamed_code(values: Section, request: Request, file: Path) -> None:
         unnamed -= {target for config in CONF.rglob("*.yaml") for target in targets_in(read_yaml(config))}
     if not unnamed:
         for setting in getattr(import_target(values["model._target_"]), "code_settings", ()):
-            unnamed |= {values.get(f"model.{setting}")} - {request.values.get(f"model.{setting}"), None}
+            name = values.get(f"model.{setting}")
+            if name and name != request.values.get(f"model.{setting}"):
+                unnamed.add(name)
     if unnamed:
         raise UserError(
             f"{file} names {min(unnamed)}, and this command does not, so it is not imported. "

@@ -162,7 +162,7 @@ class TaskData(LightningDataModule, ABC):
             plan |= {"accumulation": trainer.accumulate_grad_batches}
             plan |= {"rank": trainer.global_rank, "ranks": trainer.world_size}
         self._epochs = None
-        if trainer and trainer.max_steps > 0 and not trainer.overfit_batches:
+        if trainer and trainer.max_steps > 0 and not self._overfits:
             self._batches = self.training_batches(**plan, steps=trainer.max_steps, first_step=trainer.global_step)
             return self._loader("train", self._batches, self.workers)
         self._batches = self.training_batches(**plan, steps=0)
@@ -189,6 +189,10 @@ class TaskData(LightningDataModule, ABC):
         """A Trainer stays attached when it is done, and a loader for another must not follow its steps."""
         return None if self.trainer is None or self.trainer.state.stopped else self.trainer
 
+    @property
+    def _overfits(self) -> bool:
+        return bool(getattr(self._running_trainer, "overfit_batches", 0))
+
     def _scoring_loader(self, split: str, limit: int | None) -> DataLoader:
         trainer = self._running_trainer
         rank, ranks = (trainer.global_rank, trainer.world_size) if trainer else (0, 1)
@@ -197,9 +201,9 @@ class TaskData(LightningDataModule, ABC):
 
     def _loader(self, split: str, batches: Iterable[np.ndarray], workers: int) -> DataLoader:
         trainer = self._running_trainer
-        if trainer and trainer.overfit_batches:  # Lightning would put its own sampler in place of ours
+        if self._overfits:  # Lightning would put its own sampler in place of ours
             return DataLoader(list(batches), batch_size=None, collate_fn=self.splits[split].__getitem__)  # type: ignore[arg-type]
-        loader = DataLoader(
+        loader: DataLoader = DataLoader(
             self.splits[split],  # type: ignore[arg-type]
             batch_size=None,
             sampler=batches,

@@ -33,7 +33,7 @@ def constructor_arguments(built: Any, base: type) -> dict[str, Any]:
 def set_hyperparameters(module: LightningModule, values: dict[str, Any]) -> None:
     """Do as `save_hyperparameters(values)`, which fails if an argument of the module is a NumPy array."""
     module._set_hparams(values)
-    module._hparams_initial, module._log_hyperparams = deepcopy(module.hparams), True
+    vars(module).update(_hparams_initial=deepcopy(module.hparams), _log_hyperparams=True)
 
 
 def training_source(trainer: Trainer) -> Any:

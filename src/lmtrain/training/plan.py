@@ -181,7 +181,7 @@ def make_plan(settings: Settings, models: BaseModels, data: TaskData) -> Plan:
     additions = [build_additions(config, section, run.path) for section in ("callbacks", "loggers")]
     build_trainer(trainer, data, *additions)  # Lightning has checks of its own
 
-    record = {"identity": identity, "steps": steps, "stopping": stopping, "batching": asdict(batching)}
+    record: Values = {"identity": identity, "steps": steps, "stopping": stopping, "batching": asdict(batching)}
     record |= settings_to_store(settings, data)
     if settings["minutes"]:
         record |= _timed_record(settings, stored)

@@ -175,8 +175,8 @@ class ScoringProgress(Callback):
         if self._bar:
             self._bar.stop()
 
-    on_test_start, on_test_batch_end = on_validation_start, on_validation_batch_end
-    on_test_end = on_exception = on_validation_end
+    on_test_start, on_test_batch_end = on_validation_start, on_validation_batch_end  # type: ignore[assignment]
+    on_test_end = on_exception = on_validation_end  # type: ignore[assignment]
 
 
 def best_tag(metric: str) -> str:

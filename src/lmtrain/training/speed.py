@@ -51,7 +51,7 @@ def training_flops_per_second(trainer: Section) -> float:
     """
     listed = trainer["devices"]
     is_listed_gpu = trainer["accelerator"] == "cuda" and not isinstance(listed, int)
-    device = torch.device(trainer["accelerator"], listed[0] if is_listed_gpu else None)
+    device = torch.device(f"cuda:{listed[0]}" if is_listed_gpu else trainer["accelerator"])
     dtype = _DTYPES.get(str(trainer["precision"]).removesuffix("-mixed"))
     rows, width = (1024, 192) if device.type == "cpu" else (16384, 768)
     hardware.keep_freed_memory()

@@ -46,6 +46,8 @@ def test_a_block_of_your_own_is_trained_loaded_and_kept_from_formats_that_lack_i
     assert "model_type" not in (run.path / "best_model/config.json").read_text()
     with pytest.raises(UserError, match=r"cannot run .*Squared"):
         model.export("model.gguf")
+    with pytest.raises(UserError, match=r"names .*Squared, and this command does not"):
+        train_text("transformer_lm", text_file, "run", "trainer.max_steps=20")
 
 
 def test_the_example_trains_with_its_router(text_file):
