@@ -92,6 +92,7 @@ CALL_FORMS = [
     },
     lambda call: {"role": "assistant", "content": "", "function_call": call},
     lambda call: {"role": "function_call", "content": json.dumps(call)},
+    lambda call: {"from": "function-call", "value": json.dumps(call)},
 ]
 
 

@@ -15,7 +15,7 @@ from lmtrain.text.model_tokenizer import ModelTokenizer
 
 TEMPLATES = {file.stem: file for file in files("trl") if file.match("chat_templates/*.jinja")}
 QUICK = ("smollm2", "qwen2_5", "qwen3", "mistral_7b_v0_3", "gptoss", "glm4moe", "deepseekv3")
-MARKER = r"<[|\uff5c][^\s<>'\"]+?>|<\w+\|>|<\w+_of_\w+>|\[/?[A-Z_]{4,}\]|</?s>"
+MARKER = r"<[|\uff5c][^\s<>'\"]+?>|<\w+\|>|<\w+_of_\w+>|\[/?[A-Z_]{4,}\]|</?s>|</assistant>"
 TOOL = {
     "name": "count",
     "description": "Counts.",

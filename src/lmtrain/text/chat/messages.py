@@ -113,7 +113,7 @@ def _plain(value: Any, drops_nulls: bool) -> Any:
 def _messages_in(turn: Mapping[str, Any], where: str) -> list[Message]:
     """Return the turn's message, after the results of tools that are among its parts."""
     message = present_fields(turn)
-    written_role = field_name(message.pop("from", message.get("role")))
+    written_role = field_name(message.pop("from", message.get("role"))).replace("-", "_")
     if written_role not in _ROLES:
         raise UserError(f"{where} has a message with the role {written_role}. Use system, user, assistant or tool.")
     role = _ROLES[written_role]

@@ -67,9 +67,9 @@ class ChatTemplate:
         self._read: dict[str, bool] = {}
 
         content = json.loads(definition) | {"post_processor": None, "truncation": None, "padding": None}
-        specials = [added for added in content["added_tokens"] if added["special"]]
+        specials = [added for added in content["added_tokens"] if added["special"] or added["id"] in model_ends]
         for added in specials:
-            added["normalized"] = False
+            added |= {"special": True, "normalized": False}
         self._backend = Tokenizer.from_str(json.dumps(content))
         steps = [normalizers.Replace(_MARK, ""), self._backend.normalizer]
         self._backend.normalizer = normalizers.Sequence([step for step in steps if step is not None])
