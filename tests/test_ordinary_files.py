@@ -15,7 +15,9 @@ FOLDER = Path(os.environ.get("LMTRAIN_TEST_DATA", "missing"), "ordinary-files").
 EXPECTED = json.loads((FOLDER / "expected.json").read_bytes()) if FOLDER.is_dir() else {}
 if EXPECTED:
     HARD = json.loads((FOLDER / "../hard-cases/expected.json").read_bytes())
-    EXPECTED |= {f"../hard-cases/{name}": one for name, one in HARD.items() if one["reader"] in ("candles", "pairs", "text")}
+    EXPECTED |= {
+        f"../hard-cases/{name}": one for name, one in HARD.items() if one["reader"] in ("candles", "pairs", "text")
+    }
 
 
 def examples(reader):

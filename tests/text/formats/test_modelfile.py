@@ -16,10 +16,11 @@ from lmtrain.text.chat.probes import CALLS, PLAIN, TOOLS
 from lmtrain.text.trained_causal import TrainedLanguageModel
 
 WHO = {"who": {"type": "string", "description": 'a: "b,\\" é', "enum": ["owl", "cat"]}}
+WHO |= {"food": {"type": "string"}, "at": {"type": "integer"}}
 FEED = {
     "name": "feed",
     "description": "Feeds.",
-    "parameters": {"type": "object", "properties": WHO, "required": ["who"]},
+    "parameters": {"type": "object", "properties": WHO, "required": ["who", "food"]},
 }
 TWO_TOOLS = [{"type": "function", "function": FEED | {"name": name}} for name in ("feed", "pet")]
 SYSTEM, RESULT = {"role": "system", "content": "Hoot {{ twice }}."}, {"role": "tool", "content": "ok"}

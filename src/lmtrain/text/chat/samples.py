@@ -42,7 +42,7 @@ def samples_of(
     conversation: Conversation, template: ChatTemplate, context: int, where: str, notes: Counter[str]
 ) -> list[Sample]:
     """Return the samples, each of up to `context` tokens and one more target. `notes` counts what is left out."""
-    samples = []
+    samples: list[Sample] = []
     for draft, is_whole in _drafts(conversation, template, context, where, notes):
         tokens, stops = template.encode(draft.text)
         is_answer = np.zeros(len(tokens), bool)

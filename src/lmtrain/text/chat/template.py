@@ -73,8 +73,9 @@ class ChatTemplate:
         self._backend = Tokenizer.from_str(json.dumps(content))
         steps = [normalizers.Replace(_MARK, ""), self._backend.normalizer]
         self._backend.normalizer = normalizers.Sequence([step for step in steps if step is not None])
-        self._model_ends = {added["content"] for added in specials if added["id"] in model_ends}
-        longest_first = sorted((added["content"] for added in specials), key=len, reverse=True)
+        self._special_ids: dict[str, int] = {added["content"]: added["id"] for added in specials}
+        self._model_ends = {name for name, token in self._special_ids.items() if token in model_ends}
+        longest_first = sorted(self._special_ids, key=len, reverse=True)
         self._special = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
         self._quotation = re.compile(f"(?={self._special.pattern})(.)", re.DOTALL)
 
@@ -101,7 +102,7 @@ class ChatTemplate:
     @property
     def ends(self) -> list[int]:
         """The tokens that end an answer, and a call of a tool."""
-        return [self._backend.token_to_id(end) for end in dict.fromkeys(self._ends) if end]
+        return [self._special_ids[end] for end in dict.fromkeys(self._ends) if end]
 
     @cached_property
     def markers(self) -> dict[int, bytes]:
@@ -110,7 +111,7 @@ class ChatTemplate:
         for feature in (probes.CALLS, probes.REASONING):
             with suppress(UserError):
                 names.update(self._special.findall(self.exchange(probes.PROBES[feature], "a probe")[1]))
-        return {self._backend.token_to_id(name): name.encode() for name in names.difference(self._ends)}
+        return {self._special_ids[name]: name.encode() for name in names.difference(self._ends)}
 
     def shows(self, feature: str) -> bool:
         """Whether all the words of this feature's probe come out, with those of its answer before the model stops."""

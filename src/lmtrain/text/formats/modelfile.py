@@ -38,8 +38,9 @@ _PLAIN_STEPS = ("user assistant", "assistant user", "user prompt")
 _TOOL_STEPS = ("call tool", "tool assistant", "tool prompt")
 _RARE_STEPS = ("user user", "call user", "tool user", "tool tool")  # which a template may refuse
 
-# Ollama writes JSON without spaces, and a model has learnt it with one after each comma and colon.
-_SPACED = r"""{{- define "spaced" }}
+# Ollama writes JSON without spaces, and a model has learnt it with one after each comma and colon. It also sorts
+# a tool's parameters by name, which can make a small model skip one. So the required ones go first, in their own order.
+_JSON_WRITERS = r"""{{- define "spaced" }}
   {{- $json := . }}{{ $from := 0 }}{{ $quoted := false }}{{ $escaped := false }}{{ $gap := false }}
   {{- range $at := len $json }}
     {{- if $gap }}{{ slice $json $from $at }} {{ $from = $at }}{{ end }}
@@ -49,8 +50,18 @@ _SPACED = r"""{{- define "spaced" }}
     {{- $gap = and (eq $byte ',' ':') (not $quoted) }}
   {{- end }}{{ slice $json $from }}
 {{- end }}
+{{- define "properties" }}
+  {{- $all := . }}{{ $comma := "" }}
+  {{- range .Required }}
+    {{- $comma }}{{ $comma = ", " }}{{ json . }}: {{ template "spaced" json (index $all.Properties .) }}
+  {{- end }}
+  {{- range $name, $property := .Properties }}
+    {{- $optional := true }}{{ range $all.Required }}{{ if eq . $name }}{{ $optional = false }}{{ end }}{{ end }}
+    {{- if $optional }}{{ $comma }}{{ $comma = ", " }}{{ json $name }}: {{ template "spaced" json $property }}{{ end }}
+  {{- end }}
+{{- end }}
 {{- define "tool" }}{"type": "function", "function": {"name": {{ json .Name }}, "description": {{ json .Description }}
-  {{- with .Parameters }}, "parameters": {"type": "object", "properties": {{ template "spaced" json .Properties }}
+  {{- with .Parameters }}, "parameters": {"type": "object", "properties": { {{- template "properties" . }}}
     {{- with .Required }}, "required": {{ template "spaced" json . }}{{ end }}
     {{- with .Defs }}, "$defs": {{ template "spaced" json . }}{{ end }}
   {{- end }}}}}
@@ -135,7 +146,7 @@ class _Translation:
             *(self._calls(steps["user assistant"]) if has_tools else []),
         ]
         lines = [
-            *([_SPACED] if has_tools else []),
+            *([_JSON_WRITERS] if has_tools else []),
             *heads,
             '{{- $last := "" }}',
             '{{- range .Messages }}{{ if ne .Role "system" }}',
