@@ -5,14 +5,16 @@ xauusd_1h.csv. Every origin of the default run's test split is scored. A run tha
 """
 
 import argparse
+import time
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from processes import report, train, verb
+from processes import report, train
 
 import lmtrain
 from lmtrain.kline import read_candles
+from lmtrain.kline.forecasting import value_at_risk
 
 FILES = ("us_stocks_daily.csv.gz", "fx_daily.csv", "xauusd_1h.csv")
 UPDATES = 60
@@ -22,8 +24,13 @@ def market(path: Path, out: Path) -> None:
     run = out / path.name.partition(".")[0]
     train(run, "experiment=kline_forecaster", f"data.path={path}")
     print(path.name, flush=True)
-    report("evaluate, with the report and all rivals, s", verb(out, "evaluate", run)["seconds"])
-    print("Value at risk" + (out / "verbs.txt").read_text().rpartition("Value at risk")[2].partition("{")[0])
+    model = lmtrain.load(run)
+    began = time.perf_counter()
+    tests = model.evaluate()["value_at_risk"]
+    report("evaluate, with the report and all rivals, s", time.perf_counter() - began)
+    print("\n".join(value_at_risk.describe(tests)))
+    for name, tested in ({"the model": tests} | tests["rivals"]).items():
+        report(f"  pinball loss of {name}, bp", 1e4 * tested["pinball"])
 
 
 def daily_updates(path: Path, out: Path) -> None:

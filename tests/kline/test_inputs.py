@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import exchange_calendars
 import numpy as np
 import pandas as pd
 import pytest
@@ -92,6 +93,14 @@ def test_a_covariate_may_come_from_a_second_table_and_is_refused_by_name_if_miss
     pd.testing.assert_frame_equal(joined, model.forecast(NEW, events=NEW_EVENTS))
     with pytest.raises(UserError, match="covariate gauge is missing"):
         model.forecast(bare)
+    with pytest.raises(UserError, match="gauge has too few values: 10 for ACME"):
+        model.forecast(bare, covariates_path=table.tail(10))
+
+
+def test_a_fine_tune_on_candles_without_an_event_keeps_the_factors(run, model):
+    NEW.to_csv("new.csv", index=False)
+    tuned = train_forecaster("new.csv", "run", f"init_from={run}", "trainer.max_steps=1", "data.test_ratio=0")
+    assert lmtrain.load(tuned).data["learnt_events"] == model.data["learnt_events"]
 
 
 def test_an_update_and_a_backtest_take_events_and_the_export_finds_the_newer_file(model, run, verb):
@@ -137,6 +146,48 @@ def test_an_event_falls_on_its_symbols_candle_or_outside_trading_hours_on_the_ne
     extra = ExtraInputs.read(candles, events, None, None, Hints(), None)
     held = candles[extra.with_factors({"earnings": {"factors": [2, 1, 1, 1]}}).holds_event(candles)]
     assert (held["symbol"].tolist(), held["timestamps"].tolist()) == (["B"], [pd.Timestamp(expected)])
+
+
+def test_each_symbol_closes_by_its_own_sessions():
+    round_the_clock = random_candles(90, "COIN").assign(timestamps=pd.date_range("2024-01-01", periods=90))
+    candles = pd.concat([stocks(DAYS), round_the_clock], ignore_index=True)
+    events = pd.DataFrame({"date": ["2024-01-09"], "event": "news", "when": "After Market Close"})
+    extra = ExtraInputs.read(candles, events, None, None, Hints(), None)
+    held = candles[extra.with_factors({"news": {"factors": [2, 1, 1, 1]}}).holds_event(candles)]
+    assert dict(zip(held["symbol"], held["timestamps"].dt.day, strict=True)) == {"A": 10, "B": 10, "COIN": 9}
+
+
+def test_a_months_value_is_unknown_until_it_ends_whatever_else_the_table_holds():
+    months = pd.date_range("2021-01-01", "2024-03-01", freq="MS").to_series()
+    months.iloc[3] += pd.Timedelta("8h30min")
+    daily = pd.DataFrame({"date": DAYS, "vix": 1.0})
+    values, candles = np.random.default_rng(0).normal(size=len(months)), stocks(DAYS)[:60]
+    monthly = (pd.DataFrame({"date": months, "jobs": one}) for one in (values, values + (months >= "2024-02")))
+    tables = (daily.merge(one, "outer", "date") for one in monthly)
+    one, other = (ExtraInputs.read(candles, None, None, table, Hints(), None).features(candles) for table in tables)
+    assert DAYS[(one != other).any(1)][0] == pd.Timestamp("2024-02-29")
+
+
+def test_a_days_value_comes_too_late_for_that_day_in_tokyo():
+    days = exchange_calendars.get_calendar("XTKS").sessions_in_range("2023-01-01", "2024-01-31")
+    candles, values = stocks(days)[: len(days)], np.random.default_rng(0).normal(size=len(days))
+    tables = (pd.DataFrame({"date": days, "vix": vix}) for vix in (values, values + (days >= days[100])))
+    one, other = (ExtraInputs.read(candles, None, None, table, Hints(), None).features(candles) for table in tables)
+    assert days[(one != other).any(1)][0] == days[101]
+
+
+def test_times_without_an_offset_are_refused_beside_candles_with_one():
+    events = pd.DataFrame({"time": ["2024-01-09 10:30"], "event": "news"})
+    with pytest.raises(UserError, match="have no UTC offset"):
+        ExtraInputs.read(stocks(HOURS.tz_localize("UTC")), events, None, None, Hints(), "UTC")
+
+
+def test_a_table_among_the_candle_files_is_refused():
+    Path("data").mkdir()
+    save(random_candles(400), "data/acme.csv")
+    NEW[["timestamps", "close"]].to_csv("data/vix.csv", index=False)
+    with pytest.raises(UserError, match="would be read as candles too"):
+        train_forecaster("data", "run", "data.covariates_path=data/vix.csv")
 
 
 def test_a_symbol_that_the_events_write_otherwise_is_named(caplog):

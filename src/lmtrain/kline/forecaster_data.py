@@ -1,7 +1,7 @@
 """The LightningDataModule for the forecaster."""
 
 from collections.abc import Mapping
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import Field
 
@@ -72,6 +72,8 @@ class ForecasterData(CandleData):
             repair=repair,
             covariates=names or None,
         )
+        if events or covariates_path:
+            files.check_apart((events, covariates_path), (path, val_path, test_path))
         self.candles = read_splits(
             path, val_path, test_path, val_ratio, test_ratio, val_start, test_start, hints, drop_fillers
         )
@@ -93,6 +95,16 @@ class ForecasterData(CandleData):
     def splits(self) -> Mapping[str, Examples]:
         return self.windows
 
+    def record(self) -> dict[str, Any]:
+        """It is asked for once `init_from` has had its chance to supply the events' factors."""
+        if self.extra.events is not None and not self.extra.factors:
+            times = self.candles.candles["train"]["timestamps"]
+            raise UserError(
+                f"No event falls on the training candles, from {times.min()} to {times.max()}, so there is nothing to "
+                "learn from. List past events too."
+            )
+        return super().record()
+
     def describe(self) -> list[str]:
         learnt = self._record.get("learnt_events")
         return [*super().describe(), *(describe_events(learnt) if learnt else ())]
@@ -103,7 +115,7 @@ class ForecasterData(CandleData):
         own = self._record.get("learnt_events", {})
         theirs = source.data.get("learnt_events", {})
         kept = {name: event for name, event in theirs.items() if event["count"] > own.get(name, {"count": 0})["count"]}
-        if own and kept:
+        if kept and self.extra.events is not None:
             own |= kept
             self.extra = self.extra.with_factors(own)
             self.windows = {name: self._windows(name, windows.spans) for name, windows in self.windows.items()}
@@ -119,6 +131,8 @@ class ForecasterData(CandleData):
         learnt = extra.learn(train, series.sizes_BT.double().numpy(), series.seasons_BU6.numpy())
         self._record |= files.recorded({"events": events, "covariates_path": covariates_path})
         self._record |= {"learnt_events": learnt, "covariates": list(extra.covariates)}
+        counts = {name: min(extra.count_values(name, candles).values()) for name in extra.covariates}
+        self._record["covariate_values"] = counts
         return extra.with_factors(learnt)
 
     def _windows(self, name: str, spans: Spans) -> MoveWindows:

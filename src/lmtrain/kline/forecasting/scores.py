@@ -45,6 +45,9 @@ def score_forecasts(table: pd.DataFrame, stride: int, period: int | None = None)
     values, intervals = bootstrap(_terms(table), blocks_of(table, stride), _metrics)
     metrics = {name: value for name, value in values.items() if not name.startswith(tuple(TITLES))}
     metrics |= {f"{name}_interval": intervals[name] for name in _WITH_INTERVALS}
+    for name in _BREACH_LEVELS:  # resampling cannot show how large a rate of no breaches may be. The rule of three can.
+        if metrics[f"{name}_interval"] == [0, 0]:
+            metrics[f"{name}_interval"] = [0.0, min(1.0, 3 * steps / len(table))]
     rivals = {}
     for rival in rivals_in(table):
         scores = {name: values[f"{rival}_{name}"] for name in (*_RISK, *_RATIOS)}
@@ -306,16 +309,18 @@ def describe_verdict(metrics: dict[str, Any]) -> str:
 
 def _describe_input(kind: str, gain: dict[str, Any]) -> str:
     names = first_few(gain["names"], 5)
+    if gain.get("at_events", {}) is None:
+        return f"None of the events ({names}) falls on these candles."
     if gain["pinball_ratio"] in (1, None):
-        return f"The {kind} ({names}) change no forecast here: training found no clear effect, or none of them occurs."
+        return f"The {kind} ({names}) change no forecast, as training found no clear effect."
     line = (
         f"With the {kind} ({names}), the pinball loss is {gain['pinball_ratio']:.3f} times what it is without them "
-        f"({describe_interval(gain['pinball_ratio_interval'])}). HAR gets them too."
+        f"({describe_interval(gain['pinball_ratio_interval'])}). They go to HAR too, where it is fitted."
     )
     at_events = gain.get("at_events")
     if at_events and at_events["pinball_ratio"]:
         line += (
-            f" On the {at_events['origins']:,} candles that hold one, it is {at_events['pinball_ratio']:.3f} times, "
+            f" On the candles that hold one ({at_events['origins']:,}), it is {at_events['pinball_ratio']:.3f} times, "
             f"and the 90% band held {at_events['coverage']:.0%}, against {at_events['coverage_without']:.0%} without."
         )
     return line

@@ -201,7 +201,8 @@ class ForecastModel(CandleModel):
         origins = last_candles(table, forecaster.least_history)
         shares = None if weights is None else read_weights(weights, table["symbol"].iloc[origins])
         batches = list(forecaster.forecast(table, origins, steps, times_after))
-        model.extra.warn_if_past_events(pd.Series([times[-1] for batch in batches for times in batch.times]))
+        ends = {row: times[-1] for batch in batches for row, times in zip(batch.origins, batch.times, strict=True)}
+        model.extra.warn_if_past_events({table["symbol"].iloc[row]: end for row, end in ends.items()})
         held = portfolio.forecast_held(model.forecaster, sampling, table, origins, steps, times_after, shares)
         return Forecast(table, batches, sampling, levels, shares, held)
 

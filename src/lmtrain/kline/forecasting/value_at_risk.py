@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from lmtrain.errors import first_few
 from lmtrain.kline.calendar import to_dates
 from lmtrain.kline.forecasting import rivals, tail_tests
 from lmtrain.kline.forecasting.futures import Forecaster, quantiles, shortfall
@@ -97,10 +98,17 @@ def report(table: pd.DataFrame, portfolio: pd.DataFrame | None, period: int | No
     """Test the model and its rivals on all symbols together, on each, and on a portfolio if there is one."""
     table = table.assign(date=to_dates(table["timestamps"], period))
     result = _test_all(table)
-    result["by_symbol"] = {str(symbol): _test_all(rows) for symbol, rows in table.groupby("symbol", sort=False)}
+    result["by_symbol"] = {str(symbol): _test_one(rows) for symbol, rows in table.groupby("symbol", sort=False)}
     if portfolio is not None:
-        result["portfolio"] = _test_all(portfolio.assign(date=portfolio["timestamps"]))
+        result["portfolio"] = _test_one(portfolio.assign(date=portfolio["timestamps"]))
     return result
+
+
+def _test_one(table: pd.DataFrame) -> dict[str, Any]:
+    """Test one series, and list its breaches so that they can be checked."""
+    rows = table[table["return"] < table["q01"]]
+    breaches = {"timestamps": rows["timestamps"].astype(str), "return": rows["return"], "value_at_risk": -rows["q01"]}
+    return _test_all(table) | {"breached": pd.DataFrame(breaches).to_dict("records")}
 
 
 def _test_all(table: pd.DataFrame) -> dict[str, Any]:
@@ -170,19 +178,23 @@ def describe(tests: dict[str, Any]) -> list[str]:
     lines = [
         "Value at risk at 99%, one candle ahead from every origin. A p-value under 0.05 rejects a model.",
         f"  {'':22}{'origins':>8}{'breached':>10}{'Kupiec p':>10}{'Christoffersen p':>18}{'Basel':>8}"
-        f"{'97.5% ES p':>12}{'pinball, bp':>13}",
+        f"{'97.5% ES p':>12}{'pinball, model/rival':>22}",
     ]
     lines += _rows("the model", tests)
     if "portfolio" in tests:
         lines += _rows("the portfolio", tests["portfolio"])
     if len(by_symbol) > 1:
-        zones = pd.Series([one["traffic_light"] for one in by_symbol.values()]).value_counts()
-        rejected = sum(one["kupiec_p"] < _SIGNIFICANCE for one in by_symbol.values())
+        for zone in ("yellow", "red"):
+            if symbols := [symbol for symbol, one in by_symbol.items() if one["traffic_light"] == zone]:
+                lines.append(f"Basel's light is {zone} for {first_few(symbols, 8)}.")
+        rejected = [symbol for symbol, one in by_symbol.items() if one["kupiec_p"] < _SIGNIFICANCE]
         lines.append(
-            f"Of the {len(by_symbol):,} symbols, Basel's light is "
-            f"{', '.join(f'{zone} for {count:,}' for zone, count in zones.items())}. Kupiec's test rejects the model "
-            f"for {rejected:,}, where chance would for {_SIGNIFICANCE * len(by_symbol):.1f}."
+            f"Kupiec's test rejects the model for {len(rejected):,} of {len(by_symbol):,} symbols, where chance would "
+            f"for {_SIGNIFICANCE * len(by_symbol):.1f}{': ' if rejected else ''}{first_few(rejected, 8)}."
         )
+    longest = max(one["origins"] for one in by_symbol.values())
+    if longest < tail_tests.BASEL_ORIGINS:
+        lines.append(f"Passing these tests says little here: Basel asks for 250 origins, and a symbol has {longest}.")
     return lines
 
 
@@ -191,6 +203,6 @@ def _rows(title: str, tests: dict[str, Any]) -> list[str]:
     return [
         f"  {name:22}{one['origins']:8,}{one['breach_rate']:10.2%}{one['kupiec_p']:10.3f}"
         f"{one['christoffersen_p']:18.3f}{one['traffic_light']:>8}{one['shortfall_p']:12.3f}"
-        f"{1e4 * one['pinball']:13.3g}"
+        + (f"{one['pinball_ratio']:22.3f}" if one.get("pinball_ratio") else "")
         for name, one in titled.items()
     ]

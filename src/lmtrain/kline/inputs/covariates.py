@@ -41,22 +41,24 @@ def scaled(values: pd.Series) -> np.ndarray:
 
 
 def known_from(times_N: np.ndarray, sessions: Sessions) -> np.ndarray:
-    """Return when each row of a second table is known. A candle takes the rows from before its close.
+    """Return when each value of one series is known. A candle takes the values from before its close.
 
     A time is taken at its word. A date stands for a whole day, week or month, whose value is known once that is over.
     """
-    if (times_N % DAY).any():
-        return times_N
     distinct = np.unique(times_N)
-    ends_N = ends_of_periods(times_N, period(distinct, np.ones(len(distinct) - 1, bool)) or DAY)
-    return ends_N if sessions.is_intraday else ends_N - DAY // 2  # a day's value goes with that day's candle
+    spacing = period(distinct, np.ones(max(0, len(distinct) - 1), bool)) or DAY
+    if spacing < 0.9 * DAY:
+        return times_N
+    ends_N = ends_of_periods(times_N, spacing)
+    if not (sessions.is_intraday or sessions.closes_before_america):
+        ends_N -= DAY // 2  # a day's value goes with that day's candle
+    return np.maximum.accumulate(np.where(times_N % DAY > 0, times_N, ends_N))
 
 
 def as_of(known_N: np.ndarray, values_N: np.ndarray, closes: np.ndarray) -> np.ndarray:
     """Return the features of the latest value before each close, or zeros where there is none yet."""
-    has_value_N = ~np.isnan(values_N)
-    features_N3 = np.vstack([np.zeros(FEATURES), scaled(pd.Series(values_N[has_value_N]))])
-    return features_N3[known_N[has_value_N].searchsorted(closes)]
+    features_N3 = np.vstack([np.zeros(FEATURES), scaled(pd.Series(values_N))])
+    return features_N3[known_N.searchsorted(closes)]
 
 
 class Correction(NamedTuple):

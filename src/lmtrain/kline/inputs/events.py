@@ -23,25 +23,29 @@ Factors = Mapping[str, Sequence[float]]  # by name, for each lag
 
 
 class Events:
-    """The events of a table with `symbol`, `time` and `name`, as they fall on candles with these sessions."""
+    """The events of a table with `symbol`, `time` and `name`, as they fall on each symbol's sessions."""
 
-    def __init__(self, table: pd.DataFrame, sessions: Sessions) -> None:
+    def __init__(self, table: pd.DataFrame, sessions: Mapping[str, Sessions]) -> None:
         self.sessions = sessions
         self._times = {key: rows.to_numpy() for key, rows in table.groupby(["name", "symbol"])["time"]}
         self._has_dates_alone = (table["time"] % DAY == 0).groupby(table["name"]).all()
 
+    def times(self, name: str, symbol: str) -> np.ndarray:
+        parts = [self._times[name, one] for one in {symbol, EVERY_SYMBOL} if (name, one) in self._times]
+        return np.sort(np.concatenate(parts)) if parts else np.zeros(0, np.int64)
+
     def lags(self, name: str, symbol: str, times_T: np.ndarray) -> np.ndarray:
         """Whether each of a symbol's candles (..., T, K) comes that many after one that holds such an event."""
-        parts = [self._times[name, one] for one in {symbol, EVERY_SYMBOL} if (name, one) in self._times]
+        events = self.times(name, symbol)
+        sessions = self.sessions[symbol]
         lags_TK = np.zeros((*times_T.shape, LAGS), bool)
-        if not parts:
+        if not len(events):
             return lags_TK
-        events = np.sort(np.concatenate(parts))
-        closes_T = self.sessions.closes(times_T)
+        closes_T = sessions.closes(times_T)
         # A candle holds what has happened since the one before it closed, so an event at night falls on the morning.
-        edges = np.concatenate([closes_T[..., :1] - self.sessions.period, closes_T], axis=-1)
+        edges = np.concatenate([closes_T[..., :1] - sessions.period, closes_T], axis=-1)
         holds_T = np.diff(events.searchsorted(edges)) > 0
-        if self.sessions.is_intraday and self._has_dates_alone[name]:
+        if sessions.is_intraday and self._has_dates_alone[name]:
             holds_T |= np.isin(times_T // DAY, events // DAY)
         lags_TK[..., 0] = holds_T
         for lag in range(1, LAGS):  # each candle counts for the latest event alone

@@ -36,7 +36,7 @@ class ExtraInputs:
     factors: Factors = field(default_factory=dict)
     covariates: Sequence[str] = ()  # their names. Those that `table` lacks are columns of the candles.
     table: pd.DataFrame | None = None
-    sessions: Sessions | None = None
+    sessions: Mapping[str, Sessions] = field(default_factory=dict)  # by symbol
 
     @classmethod
     def read(
@@ -55,12 +55,14 @@ class ExtraInputs:
             names = [name.removeprefix(COVARIATE) for name in table.columns if name.startswith(COVARIATE)]
         tables = [one for one in (listed, table) if one is not None]
         needs_hours = any((one["time"] % DAY).any() for one in tables)
-        sessions = Sessions.of(candles, zone, needs_hours) if tables else None
+        by_symbol = _rows_by_symbol(candles) if tables else {}
+        sessions = {symbol: Sessions.of(candles.iloc[rows], zone, needs_hours) for symbol, rows in by_symbol.items()}
+        _describe_sessions(sessions, has_dated_values=table is not None and not (table["time"] % DAY).all())
         inputs = cls(listed, {}, tuple(names or ()), table, sessions)
         for name in inputs.covariates:
             inputs._check_covariate(name, candles)
-        if listed is not None and (mismatch := _symbols_differ(listed, candles)):
-            log.warning(mismatch)
+        if listed is not None:
+            _warn_of_unmatched(listed, candles)
         return inputs
 
     @property
@@ -74,7 +76,7 @@ class ExtraInputs:
         """Take the factors that `learn` gave, and name the events that have none."""
         factors = {name: event["factors"] for name, event in learnt.items()}
         unknown = [] if self.events is None else sorted(set(self.events["name"]) - set(factors))
-        if unknown:
+        if unknown and factors:
             log.warning(
                 f"The model has not learnt the events {first_few(unknown, 8)}, so they change nothing. "
                 f"It knows {first_few(list(factors), 8)}."
@@ -93,12 +95,6 @@ class ExtraInputs:
             )
         rows = {name: [np.flatnonzero(at_lag) for at_lag in self._lags(name, candles).T] for name in names}
         rows = {name: of_lags for name, of_lags in rows.items() if len(of_lags[0])}
-        if not rows:
-            times = candles["timestamps"]
-            raise UserError(
-                f"No event falls on the training candles, from {times.min()} to {times.max()}, so there is nothing to "
-                f"learn from. List past events too."
-            )
         times_N = microseconds(candles["timestamps"])
         factors = fit_factors(pd.Series(sizes_N, candles.index), candles["symbol"], times_N, seasons_N6, rows)
         return {name: {"count": len(rows[name][0]), "factors": factors[name]} for name in rows}
@@ -125,15 +121,26 @@ class ExtraInputs:
         """Whether each candle holds an event of a kind that the model has learnt."""
         return np.any([self._lags(name, candles)[:, 0] for name in self.factors], axis=0)
 
-    def warn_if_past_events(self, times: pd.Series) -> None:
-        if self.events is None or self.sessions is None:
+    def warn_if_past_events(self, ends: Mapping[str, pd.Timestamp]) -> None:
+        """Warn of each symbol whose forecast ends after its last event of a kind, or after the file's last."""
+        if self.events is None:
             return
-        last = self.events["time"].max()
-        if microseconds(times).max() > last:
+        names = [name for name, factors in self.factors.items() if any(factor != 1 for factor in factors)]
+        past = []
+        for symbol, end in zip(ends, microseconds(pd.Series(ends)), strict=True):
+            lasts = {name: times[-1] for name in names if len(times := self._calendar.times(name, symbol))}
+            for name, last in (lasts or {"any event": self.events["time"].max()}).items():
+                if end > last:
+                    past.append(f"{name} for {symbol} on {pd.Timestamp(last, unit='us').date()}")
+        if past:
             log.warning(
-                f"The forecast reaches past the last event that is listed, at {pd.Timestamp(last, unit='us')}. It "
-                "assumes that none comes later. Add the coming ones to the file, or give --events."
+                f"The forecast reaches past the last event that is listed: {first_few(past, 4)}. It assumes that none "
+                "comes later. Add the coming ones to the file, or give --events."
             )
+
+    def count_values(self, name: str, candles: pd.DataFrame) -> dict[str, int]:
+        """Return how many of a covariate's values each symbol has up to its last candle."""
+        return {symbol: len(known) for symbol, (known, _) in self._known(name, candles).items()}
 
     def features(self, candles: pd.DataFrame) -> np.ndarray:
         """Return the scaled covariates (N, F), as they were known at each candle's close."""
@@ -149,7 +156,7 @@ class ExtraInputs:
 
     @cached_property
     def _calendar(self) -> Events:
-        assert self.events is not None and self.sessions is not None
+        assert self.events is not None
         return Events(self.events, self.sessions)
 
     def _lags(self, name: str, candles: pd.DataFrame) -> np.ndarray:
@@ -164,12 +171,22 @@ class ExtraInputs:
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return when each value of a symbol's covariate is known, the values, and when its candles close."""
         column = COVARIATE + name
-        if self.table is None or self.sessions is None or column not in self.table:
-            places = np.arange(len(rows))
-            return places, candles[column].to_numpy()[rows], places + 1
-        own = self.table[self.table["symbol"].isin([symbol, EVERY_SYMBOL])]
-        known = covariates.known_from(own["time"].to_numpy(), self.sessions) if len(own) else np.zeros(0)
-        return known, own[column].to_numpy(), self.sessions.closes(times)
+        if self.table is None or column not in self.table:
+            values = candles[column].to_numpy()[rows]
+            places = np.flatnonzero(~np.isnan(values))
+            return places, values[places], np.arange(len(rows)) + 1
+        own = self.table[self.table["symbol"].isin([symbol, EVERY_SYMBOL]) & self.table[column].notna()]
+        sessions = self.sessions[symbol]
+        return covariates.known_from(own["time"].to_numpy(), sessions), own[column].to_numpy(), sessions.closes(times)
+
+    def _known(self, name: str, candles: pd.DataFrame) -> dict[str, tuple[np.ndarray, int]]:
+        """Return, by symbol, when each value before its last close became known, and that close."""
+        times_N = microseconds(candles["timestamps"])
+        found = {}
+        for symbol, rows in _rows_by_symbol(candles).items():
+            known, _, closes = self._series(name, symbol, candles, rows, times_N[rows])
+            found[symbol] = known[known < closes[-1]], closes[-1]
+        return found
 
     def _check_covariate(self, name: str, candles: pd.DataFrame) -> None:
         """Refuse a covariate that is missing, and warn of one that has stopped."""
@@ -178,14 +195,11 @@ class ExtraInputs:
                 f"The covariate {name} is missing: the candles have no such column, and no second table has. Add the "
                 f"column, or name a table that has it: {setting('covariates_path', 'FILE')}."
             )
-        times_N = microseconds(candles["timestamps"])
         empty, stale = [], []
-        for symbol, rows in _rows_by_symbol(candles).items():
-            known, values, closes = self._series(name, symbol, candles, rows, times_N[rows])
-            known = known[~np.isnan(values) & (known < closes[-1])]
+        for symbol, (known, close) in self._known(name, candles).items():
             if not len(known):
                 empty.append(symbol)
-            elif len(known) > 1 and closes[-1] - known[-1] > _STALE * np.quantile(np.diff(known), 0.9):
+            elif len(known) > 1 and close - known[-1] > _STALE * np.quantile(np.diff(known), 0.9):
                 stale.append(symbol)
         if empty:
             raise UserError(
@@ -212,12 +226,25 @@ def _rows_by_symbol(candles: pd.DataFrame) -> dict[str, np.ndarray]:
     return {str(symbol): np.asarray(rows) for symbol, rows in candles.groupby("symbol", sort=False).indices.items()}
 
 
-def _symbols_differ(events: pd.DataFrame, candles: pd.DataFrame) -> str:
-    """Name the symbols that only one of the tables has, if both have such, as when one writes BRK.B and one BRK-B."""
+def _describe_sessions(sessions: Mapping[str, Sessions], has_dated_values: bool) -> None:
+    for note in dict.fromkeys(one.note for one in sessions.values() if one.note):
+        symbols = [symbol for symbol, one in sessions.items() if one.note == note]
+        log.info(f"The daily candles of {first_few(symbols, 3)} {note}.")
+    early = [symbol for symbol, one in sessions.items() if one.closes_before_america]
+    if early and has_dated_values:
+        log.info(
+            f"The market of {first_few(early, 3)} closes before America's, so a covariate with a date alone counts "
+            "from the next day. If it is known by that close, give it a time."
+        )
+
+
+def _warn_of_unmatched(events: pd.DataFrame, candles: pd.DataFrame) -> None:
+    """Warn of symbols that only one of the tables has, if both have such, as when one writes BRK.B and one BRK-B."""
     theirs, ours = (set(map(str, table["symbol"].unique())) - {EVERY_SYMBOL} for table in (events, candles))
-    if not (theirs - ours and ours - theirs):
-        return ""
-    return (
-        f"No event is listed for {first_few(sorted(ours - theirs), 4)}, and those of "
-        f"{first_few(sorted(theirs - ours), 4)} have no candles. If these are the same symbols, write them alike."
-    )
+    if theirs - ours and ours - theirs:
+        log.warning(
+            f"No event is listed for {first_few(sorted(ours - theirs), 4)}, and those of "
+            f"{first_few(sorted(theirs - ours), 4)} have no candles. A symbol must be written alike in both files."
+        )
+    if events["time"].min() > microseconds(candles["timestamps"]).max():
+        log.warning("All the events come after the candles. List past ones too, or their moves count as ordinary.")

@@ -1,17 +1,18 @@
 """The files of a model's events and covariates: recorded by training, and found again or replaced by a command."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import pandas as pd
 
-from lmtrain.errors import UserError
+from lmtrain.errors import UserError, first_few
 from lmtrain.files.paths import absolute
 from lmtrain.kline.candles import Hints, Source
 from lmtrain.kline.candles.sources import candle_files, is_path
 from lmtrain.kline.inputs.extra import ExtraInputs
 
 _RECORDED_AS = {"events": "events_path", "covariates_path": "covariates_path"}  # by option
+_LEAST_VALUES = 200  # of a covariate. In a crash, 250 understated the risk by 3%, and 60 by a fifth.
 
 
 def recorded(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -27,7 +28,28 @@ def read_again(
     names = record.get("covariates")
     events = _source("events", record, options, is_taken=bool(learnt))
     table = _source("covariates_path", record, options, is_taken=bool(names))
-    return ExtraInputs.read(candles, events, names, table, hints, zone or hints.timezone).with_factors(learnt)
+    inputs = ExtraInputs.read(candles, events, names, table, hints, zone or hints.timezone)
+    for name, in_training in record.get("covariate_values", {}).items():
+        least = min(in_training, _LEAST_VALUES)
+        short = [f"{count} for {one}" for one, count in inputs.count_values(name, candles).items() if count < least]
+        if short:
+            raise UserError(
+                f"The covariate {name} has too few values: {first_few(short, 4)}. Each is measured against those "
+                f"before it, so give its history too, with at least {least}."
+            )
+    return inputs.with_factors(learnt)
+
+
+def check_apart(sources: Iterable[str | None], candles: Iterable[str | None]) -> None:
+    """Refuse a file of events or covariates that would be read as candles too."""
+    own, theirs = (
+        {file.resolve() for one in paths if one for file in candle_files(one)} for paths in (sources, candles)
+    )
+    for file in sorted(own & theirs):
+        raise UserError(
+            f"{file} holds events or covariates, and would be read as candles too. Move it out of their folder. For "
+            "columns of the candle file itself, give data.covariates=[NAME] alone."
+        )
 
 
 def _source(option: str, record: Mapping[str, Any], options: Mapping[str, Any], is_taken: bool) -> Source | None:

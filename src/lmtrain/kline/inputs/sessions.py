@@ -3,7 +3,6 @@
 Times are on the market's own clock, in microseconds. Shapes: `...` any leading axes, T time.
 """
 
-import logging
 from dataclasses import dataclass
 from typing import Self
 
@@ -12,8 +11,6 @@ import pandas as pd
 
 from lmtrain.kline.calendar import DAY, SHORTEST_MONTH, on_the_clock, usual_period, weekday
 from lmtrain.kline.exchanges import match_exchange
-
-log = logging.getLogger(__name__)
 
 HOUR = DAY // 24
 _USUAL_CLOSE = 16 * HOUR
@@ -30,12 +27,13 @@ class Sessions:
     period: int  # between candles
     close: int  # the time from a candle's stamp to its close, or for daily candles from its midnight
     zones: tuple[str, str] | None = None  # the exchange's, in which `close` is given, and the candles'
+    closes_before_america: bool = False  # so a value with the same date may come later
+    note: str = ""  # on what was assumed
 
     @classmethod
-    def of(cls, candles: pd.DataFrame, zone: str | None, needs_hours: bool) -> Self:
-        """Work out the sessions of the longest symbol. Only inputs with a time of day need a day's closing hour."""
-        period = usual_period(candles) or DAY
-        own = candles[candles["symbol"] == candles["symbol"].value_counts().idxmax()]
+    def of(cls, own: pd.DataFrame, zone: str | None, needs_hours: bool) -> Self:
+        """Work out the sessions of one symbol. Only inputs with a time of day need a day's closing hour."""
+        period = usual_period(own) or DAY
         times_T = microseconds(own["timestamps"])
         if period < 0.9 * DAY:
             return cls(period, 0 if _is_stamped_by_close(times_T, period) else period)
@@ -45,13 +43,16 @@ class Sessions:
         hour = int(np.median(times_T % DAY))
         if hour >= 10 * HOUR and weekdays[6] > 3 * weekdays[4]:  # Monday's session is stamped on Sunday evening
             return cls(period, hour + DAY)
-        if not needs_hours or not _closes_overnight(own):
+        if not _closes_overnight(own):
             return cls(period, DAY)
         match = match_exchange(pd.DatetimeIndex(own["timestamps"]), period)
+        is_early = match is not None and not match.zone.startswith("America")
+        if not needs_hours:
+            return cls(period, DAY, closes_before_america=is_early)
         close = match.close if match else _USUAL_CLOSE
         source = f"as {match.codes[0]} does" if match else "as their holidays match no exchange"
-        log.info(f"The daily candles are taken to close at {close // HOUR}:{close % HOUR * 60 // HOUR:02}, {source}.")
-        return cls(period, close, (match.zone, zone) if match and zone else None)
+        note = f"are taken to close at {close // HOUR}:{close % HOUR * 60 // HOUR:02}, {source}"
+        return cls(period, close, (match.zone, zone) if match and zone else None, is_early, note)
 
     @property
     def is_intraday(self) -> bool:

@@ -1,5 +1,6 @@
 """The user's tables of events and of covariates, read as candle files are and put on the market's clock."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -19,6 +20,11 @@ from lmtrain.kline.inputs.sessions import microseconds
 
 EVERY_SYMBOL = ""
 _EVENT_LABELS = ("event", "eventname", "eventtype", "type", "kind", "name", "title", "事件")  # the first wins
+_TIMES_IN_WORDS = {  # as calendars of earnings give them, by a time that falls on the right candle of any exchange
+    "23:00": r"(?i)amc|(time.)?(after|post).?(the.)?(market.?)?(close|hours|market)",
+    "00:01": r"(?i)bmo|(time.)?(before|pre).?(the.)?(market.?)?(open|market)",
+    "00:00": r"(?i)dmh|tas|tns|tba|tbd|(time.)?not.supplied|during.market(.hours)?",
+}
 _EVENTS_FORM = "Give it the header time,event,symbol, above rows such as 2024-01-25 16:30,earnings,AAPL."
 _COVARIATES_FORM = "Give it a header such as date,vix, above rows such as 2024-01-25,13.45."
 
@@ -45,6 +51,8 @@ class _Columns:
         if self.clock is not None:  # a row without a time of day stands for its date
             cells = table.cells.copy()
             cells[self.clock] = cells[self.clock].mask(table.blank(self.clock), "00:00")
+            for time, words in _TIMES_IN_WORDS.items() if table.is_text(self.clock) else ():
+                cells[self.clock] = cells[self.clock].mask(table.text(self.clock).str.fullmatch(words), time)
             table = Table(table.name, table.labels, cells)
         times, _ = read_times(table, self.time, self.clock, hints.date_order, keeps_dates=True)
         is_dates = (times == times.dt.normalize()).all()
@@ -55,6 +63,11 @@ class _Columns:
                     f"the candles are written in, as in {setting('timezone', 'America/New_York')}."
                 )
             times = times.dt.tz_convert(zone)
+        elif not is_dates and zone == "UTC" and not hints.timezone:
+            raise UserError(
+                f"The times in {table.name} have no UTC offset, and the candles' have one. Name the zone that the "
+                f"former are written in, as in {setting('timezone', 'America/New_York')} or UTC."
+            )
         symbols = EVERY_SYMBOL if self.symbol is None else table.symbols(self.symbol, may_be_blank=True)
         return table, pd.DataFrame({"symbol": symbols, "time": pd.Series(microseconds(times), times.index)})
 
@@ -120,10 +133,19 @@ def _find_columns(source: Source, form: str) -> Iterator[_Columns]:
         named = [col for col in cols if role_of(labels[col]) == "timestamps"]
         candidates = [col for col in times if col in named] or times[:1]
         if len(candidates) != 1:
-            raise UserError(f"{sheet.name} needs one column of times. Its columns are: {header.listing()}. {form}")
+            problem = "has several columns of times. Keep one of" if candidates else "has no column of times among"
+            raise UserError(f"{sheet.name} {problem}: {header.listing(candidates)}. {form}")
+        if any("".join(words_of(label)) in ("timezone", "tz") for label in labels):
+            raise UserError(f"{sheet.name} has a column of time zones. Write the offset into each time instead.")
         (time,) = candidates
+        symbol = _symbol_column(labels, time)
         clock = next((col for col in named if col != time and words_of(labels[col])[0] in ("time", "hour")), None)
-        yield _Columns(sheet, header, time, clock, _symbol_column(labels, time))
+        in_words = (col for col in cols if col != symbol and header.mostly(col, _is_time_in_words))
+        yield _Columns(sheet, header, time, next(in_words, None) if clock is None else clock, symbol)
+
+
+def _is_time_in_words(cell: str) -> bool:
+    return any(re.fullmatch(words, cell) for words in _TIMES_IN_WORDS.values())
 
 
 def _symbol_column(labels: list[str], time: int) -> int | None:
