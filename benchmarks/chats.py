@@ -6,16 +6,16 @@ the `bench` extra, and llama-server on the path.
 
 import argparse
 import json
-import socket
-import subprocess
+import sys
 import time
-import urllib.request
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 from processes import report, train
+
+sys.path.append(str(Path(__file__).parents[1] / "tests/helpers"))
+from servers import llama_server
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 START = ("experiment=transformer_lm", f"init_from={MODEL}")
@@ -60,23 +60,10 @@ def in_llama_cpp(model, chats: list, tokens: int, file: Path) -> list[str]:
     import lmtrain
 
     lmtrain.load(model).export(file, overwrite=True, dtype="f32")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    line = f"llama-server --port {port} --jinja -c 512 -np 1 -ctk f32 -ctv f32 -fa off --log-disable -m".split()
-    server, local = subprocess.Popen([*line, file]), urllib.request.build_opener(urllib.request.ProxyHandler({}))
-
-    def answer(chat: list) -> str:
-        body = json.dumps({"messages": chat, "temperature": 0, "max_tokens": tokens}).encode()
-        while server.poll() is None:
-            with suppress(OSError), local.open(f"http://127.0.0.1:{port}/v1/chat/completions", body) as reply:
-                return json.load(reply)["choices"][0]["message"]["content"]
-            time.sleep(0.2)  # it is still loading
-        raise SystemExit("llama-server has stopped.")
-
-    try:
-        return [*map(answer, chats)]
-    finally:
-        server.terminate()
+    with llama_server(file, "-ctk", "f32", "-ctv", "f32", "-fa", "off") as post:
+        options = {"temperature": 0, "max_tokens": tokens}
+        replies = [post("v1/chat/completions", {"messages": chat} | options) for chat in chats]
+    return [reply["choices"][0]["message"]["content"] for reply in replies]
 
 
 def answers(data: Path, out: Path) -> None:
