@@ -156,7 +156,7 @@ def test_the_decimal_mark_comes_from_the_numbers_or_else_the_words():
 def test_a_sentence_gets_the_case_of_training_back(change):
     sources = [*GERMAN, *["Ein großer Hund rennt am Strand."] * 6]
     vocabulary = Vocabulary.train(sources, "subwords", 500, 2)
-    casing = Casing(vocabulary, SentenceRules.learn(sources), Copier.learn(sources, ["a"] * len(sources)).knows)
+    casing = Casing(vocabulary, SentenceRules.learn(sources), Copier.learn(sources, ["a"] * len(sources)))
     sentence = "Ein großer Hund rennt über die Wiese mit"
     assert casing.usual(change(sentence) + " {userName} Kim@example.org") == sentence + " {userName} Kim@example.org"
 
@@ -185,3 +185,14 @@ def test_tags_stay_nested_wherever_the_attention_goes(seed):
     tagged = placed(" ".join(words), "a bb c dd e", rng.choices(range(8), k=5))
     root = ElementTree.fromstring(f"<r>{tagged}</r>")
     assert ("".join(root.itertext()), sorted(one.tag for one in root.iter())) == ("a bb c dd e", [*"biru"])
+
+
+def test_a_word_that_mostly_starts_sentences_has_no_capital_within_one_and_a_compound_is_as_its_last_part():
+    sources = ["Eine Frau liest."] * 30 + ["Ein Hund sieht eine Katze."]
+    vocabulary = Vocabulary.train(sources, "subwords", 400, 2)
+    copier = Copier.learn(sources, ["a"] * len(sources))
+    for known in (copier, replace(copier, capitalised=None)):  # the second is as in a model of 0.1.0
+        assert Casing(vocabulary, SentenceRules.learn(sources), known).usual("EINE FRAU SIEHT EINE FRAU.") == (
+            "Eine Frau sieht eine Frau."
+        )
+    assert Casing(vocabulary, SentenceRules(), copier).usual("ein hund sieht eine hauskatze").endswith("eine Hauskatze")

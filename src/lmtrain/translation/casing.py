@@ -1,13 +1,14 @@
 """Giving a sentence in capitals, or in lower case, the case that the network was trained on.
 
-To a vocabulary, HUND and Hund have nothing in common. But the usual spelling shows: it has the fewest tokens.
+To a vocabulary, HUND and Hund have nothing in common. Training notes which known words have a capital. For any other
+word, and in a model that has no such notes, the usual spelling is taken to be the one with the fewest tokens.
 """
 
 import re
-from collections.abc import Callable
 from dataclasses import dataclass
 
-from lmtrain.translation.pieces import PIECES
+from lmtrain.translation.copying import Copier
+from lmtrain.translation.pieces import PIECES, sealed
 from lmtrain.translation.sentences import SentenceRules
 from lmtrain.translation.tokens import Vocabulary
 
@@ -20,7 +21,7 @@ _SENTENCE_START = re.compile(r"(^|[.!?] )\W*$")
 class Casing:
     vocabulary: Vocabulary
     rules: SentenceRules
-    knows: Callable[[str], bool]  # whether training showed the translation of a word in lower case
+    copier: Copier  # which knows the words of training
 
     def usual(self, sentence: str) -> str:
         """Return the sentence as the training sources would spell it. Addresses and markup keep their case."""
@@ -39,7 +40,7 @@ class Casing:
             if has_lost_case:
                 starts = bool(_SENTENCE_START.search(sentence[max(0, piece.start() - 6) : piece.start()]))
                 return self._usual_spelling(word, starts)
-            is_stressed = word.isupper() and len(word) >= _LONGEST_ACRONYM and self.knows(word.lower())
+            is_stressed = word.isupper() and len(word) >= _LONGEST_ACRONYM and self.copier.knows(word.lower())
             return self._usual_spelling(word, piece.start() == 0) if is_stressed else word
 
         return PIECES.sub(respelt, sentence)
@@ -49,10 +50,19 @@ class Casing:
         stems = [lower]
         if word.isupper() and "ss" in lower:
             stems += ["ß".join(lower.split("ss", 1)), "ß".join(lower.rsplit("ss", 1))]
-        known = [stem for stem in stems if self.knows(stem)]
+        known = [stem for stem in stems if self.copier.knows(stem)]
         capitalised = [stem.capitalize() for stem in known or stems]
-        spellings = [*(known or stems), *capitalised, word]
-        tokens = dict(zip(spellings, self.vocabulary.encode(spellings), strict=True))
+        has_capital = self.copier.has_capital((known or stems)[0])
+        if has_capital is None and sealed(capitalised[0]) in self.rules.starters:
+            has_capital = False
+        if has_capital is None:
+            spellings = [*(known or stems), *capitalised, word]
+        elif has_capital or starts_sentence:
+            spellings = [*capitalised, word.upper()] if len(word) <= _LONGEST_ACRONYM else capitalised
+        else:
+            spellings = known or stems
+        tried = [*spellings, *capitalised]
+        tokens = dict(zip(tried, self.vocabulary.encode(tried), strict=True))
         costs = {spelling: self._cost(own) for spelling, own in tokens.items()}
         best = min(spellings, key=costs.__getitem__)
         best_capitalised = min(capitalised, key=costs.__getitem__)

@@ -44,6 +44,7 @@ class Copier:
     copies_markup: bool = True  # false where the targets lack it
     source_mark: str = ""  # The decimal marks. An empty one is not known.
     target_mark: str = ""
+    capitalised: str | None = None  # the digests of those known words that mostly have a capital. None: not learnt.
 
     @classmethod
     def learn(cls, sources: Sequence[str], targets: Sequence[str], earlier: Self | None = None) -> Self:
@@ -52,6 +53,8 @@ class Copier:
         numbers = Counter[bool]()  # by whether the target has them too
         markup = Counter[bool]()  # likewise
         capitals = Counter[bool]()  # the words that start no sentence, by whether they are capitalised
+        in_lower_case = Counter[str]()
+        within_sentences = Counter[str]()
         pairs = list(dict.fromkeys(zip(sources, targets, strict=True)))
         for source, target in pairs[:: 1 + len(pairs) // _MOST_PAIRS]:
             in_target = {piece[0] for piece in PIECES.finditer(target)}
@@ -63,6 +66,8 @@ class Copier:
                     alike[text.lower()] += 1
                 if place > 0:
                     capitals[text.istitle()] += 1
+                    within_sentences[text.lower()] += 1
+                in_lower_case[text] += text.islower()
                 if piece.lastgroup == "number" and len(text) > 2:  # Many languages spell the short ones out.
                     numbers[text in in_target] += 1
                 if piece.lastgroup == "markup":
@@ -70,6 +75,11 @@ class Copier:
         words = [word for word, count in counts.most_common(_MOST_WORDS) if _is_learnt(word, count, alike[word])]
         before = earlier or cls()
         digests = list(dict.fromkeys([*before.digests.split(), *map(sealed, words)]))
+        capitalised = {
+            sealed(word) for word in words if word.isalpha() and 2 * in_lower_case[word] <= within_sentences[word]
+        }
+        if earlier:  # A word keeps the case in which the network has learnt it.
+            capitalised = (capitalised - earlier._digests) | earlier._capitalised
         return cls(
             digests=" ".join(sorted(digests[: 2 * _MOST_WORDS])),
             characters=_alphabet([*sources, before.characters]),
@@ -81,11 +91,20 @@ class Copier:
             copies_markup=markup[False] <= max(_OFTEN, 2 * markup[True]),
             source_mark=decimal_mark_in(sources) or before.source_mark,
             target_mark=decimal_mark_in(targets) or before.target_mark,
+            capitalised=None if earlier and earlier.capitalised is None else " ".join(sorted(capitalised)),
         )
 
     def knows(self, word: str) -> bool:
         """Whether the network has seen this word, in lower case, translated."""
         return sealed(word) in self._digests
+
+    def has_capital(self, word: str) -> bool | None:
+        """Whether training mostly gave this word a capital, or else the known word that it ends in. None: unknown."""
+        if self.capitalised is None:
+            return None
+        starts = range(max(1, len(word[:60]) - 3) if self.capitalises_nouns else 1)  # A compound is as its last part.
+        head = next((word[start:] for start in starts if self.knows(word[start:])), None)
+        return None if head is None else sealed(head) in self._capitalised
 
     def hide(self, sentence: str) -> list[tuple[str, list[str]]]:
         """Return the sentence with placeholders, and the spans that they stand for. Too many spans divide it."""
@@ -181,6 +200,10 @@ class Copier:
     @cached_property
     def _digests(self) -> set[str]:
         return set(self.digests.split())
+
+    @cached_property
+    def _capitalised(self) -> set[str]:
+        return set((self.capitalised or "").split())
 
     @cached_property
     def _characters(self) -> set[str]:

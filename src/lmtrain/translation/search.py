@@ -193,7 +193,7 @@ class LineSearch:
 
     @cached_property
     def _casing(self) -> Casing:
-        return Casing(self.vocabularies.source, self.rules, (self.copier or Copier()).knows)
+        return Casing(self.vocabularies.source, self.rules, self.copier or Copier())
 
     @torch.no_grad()
     def attention(self, source: list[int], target: list[int]) -> Tensor:
