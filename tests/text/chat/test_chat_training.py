@@ -108,7 +108,7 @@ def test_the_run_says_what_it_left_out_and_stores_a_template_that_shows_tools(ba
         {"prompt": "the cat", "completion": "barks", "label": False},
         {"id": 7, "messages": [*turns("the owl"), calling("feed", who="owl")], "tools": [{"name": "feed"}]},
     ]
-    path = write_chats("a.jsonl", quiz(30) + odd)
+    path = write_chats("a.jsonl", [{"text": "a", "messages": turns("b", "c")}, *quiz(30), *odd])
     run = train_chats(path, "run", f"init_from={base}", "trainer.max_steps=1")
     log = (run.path / "train.log").read_text()
     assert set(log.partition("Conversations: ")[2].splitlines()[0].split("; ")) == {
@@ -117,6 +117,7 @@ def test_the_run_says_what_it_left_out_and_stores_a_template_that_shows_tools(ba
         "1 answers left out, as their question alone is over data.context=256",
         "1 left out for their label, which marks the answer as bad",
         "1 with fields that are not learnt (id)",
+        "1 with fields that are not learnt (text)",
     }
     assert "The model's chat template cannot show tools, tool calls" in log
     model, tools = lmtrain.load(run), [{"type": "function", "function": {"name": "feed"}}]

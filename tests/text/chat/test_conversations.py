@@ -122,6 +122,7 @@ def test_a_call_has_just_its_own_arguments_as_an_object(form, suffix):
         ({"messages": [{"role": "user"}]}, "whose content is None"),
         ({"messages": turns([{"type": "image"}])}, "whose content is"),
         ({"messages": [{"role": "function_call", "content": "add(1)"}]}, "the tool call"),
+        ({"messages": [{"role": "function_call", "content": '{"name": ""}'}]}, "the tool call"),
         ({"messages": turns("a", "b"), "tools": ["add"]}, "the tool 'add'"),
     ],
 )

@@ -190,7 +190,7 @@ def _text_of(part: Any) -> Any:
 def _read_call(call: Any, where: str) -> dict[str, Any]:
     call = parsed(call)
     function = call.get("function") or call if isinstance(call, Mapping) else None
-    if not (isinstance(function, Mapping) and isinstance(function.get("name"), str)):
+    if not (isinstance(function, Mapping) and isinstance(function.get("name"), str) and function["name"]):
         raise UserError(f"{where} has the tool call {brief(call)}. Give it as JSON, with a name and its arguments.")
     given: Any = next((function[key] for key in ("arguments", "parameters", "input", "args") if function.get(key)), {})
     arguments = parsed(parsed(given))  # OpenAI writes them as a text, which some converters then encode again

@@ -119,7 +119,7 @@ class SentenceModules:
         """The kind, settings and weights of each module after the encoder."""
         if not self._files:
             return [("Pooling", {}, {})]
-        modules = []
+        modules: list[tuple[str, dict[str, Any], dict[str, Tensor]]] = []
         for module in self._files[_MODULES][1:]:
             kind = module["type"].rpartition(".")[2]
             is_known = kind in ("Dense", "Normalize") if modules else kind == "Pooling"
