@@ -1,14 +1,13 @@
-"""The Transformer and Mixture-of-Recursions at equal training time, on test splits of two corpora, beside bzip2.
+"""The Transformer and Mixture-of-Recursions at equal training time, on test splits of two corpora, beside PPMd.
 
 python benchmarks language_models DATA OUT, where DATA holds tinyshakespeare.txt and multi30k/.
 """
 
 import argparse
-import bz2
 from pathlib import Path
 
 import pandas as pd
-from processes import report, train
+from processes import train
 
 SPLITS = {"train": "path", "val": "val_path", "test": "test_path"}  # and the setting that names each
 
@@ -23,20 +22,14 @@ def split_plays(path: Path, out: Path) -> dict[str, Path]:
     return files
 
 
-def bzip2_bits(files: dict[str, Path]) -> float:
-    """What the test text adds to the end of the training text, with which it shares one of bzip2's blocks."""
-    test = files["test"].read_bytes()
-    before = files["train"].read_bytes()[len(test) - 880_000 :]
-    return 8 * (len(bz2.compress(before + test)) - len(bz2.compress(before))) / len(test)
-
-
 def at_equal_time(corpus: str, files: dict[str, Path], out: Path, seeds: int) -> None:
-    """The Transformer has its default budget. The times of a first run of each set the other's."""
+    """Both have the fixed sizes of conf/. The times of a first run of each set the steps of Mixture-of-Recursions."""
 
     def run(experiment: str, seed: int, *budget: str) -> dict:
         data = (f"data.{SPLITS[split]}={file}" for split, file in files.items())
         folder = out / f"{corpus}_{experiment}_{seed}{'_equal' * len(budget)}"
-        results = train(folder, f"experiment={experiment}", f"seed={seed}", *data, *budget)
+        fixed = ["auto_size=false", *(["model.depth_spread=0"] if experiment == "mor_lm" else [])]
+        results = train(folder, f"experiment={experiment}", f"seed={seed}", *fixed, *data, *budget)
         return results | results["metrics"] | {"experiment": experiment}
 
     runs, probe = [run("transformer_lm", 0)], run("mor_lm", 0)
@@ -44,8 +37,8 @@ def at_equal_time(corpus: str, files: dict[str, Path], out: Path, seeds: int) ->
     for seed in range(seeds):
         runs += [run("mor_lm", seed, budget), *([run("transformer_lm", seed)] if seed else [])]
     columns = ["experiment", "step", "train_seconds", "parameters", "val/bits_per_byte", "test/bits_per_byte"]
+    columns.append("test/ppmd_bits_per_byte")
     print(pd.DataFrame(runs)[columns].sort_values("experiment", kind="stable").to_string(index=False))
-    report(f"{corpus}: bzip2's bits a byte on the test split", bzip2_bits(files))
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""How closely a whole process keeps to `minutes=`, with an empty cache.
+"""How closely a whole process keeps to `minutes=`, with an empty cache, and what it scores.
 
 python benchmarks minutes OUT MINUTES [MINUTES ...] --settings experiment=NAME [name=value ...]
 """
@@ -24,6 +24,8 @@ def main() -> None:
         with mock.patch.dict(os.environ, XDG_CACHE_HOME=f"{run_dir}.cache"):
             results = train(run_dir, *arguments.settings, f"minutes={minutes}")
         report(f"minutes={minutes:g}, {results['step']:,} steps: time / minutes", results["seconds"] / 60 / minutes)
+        figures = {name: results[name] for name in ("parameters", "passes", "gigabytes")} | results["metrics"]
+        print("  " + ", ".join(f"{name} {value:.6g}" for name, value in figures.items() if value), flush=True)
 
 
 if __name__ == "__main__":

@@ -178,11 +178,13 @@ def llama_cpp(data: Path, peers: Path, out: Path, steps: int = 64) -> None:
 def recursive_decoding(data: Path, peers: Path, out: Path, steps: int = 64) -> None:
     """Routers must be trained to route. The plain network's weights do not change its cost, so they are random."""
     path = data / "tinyshakespeare.txt"
-    depth = train(out / "mor", "experiment=mor_lm", f"data.path={path}")["metrics"]["val/mean_depth"]
+    depth = train(out / "mor", "experiment=mor_lm", "auto_size=false", f"data.path={path}")["metrics"]["val/mean_depth"]
     model = lmtrain.load(out / "mor")
     sizes = {size: model.network.config.sizes[size] for size in ("width", "heads", "layers")}
     networks = {"plain": Transformer(TransformerConfig(**sizes), model.tokenizer.size).eval(), "mor": model.network}
+    networks["shallow"] = model.network.at_depth(1)
     for rows in (64, 256):
         prompts = np.reshape(model.tokenizer.encode(path.read_text()[-50_000:])[: 16 * rows], (rows, 16)).tolist()
         times = in_turn({kind: partial(decode, one, prompts, steps, 0.8) for kind, one in networks.items()}, 5)
         compare(f"decoding {rows} rows at a mean depth of {depth:.2f}", times["plain"], times["mor"])
+        compare(f"decoding {rows} rows at a limit of one recursion", times["plain"], times["shallow"])

@@ -38,6 +38,7 @@ from lmtrain.text.trained_masked import MASK, TrainedMaskedModel
 # Bytes of activations. Eight long conversations would take ten gigabytes of them, even in a small pretrained model.
 _KEPT_WITH_LORA = 2e8
 _KEPT_WITH_CHATS = 1e9
+_KEPT_WITH_TEXT = 8e9
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -198,8 +199,8 @@ class LanguageModule(TextModule):
             self.network.recompute_activations()
         elif options.activation_checkpointing and options.lora.rank:
             self.network.recompute_activations(_KEPT_WITH_LORA)
-        elif options.activation_checkpointing and self.data.mode == "chats":
-            self.network.recompute_activations(_KEPT_WITH_CHATS)
+        elif options.activation_checkpointing:
+            self.network.recompute_activations(_KEPT_WITH_CHATS if self.data.mode == "chats" else _KEPT_WITH_TEXT)
 
     def start_from(self, source: TrainedModel) -> None:
         assert isinstance(source, TrainedTextModel)
