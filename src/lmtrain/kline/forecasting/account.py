@@ -80,7 +80,7 @@ def run_account(market: Market, weights: pd.DataFrame, cost: float) -> Account:
     times = market.opens.index
     symbols = market.opens.columns
     targets_TM = weights.reindex(columns=symbols).fillna(0).to_numpy()
-    targets = dict(zip(times.get_indexer(weights.index), targets_TM, strict=True))
+    targets = dict(zip(times.get_indexer(weights.index).tolist(), targets_TM, strict=True))
     can_trade_TM = market.opens.notna().to_numpy()
     cash = 1.0
     traded = 0.0

@@ -56,7 +56,7 @@ def walk_forward(
     draws = _SCENARIOS_PER_PATH * max(sampling.paths, portfolio.LEAST_DRAWS)
     parts = []
     for some_DM in np.array_split(rows_DM, min(len(rows_DM), 1 + rows_DM.size * steps // _AT_ONCE)):
-        forecasts = {}
+        forecasts: dict[int, np.ndarray] = {}
         for batch in forecaster.forecast(candles, np.unique(some_DM), steps, times_after=None):
             forecasts |= dict(zip(batch.origins, np.sort(batch.futures.closes(), axis=1), strict=True))
         for rows_M in some_DM:
@@ -86,7 +86,7 @@ def score(table: pd.DataFrame, stride: int) -> dict[str, Any]:
 
 def as_symbol(table: pd.DataFrame) -> pd.DataFrame:
     """Give the rows the columns of a symbol's, as if the portfolio had closed at 1 on each origin."""
-    closes = {"last_close": 1.0, "close": 1 + table["return"], "outcome": 1 + table["real_return"]}
+    closes: dict[str, Any] = {"last_close": 1.0, "close": 1 + table["return"], "outcome": 1 + table["real_return"]}
     closes |= {f"close_q{tail}": 1 - table[f"value_at_risk_{tail}"] for tail in portfolio.TAILS}
     return table.assign(**closes)
 

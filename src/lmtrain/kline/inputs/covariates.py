@@ -35,7 +35,7 @@ def scaled(values: pd.Series) -> np.ndarray:
 
     # Sizes are forecast as logarithms, and a positive series such as the VIX is skewed as they are.
     is_positive = values.rolling(_WINDOW, min_periods=1).min() > 0
-    level = standardised(np.log(values.where(values > 0))).where(is_positive, standardised(values))  # type: ignore[arg-type]
+    level = standardised(np.log(values.where(values > 0))).where(is_positive, standardised(values))
     level = level.fillna(0).clip(-_CLIP, _CLIP)
     return np.column_stack([level, level - level.ewm(halflife=_RECENT).mean(), level.abs() - 0.8])
 

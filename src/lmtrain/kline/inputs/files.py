@@ -45,10 +45,10 @@ def check_apart(sources: Iterable[str | None], candles: Iterable[str | None]) ->
     own, theirs = (
         {file.resolve() for one in paths if one for file in candle_files(one)} for paths in (sources, candles)
     )
-    for file in sorted(own & theirs):
+    if both := own & theirs:
         raise UserError(
-            f"{file} holds events or covariates, and would be read as candles too. Move it out of their folder. For "
-            "columns of the candle file itself, give data.covariates=[NAME] alone."
+            f"{min(both)} holds events or covariates, and would be read as candles too. Move it out of their folder. "
+            "For columns of the candle file itself, give data.covariates=[NAME] alone."
         )
 
 
