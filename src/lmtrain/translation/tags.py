@@ -84,7 +84,7 @@ def with_tags(
         gains = np.cumsum([0, *(weights_TS[:, is_inside_S].sum(1) - _ENOUGH_ATTENTION)])
         is_span = np.triu(np.outer(is_allowed, is_allowed), 1)
         spans = np.where(is_span, gains[None] - gains[:, None], -np.inf)  # by their first and their last edge
-        start, stop = np.unravel_index(spans.argmax(), spans.shape)
+        start, stop = divmod(int(spans.argmax()), len(spans))
         if tag.start >= stops_S[-1] or tag.stop <= 0:  # it encloses nothing of this part
             start = stop = 0 if tag.stop <= 0 else -1
         elif is_inside_S.all():
@@ -112,7 +112,7 @@ def _name(tag: str) -> str:
 
 def _partners(tags: list[str]) -> dict[int, int]:
     """Match the tags that open and close in proper nesting, by their numbers and in both directions."""
-    partners = {}
+    partners: dict[int, int] = {}
     still_open: list[int] = []
     for number, tag in enumerate(tags):
         if not tag.startswith("</"):

@@ -89,10 +89,10 @@ class Blend:
         return max(rules, key=lambda rule: rule.micro_f1(scores, truth_NC))
 
     @classmethod
-    def preferred(cls, scores: Scores, truth_NC: Tensor, multi_label: bool) -> Self:
+    def preferred(cls, scores: Scores, truth_NC: Tensor, multi_label: bool) -> "Blend":
         """Start from plain TF-IDF, and take more members only if they are clearly likelier and no less often right."""
 
-        def fitted(*names: str) -> Self:
+        def fitted(*names: str) -> Blend:
             return cls.fit({name: scores[name] for name in names}, truth_NC, multi_label)
 
         if PLAIN not in scores:

@@ -207,7 +207,7 @@ class LabelSurvey:
     """What `lmtrain inspect --as labels` shows and writes."""
 
     def __init__(self, path: str, **options: Any) -> None:
-        as_by_default = {"label_separator": "auto", "no_label": "auto", "name_classes": True}
+        as_by_default: dict[str, Any] = {"label_separator": "auto", "no_label": "auto", "name_classes": True}
         corpus = LabelledCorpus(path, **as_by_default | options)
         self.splits = corpus.given()
         self.files: list[Path] = [file for own in corpus.tables.values() for table in own for file in table.files]

@@ -45,6 +45,7 @@ def start_last_layer(
         with ExitStack() as hooks:  # each head computes the last layer's input in its own way
             hooks.enter_context(layer.register_forward_pre_hook(lambda _, inputs: found.insert(0, inputs[0])))
             if has_vectors:
+                assert isinstance(network, TransformersClassifier)
                 hooks.enter_context(network.model.base_model.register_forward_hook(keep_vectors))
             network(tokens_WT, lengths_W)
         return torch.cat(found, 1)

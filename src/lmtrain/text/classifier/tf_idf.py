@@ -23,7 +23,7 @@ from lmtrain.text.classifier.labels import Labelled
 PLAIN, NAIVE_BAYES = "tf_idf", "naive_bayes_svm"
 _HASHES = 2**30  # for words, and as many above them for characters
 _MOST_CHARACTERS = 2 * 10**7  # to fit to
-_MOST_WORK = 4 * 10**8  # values that one SVM reads for all the classes together, which takes about half a minute
+_MOST_WORK = 4 * 10**8  # values that one SVM reads for all the classes together, which takes up to about a minute
 _MOST_WEIGHTS = 2**22  # that one SVM keeps for all the classes together
 _TELLING_FEATURES = 30  # of a class, by which to find the texts that are most like it
 _TEXTS_AT_ONCE = 2048
@@ -144,13 +144,13 @@ def _problems(features_NF: Any, train: Labelled, labels: Sequence[str]) -> Itera
     most_others = texts * _MOST_WORK // (features_NF.nnz * len(labels))
     by_feature_NF = features_NF.tocsc() if most_others < texts else None
     half = most_others // 2
-    for own in members.values():
+    for indices in members.values():
         is_member_N = np.zeros(texts, bool)
-        is_member_N[own] = True
+        is_member_N[indices] = True
         if by_feature_NF is None:
             yield features_NF, is_member_N, np.arange(features_NF.shape[1])
             continue
-        own_NF, features = _used_columns(features_NF[own])
+        own_NF, features = _used_columns(features_NF[indices])
         sums = own_NF.sum(0)
         telling = np.argsort(-sums)[:_TELLING_FEATURES]
         likeness_N = by_feature_NF[:, features[telling]] @ sums[telling]

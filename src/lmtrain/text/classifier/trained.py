@@ -111,7 +111,7 @@ class TrainedClassifier(Embedding, TrainedModel):
         vocabulary = transformers_folder.read_tokenizer(folder, size)
         network.mask_token = vocabulary.mask
         foreign = {"context": vocabulary.encoder_positions, "windows": True, "blend": {}, "rival": None}
-        data = record.get("data") or foreign
+        data: dict[str, Any] = record.get("data") or foreign
         calibrated = {"weights": {NETWORK: 1.0}, "bias": 0.0, "multi_label": multi_label}  # see `save_network`
         trained_on = fitted[_TRAINED_ON].numpy() if _TRAINED_ON in fitted else None
         return cls(
