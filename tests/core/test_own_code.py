@@ -4,9 +4,12 @@ import shutil
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 import yaml
+from lightning import Trainer
 from own_code import write_experiment
 from texts import text_overrides
 
@@ -16,7 +19,9 @@ from lmtrain.core.optim import adamw
 from lmtrain.core.schedules import constant
 from lmtrain.kline import TokenizerConfig
 from lmtrain.kline.tokenizer_module import TokenizerModule
-from lmtrain.text.modules import LanguageModule
+from lmtrain.text.config import TransformerConfig
+from lmtrain.text.data import TextData
+from lmtrain.text.modules import LanguageModule, TextOptions
 
 STORED = Path(__file__).parents[1] / "stored/587b27a"
 CODE = """
@@ -45,6 +50,21 @@ CODE = """
     class OtherLoss(LanguageModule):
         def losses(self, batch):
             return {"loss": 2 * super().losses(batch)["loss"]}
+
+    class Capped(LanguageModule):
+        def __init__(self, *arguments, cap=3.0, **keywords):
+            super().__init__(*arguments, **keywords)
+            logits = self.network.logits
+            self.network.logits = lambda states: cap * (logits(states) / cap).tanh()
+
+    class CappedToo(Capped):
+        def __init__(self, *arguments, **keywords):
+            super().__init__(*arguments, **keywords)
+
+    class OwnHead(LanguageModule):
+        def __init__(self, *arguments, **keywords):
+            super().__init__(*arguments, **keywords)
+            self.network.head = torch.nn.Linear(self.network.config.width, self.tokenizer.size)
 
     class Scaled(TokenizerModule):
         def __init__(self, *arguments, factor=1.0, **keywords):
@@ -116,6 +136,36 @@ def test_a_subclass_keeps_its_arguments_and_stays_out_of_kronoss_format():
     assert lmtrain.load(folder, config_dir="configs").network.factor == 2.0
     with pytest.raises(UserError, match=r"Kronos cannot run own\.Scaled"):
         module.network.save_pretrained("theirs")
+
+
+def text_variant(name, data, **arguments):
+    sys.path.append("configs")
+    import own
+
+    config = TransformerConfig(width=16, heads=2, layers=1)
+    return getattr(own, name)(config, adamw(), constant(), **data.for_module(), **arguments)
+
+
+@pytest.mark.parametrize("name", ["Capped", "OwnHead"])
+def test_training_goes_through_a_variants_output_layer(text_file, name):
+    data = TextData(str(text_file), vocab_size=300, context=8)
+    module, batch = text_variant(name, data), data.splits["train"][np.arange(2)]
+    module.apply_options(TextOptions(sampled_softmax=20))
+    loss = module.losses(batch)["loss"]
+    torch.testing.assert_close(loss, F.cross_entropy(module(batch.tokens).flatten(0, 1), batch.targets.flatten()))
+    loss.backward()
+    assert all(weight.grad is not None for weight in module.parameters())
+
+
+def test_a_checkpoint_gives_back_the_arguments_that_a_subclass_passes_on(text_file):
+    data = TextData(str(text_file), vocab_size=300, context=8)
+    module, tokens = text_variant("CappedToo", data, cap=0.1, seed=3), torch.arange(8)[None]
+    trainer = Trainer(max_steps=1, barebones=True, accelerator="cpu", limit_val_batches=0)
+    trainer.fit(module, data)
+    trainer.save_checkpoint("capped.ckpt")
+    loaded = type(module).load_from_checkpoint("capped.ckpt")
+    assert (loaded.hparams.cap, loaded.seed) == (0.1, 3)
+    torch.testing.assert_close(loaded(tokens), module(tokens))
 
 
 def test_a_layer_that_no_code_builds_again_is_refused():

@@ -45,6 +45,14 @@ def test_training_spreads_rows_over_every_depth_whatever_their_batch():
     assert torch.equal(network.hidden(TOKENS[5:7], LENGTHS[5:7]).depth_N.view(2, 12), depths[5:7])
 
 
+def test_an_export_never_drops_the_dial_silently(recursive_model):
+    model = lmtrain.load(recursive_model)
+    for depth in ({"recursions": 1}, {"threshold": 0.2}):
+        with pytest.raises(UserError, match="keeps every depth"):
+            model.at_depth(**depth).export("shallow")
+    assert model.at_depth(4, 0.5).export("whole").is_dir()
+
+
 def test_the_commands_take_the_dial(recursive_model, language_model):
     def command(*arguments):
         return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False).stdout

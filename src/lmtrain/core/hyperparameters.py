@@ -16,9 +16,13 @@ _FACTORIES = {"optimizer": optim, "schedule": schedules}
 
 def added_by_subclass(module: type, arguments: dict[str, Any]) -> dict[str, Any]:
     """Return the plain ones of a module's arguments that only a user's subclass takes."""
-    ours = next(base for base in module.__mro__ if base.__module__.startswith("lmtrain."))
-    taken = inspect.signature(ours).parameters
+    taken = _taken_by_ours(module)
     return {name: value for name, value in arguments.items() if name not in taken and is_plain(value)}
+
+
+def _taken_by_ours(module: type) -> set[str]:
+    ours = next(base for base in module.__mro__ if base.__module__.startswith("lmtrain."))
+    return set(inspect.signature(ours).parameters)
 
 
 def save(
@@ -33,7 +37,10 @@ def save(
 def stored_arguments(module: type, checkpoint: dict[str, Any]) -> dict[str, Any]:
     """Return the arguments of the module that a checkpoint gives, but for the config and the vocabularies."""
     stored = checkpoint.get("hyper_parameters", {})
-    taken = inspect.signature(module).parameters
+    parameters = inspect.signature(module).parameters
+    taken = set(parameters)
+    if any(one.kind is one.VAR_KEYWORD for one in parameters.values()):  # a subclass that passes them on to its bases
+        taken |= {*_taken_by_ours(module), *(checkpoint.get("own_code") or {}).get("arguments", ())}
     added = {name: value for name, value in added_by_subclass(module, stored).items() if name in taken}
     factories = {name: _factory(name, stored.get(name)) for name in _FACTORIES}
     return added | factories | ({"seed": stored["seed"]} if "seed" in stored and "seed" in taken else {})

@@ -110,8 +110,9 @@ class TextModule(TaskModule):
         return super().around(model, **{"tokenizer": model.tokenizer, "token_counts": counts} | arguments)
 
     def apply_options(self, options: TextOptions) -> None:
-        # It would bypass the output layer of a subclass, or of a model that transformers runs.
-        if options.sampled_softmax and type(self.network).logits is Transformer.logits:
+        # It would bypass the output layer of a variant, or of a model that transformers runs.
+        has_our_logits = getattr(self.network.logits, "__func__", None) is Transformer.logits
+        if options.sampled_softmax and has_our_logits and self.network.has_plain_head:
             self.sampled_softmax = SampledSoftmax(self._token_counts, options.sampled_softmax)
 
     def setup(self, stage: str) -> None:

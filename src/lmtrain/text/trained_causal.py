@@ -187,6 +187,8 @@ class TrainedLanguageModel(TrainedTextModel):
         Example:
             >>> lmtrain.load("runs/chat").export("mine.gguf", dtype="q8_0")
         """
+        if isinstance(self.network, MixtureOfRecursions) and self.network.is_dialled:
+            raise UserError("An export keeps every depth. Export the whole model, and call at_depth once you load it.")
         path = user_path(folder)
         if path.suffix.lower() != ".gguf":
             if dtype:

@@ -43,6 +43,11 @@ class MixtureOfRecursions(Transformer):
         network.threshold = self.threshold if threshold is None else threshold
         return network
 
+    @property
+    def is_dialled(self) -> bool:
+        """Whether `at_depth` has made it run otherwise than its stored form would."""
+        return self.limit not in (None, self.config.recursions) or self.threshold != type(self).threshold
+
     def unshared_layers(self) -> list[nn.Module]:
         return [*self.first, *self.last]
 

@@ -171,7 +171,14 @@ class Transformer(TextNetwork):
             return self.head.weight
         return self.embed.weight[: self.vocab_size] if self.extra_embeddings else self.embed.weight
 
+    @property
+    def has_plain_head(self) -> bool:
+        """Whether the output layer is `output_weight` alone, and no layer that a variant has put in its place."""
+        return self.head is None or (type(self.head) is nn.Linear and self.head.bias is None)
+
     def logits(self, states_ND: Tensor) -> Tensor:
+        if self.head is not None and not self.has_plain_head:
+            return self.head(self.norm(states_ND)).float()
         return linear(self.norm(states_ND), self.output_weight).float()
 
     def scope_and_positions(self, packing: Packing, caches: Caches | None) -> tuple[Scope, Tensor]:
