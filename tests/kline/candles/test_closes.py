@@ -123,3 +123,17 @@ def test_a_series_beside_candles_is_not_taken_for_a_symbol():
     Path("notes.txt").rename("earnings.csv")
     with pytest.raises(UserError, match=r"earnings\.csv has one column of numbers"):
         read_candles(".")
+
+
+def test_a_regressor_named_price_does_not_displace_y():
+    table = wide("ALDA", "BRIX")
+    rows = table.rename_axis("ds").melt(ignore_index=False, var_name="unique_id", value_name="y")
+    check(read(rows.assign(price=3.5).to_csv()), table)
+
+
+@pytest.mark.parametrize("names", [["LOW", "HD", "OPEN"], ["C", "V", "O", "T"], ["BID", "ASK"]])
+def test_names_that_may_be_tickers_or_prices_are_refused_with_the_remedy(names):
+    table = wide(*names)
+    with pytest.raises(UserError, match="symbol=header"):
+        read(table.to_csv())
+    check(read(table.to_csv(), columns="symbol=header"), table)

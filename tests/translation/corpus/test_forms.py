@@ -173,6 +173,26 @@ def test_gettext_gives_its_finished_translations_and_plurals(encoding):
         read(write("bad.po", "Open it"))
 
 
+def test_gettext_with_six_plural_forms_credits_and_a_line_separator():
+    plural = ['msgid "a file"', 'msgid_plural "files"', *(f'msgstr[{form}] "form {form}"' for form in range(6))]
+    others = ['msgid "translator-credits"', 'msgstr "A. Name"', 'msgid "a\u2028b"', 'msgstr "c\u2028d"']
+    pairs = [("a file", "form 1"), ("files", "form 5"), ("a b", "c d")]
+    assert read(write("ar.po", [*plural, *others])) == {"train": pairs}
+
+
+def test_xliff_pairs_only_what_is_translated_and_keeps_placeholders_on_both_sides():
+    first, second = '<mrk mtype="seg" mid="1">', '<mrk mtype="seg" mid="2">'
+    units = (
+        f"<trans-unit><source>One. Two.</source><seg-source>{first}One.</mrk> {second}Two.</mrk></seg-source>"
+        f"<target>{first}Un.</mrk> {second}</mrk></target></trans-unit>"
+        '<trans-unit><source>Hi<x ctype="lb"/><x id="1" equiv-text="{n}"/></source>'
+        '<target>Salut<x ctype="lb"/><x id="1"/></target></trans-unit>'
+        '<unit><segment state="initial"><source>Save</source><target>Save</target></segment></unit>'
+    )
+    path = write("a.xlf", f'<xliff><file source-language="en" target-language="fr">{units}</file></xliff>')
+    assert read(path) == {"train": [("One.", "Un."), ("Hi {n}", "Salut {n}")]}
+
+
 def test_both_versions_of_xliff():
     pair = '<source>Hi <x equiv-text="{n}"/>, <g>you</g></source><target>Hallo <x equiv-text="{n}"/>, du</target>'
     units = (
@@ -193,7 +213,7 @@ def test_ankis_export_gives_the_fields_of_each_note(name, separator):
     settings = [f"#separator:{name}", "#html:true", "#guid column:1", "#deck column:2", "#tags column:5"]
     notes = [
         ["q7#x", "My German deck", "the <b>dog</b>", '"der&nbsp;Hund<br>""Rex"" [sound:a.mp3]"', "noun pets"],
-        ["zz", "My German deck", "to run", "rennen", ""],
+        ["zz", "My German deck", "to {{c1::run::verb}}", "rennen", ""],
     ]
     pairs = [("the dog", 'der Hund "Rex"'), ("to run", "rennen")]
     assert read(write("a.txt", [*settings, *map(separator.join, notes)])) == {"train": pairs}

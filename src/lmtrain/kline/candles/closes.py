@@ -21,6 +21,8 @@ def are_closes(header: Header, cols: list[int]) -> bool:
         return not is_no_price(names[0])
     if not cols or len(set(names)) < len(names) or not all(map(is_ticker, names)):
         return False
+    if {"BID", "ASK"} <= set(names):  # two prices of one symbol
+        return False
     cols = cols[:_MOST_COLUMNS]
     values = np.array([[_roughly(row[col] if col < len(row) else "") for col in cols] for row in header.sample])
     fours = (values[:, start : start + len(PRICES)] for start in range(len(cols) - len(PRICES) + 1))

@@ -296,6 +296,8 @@ class _Columns:
 
     def _channels(self, cols: list[int]) -> RoleColumns:
         found = {role: self._best_matches(role, cols) for role in (*CHANNELS, "tick_volume")}
+        if not found["open"] and "close" not in self.taken:
+            found["close"] = self._forecast_target(found["close"], cols) or found["close"]
         names = {role: name_of(self.labels[found[role][0]]) for role in PRICES if found[role]}
         adjusted = {role for role, name in names.items() if name and name.is_adjusted and role not in self.taken}
         unfit = adjusted if len(adjusted) < len(PRICES) else set()  # it would lie outside the others' range
@@ -314,6 +316,12 @@ class _Columns:
                 )
         return {role: candidates[0] for role, candidates in found.items() if candidates}
 
+    def _forecast_target(self, closes: list[int], cols: list[int]) -> list[int]:
+        """Return the `y` beside a `ds`. In Nixtla's and Prophet's tables, a column such as `price` is a regressor."""
+        if "ds" not in self.labels or any(is_plain_role(self.labels[col]) for col in closes):
+            return []
+        return [col for col in cols if self.labels[col] == "y"]
+
     def _has_closes_alone(self, found: dict[str, list[int]], cols: list[int]) -> bool:
         """Whether there is no other price. Three unknown columns of numbers may be the others in another language."""
         others = PRICES[:3]
@@ -323,7 +331,10 @@ class _Columns:
 
     def _missing_columns_error(self, roles: list[str]) -> UserError:
         alone = " For closes alone, write - for each NAME." if roles == PRICES[:3] else ""
+        may_be_wide = all(map(is_ticker, self.header.names[1:]))
+        wide = f" If each holds the closes of a symbol, give symbol={HEADER} there." if may_be_wide else ""
         return UserError(
             f"{self.name} has no column {', '.join(roles)}. Its columns are: {self.header.listing()}. "
-            f"Give a name or a number: {setting('columns', ','.join(f'{role}=NAME' for role in roles))}.{alone}"
+            f"Give a name or a number: {setting('columns', ','.join(f'{role}=NAME' for role in roles))}."
+            f"{alone}{wide}"
         )

@@ -22,6 +22,8 @@ MEMORY_SUFFIXES = (".tmx", ".po", *_XLIFF_SUFFIXES)
 _FORMATTING = {"bpt", "ept", "it", "ph", "ut"}  # these hold the codes of the original document, and no words
 _DEEPEST = 50
 _UNTRANSLATED = ("new", "needs-translation")  # the states of a target that only repeats its source
+_ALL_PLURAL_FORMS = 6  # zero, one, two, few, many and other, as in Arabic. Fewer forms start with that for one.
+_CREDITS = ("translator-credits", "translator_credits")  # Translators answer these with their names and addresses.
 _ANKI_SETTING = re.compile(r"#(separator|html|tags|columns|notetype|deck|if matches|\w+ column):(.*)", re.IGNORECASE)
 _ANKI_SEPARATORS = {"tab": "\t", "comma": ",", "semicolon": ";", "space": " ", "pipe": "|", "colon": ":"}
 
@@ -77,7 +79,9 @@ def _xliff_units(path: Path) -> Iterator[Unit]:
             for segment in element.findall("{*}segment") or [element]:
                 states = [target.get("state") for target in segment.findall("{*}target")]
                 is_done = element.get("translate") != "no" and not set(states).intersection(_UNTRANSLATED)
-                pairs.append((_text_of(segment, "source", path), _text_of(segment, "target", path) if is_done else ""))
+                for text, translation in _xliff_sentences(segment, path):
+                    is_copy = segment.get("state") == "initial" and text == translation
+                    pairs.append((text, translation if is_done and not is_copy else ""))
             element.clear()
         elif _tag(element) == "xliff" or "source-language" in element.attrib:
             source = element.get("source-language") or element.get("srcLang")
@@ -86,11 +90,26 @@ def _xliff_units(path: Path) -> Iterator[Unit]:
             pairs = []
 
 
+def _xliff_sentences(segment: ElementTree.Element, path: Path) -> list[tuple[str, str]]:
+    """Pair a unit's marked sentences one by one, as only some may be translated. Without marks it is one pair."""
+    variables = {one.get("id"): _variable(one) for one in segment.iterfind("{*}source//*[@id]")}
+    for placeholder in segment.iterfind("{*}target//*[@id]"):  # Tools may say only in the source what it stands for.
+        placeholder.set("equiv-text", _variable(placeholder) or variables.get(placeholder.get("id"), ""))
+    sources, targets = (
+        {mark.get("mid"): _words(mark, path) for mark in segment.iterfind(f"{{*}}{side}//{{*}}mrk[@mtype='seg']")}
+        for side in ("seg-source", "target")
+    )
+    if sources and targets:
+        return [(text, targets.get(number, "")) for number, text in sources.items()]
+    return [(_text_of(segment, "source", path), _text_of(segment, "target", path))]
+
+
 def _po_units(path: Path, encoding: str | None) -> Iterator[Unit]:
     """A fuzzy translation is a tool's guess from another message, so it counts as blank."""
     with open_unpacked(path) as file:
         declared = re.search(rb'"Content-Type:[^"]*charset=(?!CHARSET|ASCII|UTF-8)([\w-]+)', file.read(1 << 16), re.I)
     text = "".join(read_chunks(path, encoding or (declared[1].decode() if declared else None)))
+    text = re.sub(r"[\v\f\x1c-\x1e\x85\u2028\u2029]", " ", text)  # polib would end a line at each
     with as_user_error(f"Cannot read {path} as gettext's", "Check it with msgfmt.", OSError, ValueError):
         catalogue = polib.pofile(f"{text}\n", encoding="utf-8")  # With a line feed, it cannot be taken for a path.
     target = catalogue.metadata.get("Language", "")
@@ -100,8 +119,10 @@ def _po_units(path: Path, encoding: str | None) -> Iterator[Unit]:
         pairs = [(entry.msgid, entry.msgstr)]
         if entry.msgid_plural:
             forms = [entry.msgstr_plural[number] for number in sorted(entry.msgstr_plural)] or [""]
+            if len(forms) == _ALL_PLURAL_FORMS:
+                forms = [forms[1], forms[-1]]
             pairs = [(entry.msgid, forms[0]), (entry.msgid_plural, forms[:2][-1])]
-        if not entry.obsolete:
+        if not entry.obsolete and entry.msgid not in _CREDITS:
             yield from (dict(zip(languages, (one, "" if entry.fuzzy else other), strict=True)) for one, other in pairs)
 
 
@@ -135,6 +156,7 @@ def _anki_records(path: Path, encoding: str | None, lines: list[tuple[str, ...]]
 
 def _field_text(field: str, is_html: bool) -> str:
     field = re.sub(r"\[sound:[^\]]*\]", "", field)
+    field = re.sub(r"\{\{c\d+::([^{}]*?)(?:::[^{}]*)?\}\}", r"\1", field)  # a cloze, which may have a hint
     if not is_html:
         return field
     spaced = re.sub(r"(?i)</?(?:br|div|p|li)\b[^<>]*>", " ", field)
@@ -151,15 +173,21 @@ def _language(variant: ElementTree.Element) -> str:
 
 def _text_of(parent: ElementTree.Element, tag: str, path: Path) -> str:
     """Return the words in the parent's children of that tag."""
+    return "".join(_words(child, path) for child in parent.findall(f"{{*}}{tag}"))
 
-    def words(element: ElementTree.Element, depth: int) -> str:
-        if depth > _DEEPEST:
-            raise UserError(f"Cannot read {path}: its tags are nested too deeply. Export it again.")
-        text = element.text or ""
-        for child in element:
-            variable = child.get("equiv-text") or child.get("disp") or ""  # what XLIFF's placeholder stands for
-            text += variable if variable or _tag(child) in _FORMATTING else words(child, depth + 1)
-            text += child.tail or ""
-        return text
 
-    return "".join(words(child, 0) for child in parent.findall(f"{{*}}{tag}"))
+def _words(element: ElementTree.Element, path: Path, depth: int = 0) -> str:
+    if depth > _DEEPEST:
+        raise UserError(f"Cannot read {path}: its tags are nested too deeply. Export it again.")
+    text = element.text or ""
+    for child in element:
+        variable = _variable(child)
+        text += variable if variable or _tag(child) in _FORMATTING else _words(child, path, depth + 1)
+        text += child.tail or ""
+    return text
+
+
+def _variable(placeholder: ElementTree.Element) -> str:
+    """Return what XLIFF's placeholder stands for. A line break parts two words."""
+    is_line_break = placeholder.get("ctype") == "lb" or placeholder.get("subType") == "xlf:lb"
+    return placeholder.get("equiv-text") or placeholder.get("disp") or (" " if is_line_break else "")
