@@ -82,6 +82,12 @@ def test_folders_of_classes_keep_their_splits_and_the_unlabelled_are_no_class():
     assert (len(read("reviews")), read("reviews", "test")) == (6, {"broken": ["repair"]})
 
 
+def test_beside_other_classes_a_folder_named_like_a_split_is_a_class():
+    for text, folder in zip(TEXTS, ["invalid", "valid", "training", "test"], strict=False):
+        write(f"claims/{folder}/0.txt", text)
+    assert read("claims") == {TEXTS[0]: ["invalid"], TEXTS[1]: ["valid"], TEXTS[2]: ["training"]}
+
+
 def test_aligned_files_of_unequal_length_are_refused():
     write("a.txt", TEXTS)
     write("a.labels", lines("{label}")[1:])

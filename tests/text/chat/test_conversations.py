@@ -24,6 +24,7 @@ FORMS = [
     lambda asked, said: {"prompt": asked, "chosen": said, "rejected": "no"},
     lambda asked, said: {"chosen": turns(asked, said), "rejected": turns(asked, "no")},
     lambda asked, said: {"prompt": asked, "completion": said, "label": True},
+    lambda asked, said: {"input": {"messages": turns(asked)}, "preferred_output": turns(asked, said)[1:]},
     lambda asked, said: {"text": "spelt out", "messages": turns(asked, said)},
 ]
 
@@ -43,7 +44,7 @@ def test_every_form_in_every_format_gives_the_same_conversations(seed, suffix):
     if suffix == "parquet":
         pd.DataFrame(records).to_parquet(path)
     elif suffix == "csv":
-        cells = pd.DataFrame(records).map(lambda cell: json.dumps(cell) if isinstance(cell, list) else cell)
+        cells = pd.DataFrame(records).map(lambda cell: json.dumps(cell) if isinstance(cell, list | dict) else cell)
         cells.to_csv(path, index=False, quoting=csv.QUOTE_ALL)
     else:
         write(path, json.dumps(records, indent=1)) if suffix == "json" else write_chats(path, records)
@@ -62,6 +63,7 @@ def test_an_input_follows_its_instruction_and_a_system_field_comes_first():
     [
         {"system_prompt": "s", "history": [["a", "b"]], "instruction": "c", "output": "d"},
         {"system": "s", "history": turns("a", "b"), "messages": turns("c", "d")},
+        {"systemInstruction": {"parts": [{"text": "s"}]}, "contents": turns(*"abcd")},
         {
             "system": "s",
             "conversations": turns("a", "b", "c"),
@@ -77,6 +79,24 @@ def test_the_history_the_system_prompt_and_the_chosen_answer_are_kept(record):
 def test_an_answer_marked_as_bad_is_left_out_and_nan_is_no_answer():
     records = [{"prompt": "a", "completion": "b", "label": False}, {"prompt": "c", "completion": float("nan")}]
     assert read(write_chats("a.jsonl", records)) == [turns("c")]
+
+
+def test_a_tables_missing_cell_is_no_answer_and_an_empty_list_is_one():
+    path = write("a.csv", ["instruction,input,output,history", "a,NaN,[],[]", "b,,NaN,[]", "c,,#N/A,[]"])
+    assert read(path) == [turns("a", "[]"), turns("b"), turns("c")]
+
+
+def test_a_tools_list_of_results_stays_a_list():
+    [[result]] = read(write_chats("a.jsonl", [{"messages": [{"role": "tool", "content": ["Oslo", "Bergen"]}]}]))
+    assert result["content"] == '["Oslo", "Bergen"]'
+
+
+def test_a_call_after_an_answer_keeps_its_reasoning_and_its_weight():
+    call = {"role": "assistant", "tool_calls": [{"name": "add"}]}
+    own = [{"reasoning_content": "", "reasoning": "hm"}, {"weight": 0}]
+    thought, unlearnt = read(write_chats("a.jsonl", [{"messages": [*turns("a", "b"), call | more]} for more in own]))
+    assert [message.get("reasoning_content") for message in thought] == [None, "hm"]
+    assert [("tool_calls" in message, message.get("weight")) for message in unlearnt[1:]] == [(False, None), (True, 0)]
 
 
 def test_the_conversation_wins_over_a_text_unless_that_is_named():
@@ -119,6 +139,9 @@ def test_a_call_has_just_its_own_arguments_as_an_object(form, suffix):
         ({"text": "hello"}, "is no conversation: it has text"),
         ({"messages": "hello"}, "not a list of messages"),
         ({"messages": [{"role": "narrator", "content": "a"}]}, "the role narrator"),
+        ({"messages": [{"type": "human", "content": "a"}]}, "which has no role"),
+        ({"question": "a", "answer": ["Oslo", "Bergen"]}, "Join its texts"),
+        ({"prompt": str(turns("a")), "completion": "b"}, "as Python prints them"),
         ({"messages": [{"role": "user"}]}, "whose content is None"),
         ({"messages": turns([{"type": "image"}])}, "whose content is"),
         ({"messages": [{"role": "function_call", "content": "add(1)"}]}, "the tool call"),

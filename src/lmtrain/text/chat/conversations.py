@@ -21,14 +21,16 @@ from lmtrain.text.chat.messages import (
 
 _LISTS = ("messages", "conversations", "conversation")
 _HISTORIES = ("history", "chat_history")
-_SYSTEMS = ("system", "system_prompt", "system_message")
+_SYSTEMS = ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction")
 _TASKS = ("prompt", "instruction")
 _QUESTIONS = (*_TASKS, "question", "query", "problem", "user", "human", "input")
 _DETAILS = ("context",)
-_COMPLETIONS = ("chosen", "completion", "output", "response")
+_COMPLETIONS = ("chosen", "preferred_output", "completion", "output", "response")
 _ANSWERS = (*_COMPLETIONS, "solution", "answer", "assistant")
 _VERDICTS = ("label", "kto_tag")
+_MISSING = ("", "NaN", "nan", "#N/A")  # as pandas and spreadsheets save a cell without a value
 _SPEAKER = re.compile(r"(?:^|\n\n)(Human|Assistant): ")  # in a transcript of preferences
+_PRINTED = re.compile(r"\[?\{(?=.*'(?:role|from)': '(?:user|human|assistant|gpt)')'", re.DOTALL)  # messages, by Python
 _FORMS = "Give messages, conversations, prompt and completion, question and answer, or instruction, input and output."
 
 
@@ -71,7 +73,17 @@ def read_record(record: Any, where: str) -> tuple[Conversation, list[str]]:
     record = record if isinstance(record, Mapping) else {"messages": record}
     if not is_chat(record):
         raise UserError(f"{where} is no conversation: it has {', '.join(map(str, record)) or 'nothing'}. {_FORMS}")
-    fields = {name: value for name, value in present_fields(record).items() if value not in ("", [], "[]")}
+    fields = {name: value for name, value in present_fields(record).items() if not _is_blank(name, value)}
+    request = parsed(fields.get("input"))
+    if "preferred_output" in fields and isinstance(request, Mapping):  # OpenAI's file of preferences
+        del fields["input"]
+        fields |= {name: value for name, value in present_fields(request).items() if not _is_blank(name, value)}
+    for name in (*_LISTS, *_HISTORIES, *_QUESTIONS, *_ANSWERS):
+        if isinstance(fields.get(name), str) and _PRINTED.match(fields[name]):
+            raise UserError(
+                f"{where} has messages in {name} as Python prints them, which is no JSON. Save the table with to_json "
+                "or to_parquet."
+            )
 
     history = _history(_take(fields, _HISTORIES), where)
     listed = _list_name(fields)
@@ -93,7 +105,8 @@ def read_record(record: Any, where: str) -> tuple[Conversation, list[str]]:
     messages = opening + history + messages[len(opening) :]
     system = _take(fields, _SYSTEMS)
     if system is not None:
-        messages = _with_system(messages, read_messages([{"role": "system", "content": system}], where)[0])
+        turn = system if isinstance(system, Mapping) else {"content": system}  # Gemini's is a message
+        messages = _with_system(messages, read_messages([{**turn, "role": "system"}], where)[0])
     tools = read_tools(_take(fields, ("tools", "functions")), where)
     if listed and fields.get("text") == as_plain_text(Conversation(messages, tools)):  # as `inspect` writes it
         del fields["text"]
@@ -109,6 +122,11 @@ def as_plain_text(conversation: Conversation) -> str:
 def text_of(message: Message) -> str:
     calls = [as_json(call["function"]) for call in message.get("tool_calls", [])]
     return "\n".join(filter(None, [message.get("reasoning_content"), message["content"], *calls]))
+
+
+def _is_blank(name: str, value: Any) -> bool:
+    """A table's `[]` is a list without messages or tools, but it is a good answer when there is nothing to extract."""
+    return value in (*_MISSING, []) or (value == "[]" and name not in (*_QUESTIONS, *_ANSWERS))
 
 
 def _take(fields: dict[str, Any], names: Iterable[str]) -> Any:

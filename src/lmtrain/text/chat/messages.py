@@ -68,12 +68,24 @@ def read_messages(turns: Any, where: str) -> list[Message]:
     messages: list[Message] = []
     for turn in turns:
         for message in _messages_in(_plain(turn, drops_nulls=is_padded), where):
-            before = messages[-1] if messages else {}
-            if "tool_calls" in message and before.get("role") == "assistant" and not message["content"]:
-                before["tool_calls"] = before.get("tool_calls", []) + message["tool_calls"]  # they are one turn
+            if messages and _is_further_call(messages[-1], message):
+                _join(messages[-1], message)
             else:
                 messages.append(message)
     return messages
+
+
+def _is_further_call(before: Message, message: Message) -> bool:
+    """Whether the message only adds calls to the turn before it. What is learnt never joins what is not."""
+    is_alike = before["role"] == "assistant" and (before.get("weight") == 0) == (message.get("weight") == 0)
+    return is_alike and "tool_calls" in message and not message["content"]
+
+
+def _join(turn: Message, calls: Message) -> None:
+    turn["tool_calls"] = turn.get("tool_calls", []) + calls["tool_calls"]
+    thoughts = [message["reasoning_content"] for message in (turn, calls) if "reasoning_content" in message]
+    if thoughts:
+        turn["reasoning_content"] = "\n".join(thoughts)
 
 
 def read_tools(cell: Any, where: str) -> list[dict[str, Any]] | None:
@@ -113,22 +125,28 @@ def _plain(value: Any, drops_nulls: bool) -> Any:
 def _messages_in(turn: Mapping[str, Any], where: str) -> list[Message]:
     """Return the turn's message, after the results of tools that are among its parts."""
     message = present_fields(turn)
+    if not is_message(message):
+        raise UserError(f"{where} has the message {brief(turn)}, which has no role. Give each a role and a content.")
     written_role = field_name(message.pop("from", message.get("role"))).replace("-", "_")
     if written_role not in _ROLES:
         raise UserError(f"{where} has a message with the role {written_role}. Use system, user, assistant or tool.")
     role = _ROLES[written_role]
     key = next((key for key in _CONTENT if key in message), "content")
-    content = message.get(key) if key == "content" else message.pop(key)
+    content: Any = message.get(key) if key == "content" else message.pop(key)
     calls = _as_list(parsed(message.pop("tool_calls", None))) + _as_list(parsed(message.pop("function_call", None)))
-    reasoning = [str(message.pop(name)) for name in REASONING if name in message][:1]
+    reasoning = [str(thought) for name in REASONING if (thought := message.pop(name, None))][:1]
+    # Bare strings are items, such as the cities that a tool found. Joined like parts, they would run together.
+    is_items = key != "parts" and isinstance(content, list) and all(isinstance(part, str) for part in content)
     results = []
 
     if written_role in _CALL_ROLES and not calls:
         thought, closing, call = content.rpartition("</think>") if isinstance(content, str) else ("", "", content)
         calls = _as_list(parsed(call))
         content = thought + closing
-    elif role == "tool" and isinstance(content, Mapping | list) and not _are_texts(content):
+    elif role == "tool" and isinstance(content, Mapping | list) and (is_items or not _are_texts(content)):
         content = as_json(content)
+    elif is_items and len(content) > 1:
+        raise UserError(f"{where} has the list {brief(content)} for one message. Join its texts, or choose one.")
     elif isinstance(content, list):
         texts = []
         for part in content:

@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 _FASTTEXT = re.compile(r"(?<!\S)__label__(\S+?)(?:,| ,)?(?:\s+|$)")  # its own scripts put a comma after the label
 _LABEL_WORDS = {"label", "labels"}  # in a file's name
 _TEXT_WORDS = {"text", "texts", "sentence", "sentences", "data", "seq", "in", "txt"}
-_UNLABELLED_FOLDERS = {"unsup", "unlabeled", "unlabelled"}
+_UNLABELLED_FOLDERS = {"unsup", "unlabeled", "unlabelled", "test"}  # a test split with labels has subfolders
 _SUFFIXES = (*readers.SUFFIXES, ".eml", ".dat", ".data", ".tab", ".ft", ".in", ".train", ".valid", ".dev", ".test")
 _MAPPING = "mapping.txt"
 _LOOK_AHEAD = 20  # lines
@@ -215,12 +215,15 @@ def _mapping_beside(file: Path, encoding: str | None) -> ClassNames:
 
 def _class_folders(files: list[Path], root: Path, column: str, encoding: str | None) -> dict[str, list[Path]]:
     """Return by split the files that lie in a folder for each class, or nothing if that is not the layout."""
+    texts = [file for file in files if len(file.relative_to(root).parts) > 1]
+    texts = [file for file in texts if not readers.is_table(file) and not is_note(file)]
+    texts = [file for file in texts if file.parent.name.lower() not in _UNLABELLED_FOLDERS]
+    # Beside other classes, `valid` or `training` is a class too.
+    with_classes = {file.parent.parent for file in texts if file.parent.name.lower() not in SPLIT_NAMES}
     groups: dict[str, list[Path]] = {}
-    for file in files:
-        folders = file.relative_to(root).parts[:-1]
-        is_labelled = folders and folders[-1].lower() not in (*SPLIT_NAMES, *_UNLABELLED_FOLDERS)
-        if is_labelled and not readers.is_table(file) and not is_note(file):
-            above = re.findall("[a-z]+", " ".join(folders[:-1]).lower())
+    for file in texts:
+        if file.parent.parent in with_classes:
+            above = re.findall("[a-z]+", " ".join(file.relative_to(root).parts[:-2]).lower())
             split = next((SPLIT_NAMES[word] for word in above if word in SPLIT_NAMES), "train")
             groups.setdefault(split, []).append(file)
     chosen = [file for group in groups.values() for file in group]
