@@ -109,7 +109,7 @@ def test_an_opener_within_a_name_begins_no_sentence(sources, sentences):
 @pytest.mark.parametrize(
     "span",
     "{name} {0} {} {{user.name}} ${total} %d %1$s %(user)s %.2f %@ %1 <file> <br_x/> &nbsp; max_size __init__ "  # noqa: SIM905
-    "my_file.txt $HOME --dry-run".split(),
+    "my_file.txt $HOME --dry-run [b] [/b] [color=#f00]".split(),
 )
 def test_markup_is_hidden_whole_also_if_training_had_it(span):
     for sources, targets in (

@@ -20,6 +20,7 @@ _ADDRESSES = (
 )
 _MARKUP = (
     TAG,
+    r"\[/?(?:[bius]|url|color|size|font|quote|code|img|center)(?:=[^\[\]]{1,500})?\]",  # BBCode, as in games and forums
     r"\{\{[^{}]{1,80}\}\}\}?|\{%[^{}]{1,80}%\}|[$%#]?\{[^{}\s]{0,80}\}|\{\w{1,40}, ?\w{1,20}(?:, ?\w{1,20})?\}",
     r"(?<!\d)%(?:\(\w{1,40}\)|\d{1,2}\$)?[-+#0]?\d{0,3}(?:\.\d{1,2})?(?:hh|ll|[hlz])?[sdifuxXeEgGcpr@]"
     r"(?![a-z]{2})",  # printf's
