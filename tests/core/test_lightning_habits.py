@@ -1,6 +1,7 @@
 """What people do with any LightningModule and LightningDataModule, over the table of tasks."""
 
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -20,6 +21,7 @@ from lmtrain.kline import TokenizerConfig
 from lmtrain.kline.tokenizer_network import KlineTokenizer
 from lmtrain.kline.tokenizer_trained import TrainedTokenizer
 from lmtrain.tasks import TASKS
+from lmtrain.text.modules import LanguageModule, MaskedModule
 
 KINDS = [kind for kind in TASKS if kind != "lightning_module"]  # which is the user's own from end to end
 
@@ -126,6 +128,27 @@ def test_lightnings_habits(kind, build):
     assert str(usual.predict(loaded, loaded_data)) == str(usual.predict(module, data))
     trainer(max_steps=1, limit_val_batches=0).fit(loaded, loaded_data.train_dataloader())
     assert not same_weights(loaded, module)
+
+
+def test_a_batch_of_tokens_that_would_be_misread_is_refused(build):
+    module, _, tokens = build("transformer_lm")
+    labels = tokens.clone().index_fill(1, torch.tensor([0]), -100)  # as for transformers, which shifts them itself
+    for batch, message in [
+        (tokens / 2, "integer tokens"),
+        ((tokens, tokens[:, 1:]), "of one shape"),
+        ((tokens, labels), "learn to copy"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            module.on_before_batch_transfer(batch, 0)
+    trainer(max_steps=1).fit(module, DataLoader(TensorDataset(tokens[:, :-1], tokens[:, 1:]), batch_size=8))
+
+
+def test_a_causal_and_a_masked_model_do_not_open_in_each_others_module():
+    stored = Path(__file__).parents[1] / "stored/587b27a"
+    with pytest.raises(UserError, match="Use MaskedModule"):
+        LanguageModule.load_from_checkpoint(stored / "transformer_mlm/finished")
+    with pytest.raises(UserError, match="Use LanguageModule"):
+        MaskedModule.load_from_checkpoint(stored / "transformer_lm/finished")
 
 
 def test_forward_gives_a_language_models_logits_as_predict_does(build):

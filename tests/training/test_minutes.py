@@ -115,7 +115,9 @@ def test_a_task_caps_the_steps_and_the_same_command_keeps_that(clock, sized, bud
 
 def test_more_minutes_extend_a_run_and_fewer_are_refused(clock):
     first = spirals("minutes=0.5", "run_dir=run").results["step"]
-    assert spirals("minutes=1", "run_dir=run").results["step"] > 1.8 * first
+    extended = spirals("minutes=1", "run_dir=run")
+    assert extended.results["step"] > 1.8 * first
+    assert "To repeat" not in extended.summary  # as one run of as many steps has another schedule
     assert 0.9 < clock.now / 60 <= 1
     with pytest.raises(UserError, match="holds a run of 1 minutes"):
         spirals("minutes=0.5", "run_dir=run")

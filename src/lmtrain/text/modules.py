@@ -21,7 +21,7 @@ from lmtrain.core.settings import Count
 from lmtrain.core.stored import TrainedModel
 from lmtrain.core.weights import load_weights, weights_fingerprint
 from lmtrain.errors import UserError
-from lmtrain.text.config import RecursiveConfig, TextConfig, import_own_code
+from lmtrain.text.config import MaskedConfig, RecursiveConfig, TextConfig, import_own_code
 from lmtrain.text.data import TextData
 from lmtrain.text.examples import SCORING_MASK_RATIO, UNSCORED, Batch, Scorer, scored_states
 from lmtrain.text.generation import Sampling
@@ -79,6 +79,22 @@ def _head_loss(network: TextNetwork, states_SD: Tensor, targets_S: Tensor) -> Te
     return F.cross_entropy(network.logits(states_SD), targets_S)
 
 
+def _check_own_batch(parts: list[Any]) -> None:
+    """Refuse a batch that would train without an error, but not on what its author meant."""
+    are_tokens = [isinstance(part, Tensor) and part.ndim == 2 and not part.is_floating_point() for part in parts]
+    if len(parts) not in (1, 2) or not all(are_tokens) or parts[0].shape != parts[-1].shape:
+        raise UserError(
+            "A batch of your own is a tensor of integer tokens (B, T), or a pair of tokens and targets of one shape."
+        )
+    if len(parts) == 2:
+        scored = parts[1] != UNSCORED
+        if torch.equal(parts[0][scored], parts[1][scored]) and len(parts[1][scored].unique()) > 1:
+            raise UserError(
+                "The batch's targets are its tokens, so the model would learn to copy. Unlike transformers, it does "
+                "not shift them. Give the tokens alone, or at each place the token to predict there."
+            )
+
+
 class TextModule(TaskModule):
     """What the language models' modules share. `TextData.for_module` gives `tokenizer` and `token_counts`."""
 
@@ -95,6 +111,9 @@ class TextModule(TaskModule):
         token_counts: list[int],
         seed: int = 0,
     ) -> None:
+        if isinstance(config, MaskedConfig) != issubclass(self.trained_class, TrainedMaskedModel):
+            right = "MaskedModule" if isinstance(config, MaskedConfig) else "LanguageModule"
+            raise UserError(f"{type(self).__name__} cannot train a {config.kind} model. Use {right}.")
         import_own_code(config)
         metric = TextScores(Scorer(config, tokenizer, token_counts))
         super().__init__(network_for(config, tokenizer), metric, optimizer, schedule, seed)
@@ -128,8 +147,7 @@ class TextModule(TaskModule):
         """Take a user's own batch: rows of tokens (B, T), alone or with their targets, in which -100 is not scored."""
         if not isinstance(batch, Batch):
             parts = [batch] if isinstance(batch, Tensor) else list(batch)
-            if len(parts) > 2 or not all(isinstance(part, Tensor) and part.ndim == 2 for part in parts):
-                raise UserError("A batch of your own is a tensor of tokens (B, T), or a pair of tokens and targets.")
+            _check_own_batch(parts)
             if len(parts) == 1 and not self.trainer.predicting:
                 parts = list(self.with_targets(parts[0]))
             tokens_BT, targets_BT = parts[0].long(), parts[-1].long()

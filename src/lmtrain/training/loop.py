@@ -195,7 +195,7 @@ class Loop:
             "metrics": {},
             "scored": self._scored_in_part(),
         }
-        if self.plan.timing:
+        if self.plan.timing and not self.plan.timing.is_extension:  # which no single command repeats
             results["repeat"] = self.plan.repeating_settings(self.settings, self.compiles)
         self.run.write_results(results | outcome)
 

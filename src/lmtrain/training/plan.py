@@ -87,6 +87,7 @@ class Timing:
     steps: int
     score_limit: int | None
     seconds: float  # that the run is expected to take in all; under `minutes` if another budget ends it first
+    is_extension: bool = False  # whether the first steps had the schedule of a smaller budget
 
 
 @dataclass(frozen=True)

@@ -107,7 +107,7 @@ def fit_to_time(pace: Pace, settings: Settings, plan: Plan, data: TaskData) -> T
             f"{steps:,} steps and the scoring, the run will take about {in_words(seconds)}."
         )
     is_whole = scored == data.count_scored(None)
-    return Timing(settings["minutes"], done + steps, None if is_whole else limit, spent + seconds)
+    return Timing(settings["minutes"], done + steps, None if is_whole else limit, spent + seconds, done > 0)
 
 
 def in_words(seconds: float) -> str:

@@ -74,7 +74,7 @@ def starts_informed(network):
 
 def test_a_subclass_that_rebuilds_its_layers_starts_informed_too(text_file):
     run = train_text("transformer_lm", text_file, "run", f"module={__name__}.Rebuilt", "optim.lr=1e-12")
-    assert starts_informed(lmtrain.load(run).network)
+    assert starts_informed(lmtrain.load(run, config_dir=".").network)
 
 
 def test_a_plain_trainer_informs_new_weights_once_and_never_loaded_ones(text_file):
