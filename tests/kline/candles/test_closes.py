@@ -137,3 +137,8 @@ def test_names_that_may_be_tickers_or_prices_are_refused_with_the_remedy(names):
     with pytest.raises(UserError, match="symbol=header"):
         read(table.to_csv())
     check(read(table.to_csv(), columns="symbol=header"), table)
+
+
+def test_volumes_beside_named_closes_are_no_symbols():
+    table = wide("AAPL_close", "MSFT_close")
+    check(read(table.assign(AAPL_volume=900, MSFT_volume=700).to_csv(), columns="symbol=header"), table)

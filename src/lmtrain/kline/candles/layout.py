@@ -29,6 +29,7 @@ from lmtrain.kline.candles.names import (
     is_venue,
     name_of,
     role_of,
+    words_of,
 )
 from lmtrain.kline.candles.sheets import Sheet
 from lmtrain.kline.candles.table import looks_like_number
@@ -122,7 +123,10 @@ class _Columns:
             layout.series = {symbol: self._channels(cols) for symbol, cols in self.header.by_symbol.items()}
             return layout
         if self.is_wide:
-            layout.series = self._by_header(self.taken.get("close") or self._may_be_closes(free))
+            # Columns such as AAPL_close and MSFT_close may have their volumes beside them.
+            named = [col for col in free if "close" in words_of(self.labels[col])]
+            closes = named if len(named) > 1 else self._may_be_closes(free)
+            layout.series = self._by_header(self.taken.get("close") or closes)
             return layout
         symbols = self._best_matches("symbol", free)
         if self.header.names_prices or names_prices:
