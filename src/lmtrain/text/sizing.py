@@ -1,8 +1,8 @@
 """The rule that sizes a new language model from its budget in FLOPs and the length of its text.
 
-It takes the network that the budget can train on ten tokens for each weight. A small text runs out of passes before the
-budget does, so it gets a small network, more regularisation and an early end. docs/language-models.md says which of the
-numbers were fitted, by `python benchmarks sizing`, and which are from published recipes.
+It takes the network that the budget can train on six to twelve tokens a weight. A small text runs out of passes before
+the budget does, so it gets a small network, more regularisation and an early end. docs/language-models.md says which of
+the numbers were fitted, by `python benchmarks sizing`, and which are from published recipes.
 """
 
 import math
@@ -10,11 +10,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-_TOKENS_A_WEIGHT = 10  # that are predicted in training, for each weight of the blocks
 _MOST_PASSES = 12
 _WIDTHS = (*range(64, 256, 32), *range(256, 512, 64), *range(512, 4097, 128))
 _WIDEST_FOR_SHAMPOO = 256  # Its gain is in small batches, and its cost grows faster with the width than Muon's.
-_RATE = 1e-2
 _MICRO_BATCH = 1 << 23  # the most tokens times width, which a GPU of 16 GB holds
 
 
@@ -35,22 +33,21 @@ class Job:
 
 def usual_flops(text_bytes: int, on_gpu: bool) -> float:
     """The budget of a run that is given none. Two cores take a minute or two on a megabyte, and at most about ten."""
-    return 1e16 if on_gpu else _rounded(min(3.5e13, 4e12 * (text_bytes / 1e6) ** 0.7))
+    return 1e16 if on_gpu else _rounded(min(3.5e13, 5e12 * (text_bytes / 1e6) ** 0.6))
 
 
 def sized(job: Job) -> dict[str, Any]:
     """Return the settings for the job, by dotted name."""
-    best = min(_candidates(job), key=lambda one: abs(math.log(one.targets / one.weights / _TOKENS_A_WEIGHT)))
-    return best.settings()
+    return min(_candidates(job), key=lambda one: abs(math.log(one.targets / one.ideal_targets))).settings()
 
 
 def _candidates(job: Job) -> Iterator["_Recipe"]:
-    """Yield each width at its usual depth, and at one layer less."""
+    """Yield each width at its usual depth. The narrow ones lie far apart, so those also come with a layer less."""
     multiple = 2 * (job.given.get("model.heads") or job.given.get("model.kv_heads") or 1)
     widths = [math.ceil(width / multiple) * multiple for width in _WIDTHS]
     for width in [job.given["model.width"]] if "model.width" in job.given else widths:
         usual = min(width // 32, 2 + width // 64)
-        for depth in (usual, usual - 1):
+        for depth in (usual, usual - 1) if width <= 128 else (usual,):
             shared = round((max(2, depth) - job.end_layers) / ((job.recursions + 1) / 2))
             layers = job.end_layers + max(1, shared) * job.recursions
             yield _Recipe(job, width, job.given.get("model.layers") or layers)
@@ -75,6 +72,11 @@ class _Recipe:
         return 10 * self.width**2 * self.layers_run
 
     @property
+    def ideal_targets(self) -> float:
+        """Fewer for each weight in a narrow network, whose small matmuls are slow for their FLOPs."""
+        return self.weights * min(12, 6 * (self.width / 128) ** (1 / 3))
+
+    @property
     def vocab_size(self) -> int:
         """Each token needs enough occurrences to be learnt, and enough width to be told from the others."""
         wanted = min(2048 * max(1, self.job.text_bytes / 1e6) ** 0.45, 128 * self.width, 32768)
@@ -96,7 +98,7 @@ class _Recipe:
     @property
     def sampled_softmax(self) -> int | None:
         size = max(1024, 256 * round(self.batch_tokens / 512))
-        return size if self.vocab_size >= 2 * size and not self.job.on_gpu else None
+        return size if self.vocab_size >= 4 * size and not self.job.on_gpu else None
 
     @property
     def text_tokens(self) -> float:
@@ -128,7 +130,9 @@ class _Recipe:
         batch_size = job.given.get("data.batch_size", max(1, round(rows / parts)))
         steps = max(1, self.targets / job.predicted / (batch_size * parts * job.ranks * sample_tokens))
         passes = self.targets / self.text_tokens
-        is_narrow = self.width <= _WIDEST_FOR_SHAMPOO
+        # On text that repeats, Shampoo scored no better than Muon.
+        takes_shampoo = self.width <= _WIDEST_FOR_SHAMPOO and passes < 2
+        rate = 8e-3 if takes_shampoo else 1.2e-2
         validate_every = max(200, 100 * round(steps / 1000))
         return {
             "model.width": self.width,
@@ -140,12 +144,12 @@ class _Recipe:
             "data.batch_size": batch_size,
             "trainer.accumulate_grad_batches": parts,
             "sampled_softmax": self.sampled_softmax,
-            "optim._target_": "lmtrain.core.optim.shampoo" if is_narrow else "lmtrain.core.optim.muon",
-            "optim.lr": _RATE,
-            "optim.momentum": 0.97 if is_narrow else 0.95,
-            "optim.adamw_lr_ratio": _rounded(0.7 * (128 / self.width) ** (1 / 3)),
+            "optim._target_": "lmtrain.core.optim.shampoo" if takes_shampoo else "lmtrain.core.optim.muon",
+            "optim.lr": rate,
+            "optim.momentum": 0.97 if takes_shampoo else 0.95,
+            "optim.adamw_lr_ratio": _rounded(7e-3 * (128 / self.width) ** (1 / 3) / rate),
             # The rate times the decay times the steps is how often the weights are forgotten in a run.
-            "optim.weight_decay": _rounded(min(0.5, (0.3 + 0.5 * passes) / (_RATE * steps))),
+            "optim.weight_decay": _rounded(min(0.5, (0.3 + 0.5 * passes) / (rate * steps))),
             "epoch_limit": round(_MOST_PASSES / job.predicted),
             "eval_every": validate_every,
             "checkpoint_every": validate_every,
