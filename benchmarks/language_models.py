@@ -28,7 +28,7 @@ def at_equal_time(corpus: str, files: dict[str, Path], out: Path, seeds: int) ->
     def run(experiment: str, seed: int, *budget: str) -> dict:
         data = (f"data.{SPLITS[split]}={file}" for split, file in files.items())
         folder = out / f"{corpus}_{experiment}_{seed}{'_equal' * len(budget)}"
-        fixed = ["auto_size=false", *(["model.depth_spread=0"] if experiment == "mor_lm" else [])]
+        fixed = ["auto_size=false", *(["model.depth_spread=0", "model.gate_scale=1"] if experiment == "mor_lm" else [])]
         results = train(folder, f"experiment={experiment}", f"seed={seed}", *fixed, *data, *budget)
         return results | results["metrics"] | {"experiment": experiment}
 

@@ -47,8 +47,8 @@ class Trial:
     weight_decay: float = 0.05
     adamw_lr_ratio: float = 0.6
     dropout: float = 0.0
-    depth_spread: float = 1.0
-    gate_scale: float = 1.0
+    depth_spread: float = 0.5
+    gate_scale: float = 2.0
     seed: int = 0
     part: int = 1  # one in so many batches of the validation split is scored
 

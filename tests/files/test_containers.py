@@ -172,7 +172,7 @@ def test_a_note_does_not_hide_the_zip_beside_it(note):
             archive.writestr(member, member)
         assert text_files("a") == [Path(expected)]
     Path("a/book.txt").write_text("Unpacked")
-    assert {*text_files("a")} == {Path("a", note), Path("a/book.txt")}
+    assert text_files("a") == [Path("a/book.txt")]
 
 
 @pytest.mark.parametrize("name", ["a.zip", "download.csv"])
