@@ -146,7 +146,9 @@ def test_inspect_shows_and_writes_text(verb):
     assert "1: süß \\x1b[2J\n  2: two\nDocuments: 2. Characters: 11. Dropped as empty: 1." in out
     assert "left out: 1 .png" in err
     verb("inspect", write_chats("chats.jsonl", [turns("Hi", "Yes?")]), "--as", "text", "-o", "out.jsonl")
-    assert lines_in("out.jsonl") == [{"text": "user: Hi\nassistant: Yes?", "messages": turns("Hi", "Yes?")}]
+    assert lines_in("out.jsonl") == [
+        {"text": "user: Hi\nassistant: Yes?", "messages": turns("Hi", "Yes?"), "tools": None}
+    ]
     assert "would overwrite" in verb("inspect", "data", "--as", "text", "-o", "data/a.csv")[0]
 
 

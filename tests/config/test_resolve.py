@@ -85,7 +85,7 @@ def test_a_subclass_of_a_built_in_config_gets_its_tasks_stage(candle_file):
     code = "from lmtrain.kline import PredictorConfig\nclass Smaller(PredictorConfig): pass"
     write_experiment("defaults: [kline_predictor]\nmodel: {_target_: own.Smaller}", code)
     run = train_mine("debug=smoke", f"data.path={candle_file}", "data.lookback=12", "trainer.max_steps=1")
-    assert lmtrain.load(run).tokenizer.kind == "kline_tokenizer"
+    assert lmtrain.load(run, config_dir="configs").tokenizer.kind == "kline_tokenizer"
 
 
 @pytest.mark.parametrize(("override", "message"), [("~seed", "seed is missing"), ("module=3", "Cannot import 3")])
@@ -121,7 +121,7 @@ def test_a_subclass_of_a_built_in_config_trains_and_opens(experiment, config, te
     """
     write_experiment(f"defaults: [{experiment}]\nmodel: {{_target_: own.Mine, note: mine}}", code)
     run = train_mine("debug=smoke", f"data.path={text_file if experiment == 'transformer_lm' else candle_file}")
-    assert lmtrain.load(run).kind == experiment
+    assert lmtrain.load(run, config_dir="configs").kind == experiment
 
 
 def test_a_setting_may_refer_to_one_that_has_two_sides():

@@ -64,7 +64,8 @@ def test_a_changed_default_reaches_new_runs_alone(begin, change_default, file, o
 
 def test_a_changed_default_of_a_signature_reaches_new_runs_alone(begin, monkeypatch):
     first = begin("optim=adamw", "~optim.weight_decay")
-    monkeypatch.setattr(optim.adamw, "__defaults__", (*optim.adamw.__defaults__[:3], 0.5))
+    adamw = optim.adamw.__wrapped__
+    monkeypatch.setattr(adamw, "__defaults__", (*adamw.__defaults__[:3], 0.5))
     grown = begin("optim=adamw", "~optim.weight_decay", "trainer.max_steps=12")
     (group,) = torch.load(grown.last_checkpoint)["optimizer_states"][0]["param_groups"]
     assert (first.path, config(grown).optim.weight_decay, group["weight_decay"]) == (grown.path, 0.01, 0.01)

@@ -346,12 +346,9 @@ def _describe_risk(metrics: dict[str, Any]) -> list[str]:
     lines = [
         f"Risk: {finding}. The model's pinball loss is {metrics['risk_ratio']:.3f} times that one's "
         f"({describe_interval(metrics['risk_ratio_interval'])}).",
-        f"  {'':14}{'pinball, bp':>13}{'model/rival':>13}{'CRPS, bp':>10}{'QLIKE':>8}{'under 1%':>10}{'under 5%':>10}",
     ]
-    shared = metrics["on_shared_origins"]
-    lines.append(_risk_row("the model", shared["model"]))
-    lines += [_risk_row(TITLES[name], shared[name]) for name in rivals]
-    lines.append("  Lower losses are better. A bp is a basis point of the price, or 0.01%.")
+    if "on_shared_origins" in metrics:
+        lines += _risk_table(metrics["on_shared_origins"], metrics["origins"])
     for name in _missed_levels(metrics):
         lines.append(
             f"Its {_BREACH_LEVELS[name]:.0%} quantile does not hold: {metrics[name]:.1%} of the outcomes fell under it "
@@ -361,12 +358,25 @@ def _describe_risk(metrics: dict[str, Any]) -> list[str]:
     if not fitted:
         return [*lines, "No origin has enough candles before it to fit GARCH and HAR. Give more of the history."]
     past = fitted[0]["least_past"]
-    if shared["origins"] < metrics["origins"]:
-        lines.append(
-            f"The table is over the {shared['origins']:,} origins with enough candles before them for GARCH and HAR."
-        )
     if metrics["split"] == "file" and past < _SHORT_PAST:
         lines.append(f"GARCH and HAR had as few as {past} candles to learn from. The whole history is fairer to them.")
+    return lines
+
+
+def _risk_table(shared: dict[str, Any], origins: int) -> list[str]:
+    lines = [
+        f"  {'':14}{'pinball, bp':>13}{'model/rival':>13}{'CRPS, bp':>10}{'QLIKE':>8}{'under 1%':>10}{'under 5%':>10}",
+        *(
+            _risk_row(title, shared[name])
+            for name, title in ({"model": "the model"} | TITLES).items()
+            if name in shared
+        ),
+        "  Lower losses are better. A bp is a basis point of the price, or 0.01%.",
+    ]
+    if shared["origins"] < origins:
+        lines.append(
+            f"  These are the {shared['origins']:,} origins with enough candles before them for GARCH and HAR."
+        )
     return lines
 
 
