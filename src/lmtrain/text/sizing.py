@@ -10,7 +10,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-_MOST_PASSES = 12
+_MOST_PASSES = 7  # Eleven passes over Shakespeare scored worse than four.
+_SMALL_TEXT, _PLENTY = 4e6, 1e7  # bytes, and the FLOPs for each with which a run on them comes near that many
 _WIDTHS = (*range(64, 256, 32), *range(256, 512, 64), *range(512, 4097, 128))
 _WIDEST_FOR_SHAMPOO = 256  # Its gain is in small batches, and its cost grows faster with the width than Muon's.
 _MICRO_BATCH = 1 << 23  # the most tokens times width, which a GPU of 16 GB holds
@@ -38,7 +39,7 @@ def usual_flops(text_bytes: int, on_gpu: bool) -> float:
 
 def sized(job: Job) -> dict[str, Any]:
     """Return the settings for the job, by dotted name."""
-    return min(_candidates(job), key=lambda one: abs(math.log(one.targets / one.ideal_targets))).settings()
+    return min(_candidates(job), key=lambda recipe: recipe.misfit).settings()
 
 
 def _candidates(job: Job) -> Iterator["_Recipe"]:
@@ -50,7 +51,7 @@ def _candidates(job: Job) -> Iterator["_Recipe"]:
         for depth in (usual, usual - 1) if width <= 128 else (usual,):
             shared = round((max(2, depth) - job.end_layers) / ((job.recursions + 1) / 2))
             layers = job.end_layers + max(1, shared) * job.recursions
-            yield _Recipe(job, width, job.given.get("model.layers") or layers)
+            yield _Recipe(job, width, job.given.get("model.layers") or layers, is_shallow=depth < usual)
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,7 @@ class _Recipe:
     job: Job
     width: int
     layers: int
+    is_shallow: bool
 
     @property
     def layers_run(self) -> float:
@@ -77,9 +79,16 @@ class _Recipe:
         return self.weights * min(12, 6 * (self.width / 128) ** (1 / 3))
 
     @property
+    def misfit(self) -> float:
+        """How far it is from the tokens that suit it. A shallow network has to fit clearly better to be chosen."""
+        return abs(math.log(self.targets / self.ideal_targets)) + (0.25 if self.is_shallow else 0)
+
+    @property
     def vocab_size(self) -> int:
         """Each token needs enough occurrences to be learnt, and enough width to be told from the others."""
         wanted = min(2048 * max(1, self.job.text_bytes / 1e6) ** 0.45, 128 * self.width, 32768)
+        if self.job.text_bytes < min(_SMALL_TEXT, self.job.flops * self.job.predicted / _PLENTY):
+            wanted /= 2  # Over many passes, rare tokens are learnt by heart.
         return self.job.given.get("data.vocab_size", 2 ** round(math.log2(wanted)))
 
     @property
@@ -138,7 +147,7 @@ class _Recipe:
             "model.width": self.width,
             "model.layers": self.layers,
             "model.heads": self.heads,
-            "model.dropout": round(min(0.15, max(0.0, 0.02 * (passes - 3))), 2),
+            "model.dropout": round(min(0.15, max(0.0, 0.03 * (passes - 3))), 2),
             "data.vocab_size": self.vocab_size,
             "data.context": self.context,
             "data.batch_size": batch_size,
