@@ -25,4 +25,5 @@ def test_the_default_run_id_holds(experiment):
 def test_the_loss_curve_holds(experiment):
     pin = pin_of(experiment)
     for name, curve in loss_curve(experiment, pin["data"] + pin["quicker"]).items():
-        assert curve == pytest.approx(pin["curve"][name], rel=2e-4)  # CPUs differ in their rounding
+        # CPUs differ in their rounding, which can also move the last of a pin's six decimals.
+        assert curve == pytest.approx(pin["curve"][name], rel=2e-4, abs=1.5e-6)

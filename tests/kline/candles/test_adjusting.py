@@ -42,6 +42,13 @@ def test_a_split_is_taken_out_and_the_last_price_stays(ratio, evidence):
     assert_frame_equal(read_candles(table, adjust=False), traded(ratio))
 
 
+def test_adjusted_candles_are_the_same_on_a_processor_that_rounds_otherwise(monkeypatch):
+    table = traded(7).assign(adj_close=TRUE["close"])
+    here = read_candles(table)
+    monkeypatch.setattr(np, "exp", lambda x, exp=np.exp: np.nextafter(exp(x), np.inf))
+    assert_frame_equal(read_candles(table), here, check_exact=True)
+
+
 def test_a_dividend_is_taken_out_and_leaves_the_volume():
     assert_frame_equal(read_candles(traded(1.01, with_volume=False).assign(adj_close=TRUE["close"])), TRUE)
 

@@ -110,8 +110,12 @@ def is_jump(gaps: np.ndarray) -> np.ndarray:
 
 
 def factors_of(steps: np.ndarray) -> np.ndarray:
-    """Return what each candle is scaled by, for all the steps after it. The last one's factor is 1."""
-    return np.exp(-np.r_[steps[:0:-1].cumsum()[::-1], 0])
+    """Return what each candle is scaled by, for all the steps after it. The last one's factor is 1.
+
+    The last bits of `log` and `exp` differ between processors. They are rounded away, or a run that is moved to
+    another machine would take its own candles for changed ones.
+    """
+    return np.exp(-np.r_[steps[:0:-1].cumsum()[::-1], 0]).astype(np.float32).astype(float)
 
 
 def as_traded(candles: pd.DataFrame) -> pd.DataFrame:
