@@ -97,7 +97,7 @@ def test_what_cannot_run_is_refused_by_python_and_by_a_verb(where, message, verb
 def test_every_verb_that_runs_a_model_takes_a_device():
     for name, command in typer.main.get_command(app).commands.items():
         flags = {parameter.name for parameter in command.params}
-        assert ({"device", "precision"} <= flags) == ("model" in flags and name != "export"), name
+        assert ({"device", "precision"} <= flags) == ("model" in flags and name not in ("export", "inspect")), name
 
 
 @pytest.mark.parametrize("mistake", [lambda x: x + torch.ones(2), lambda x: x.numpy(), lambda x: x.double()])
