@@ -239,7 +239,8 @@ def test_tensorboard_has_translations_and_an_attention_map(run):
 @pytest.mark.slow
 def test_a_run_needs_no_data_and_its_next_command_works():
     done = command("lmtrain.run", "experiment=seq2seq", "debug=smoke", "data.held_out_pairs=10")
-    assert all(fact in done.stderr for fact in ("a generated sample", "digits -> words", "pairs/s")), done.stderr
+    assert all(fact in done.stderr for fact in ("a generated sample", "digits -> words", "tokens/s")), done.stderr
+    assert "Warning" not in done.stderr
     assert "copying the source" in done.stdout
     line = shlex.split(done.stdout.partition("Next:")[2])
     assert subprocess.run(line, input=b"2001-02-03 04:05\n", check=True, capture_output=True).stdout.count(b"\n") == 1

@@ -3,6 +3,9 @@
 import random
 from datetime import datetime, timedelta
 
+from lmtrain.translation.corpus.pairs import Pairs
+from lmtrain.translation.corpus.sides import Sides
+
 NAME = "a generated sample of dates, not a real language"
 
 _SMALL = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen"
@@ -13,12 +16,14 @@ _ORDINALS = {"one": "first", "two": "second", "three": "third", "five": "fifth",
 _ORDINALS |= {"twelve": "twelfth", "twenty": "twentieth", "thirty": "thirtieth"}
 
 
-def dates_in_words(count: int = 10_000) -> list[dict[str, str]]:
+def pairs(sides: Sides) -> Pairs:
     """Generate the pairs. The words come in the opposite order to the digits, so a model needs attention."""
     rng = random.Random(0)
     start = datetime(1950, 1, 1)
-    times = [start + timedelta(minutes=int(rng.random() * 36_524 * 24 * 60)) for _ in range(count)]
-    return [{"digits": f"{time:%Y-%m-%d %H:%M}", "words": in_words(time)} for time in times]
+    times = [start + timedelta(minutes=int(rng.random() * 36_524 * 24 * 60)) for _ in range(10_000)]
+    columns = {"digits": [f"{time:%Y-%m-%d %H:%M}" for time in times], "words": [in_words(time) for time in times]}
+    source, target = (list(columns)[index] for index in sides.choose(list(columns), "the sample"))
+    return Pairs(NAME, f"{source} -> {target}", columns[source], columns[target])
 
 
 def in_words(time: datetime) -> str:

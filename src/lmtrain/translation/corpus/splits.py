@@ -7,7 +7,6 @@ from lmtrain.core.settings import Count, ShareBelowOne
 from lmtrain.errors import UserError
 from lmtrain.files import hub
 from lmtrain.files.paths import user_path
-from lmtrain.files.records import numbered
 from lmtrain.files.splits import SPLITS, CorpusLocation, pick
 from lmtrain.translation.corpus import sample, sources
 from lmtrain.translation.corpus.pairs import Pairs, hold_out, mixed, sentence_hash, wording
@@ -64,7 +63,7 @@ class Corpus(CorpusLocation):
             return parts | {"train": pick(parts, "train", path)}
         if self.hub:
             return sources.from_dataset(hub.hub_dataset(self.hub, self.subset, self.split), sides)
-        return {"train": sources.from_rows(numbered(sample.dates_in_words(), "the sample"), sample.NAME, sides)}
+        return {"train": sample.pairs(sides)}
 
     def _missing_splits(self, splits: dict[str, Pairs], corpora: int) -> dict[str, Pairs]:
         train = splits["train"]
