@@ -204,7 +204,7 @@ def test_tensorboard_has_samples_as_text_and_the_depths(recursive_model):
 def test_a_run_needs_no_data_speaks_plainly_and_its_next_command_works(experiment, suggested):
     done = command("lmtrain.run", f"experiment={experiment}", "debug=smoke")
     assert done.returncode == 0, done.stderr
-    assert all(fact in done.stderr for fact in ("Python's", "Token cache:", "samples/s"))
+    assert all(fact in done.stderr for fact in ("Python's", "Token cache:", "tokens/s"))
     assert "unigram" in done.stdout
     line = shlex.split(done.stdout.partition("Next:")[2])
     assert line[-3] == suggested

@@ -1,6 +1,7 @@
 """Models of transformers, beside transformers itself."""
 
 import json
+from collections import Counter
 from pathlib import Path
 
 import huggingface_hub
@@ -12,6 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import lmtrain
 from lmtrain import UserError
 from lmtrain.text.chat.conversations import Conversation
+from lmtrain.text.chat.token_files import samples_to_learn
 
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 100.0, "factor": 8.0, "original_max_position_embeddings": 32}
 LLAMA3 |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -100,7 +102,8 @@ def test_smollm2_has_the_ids_and_the_answers_of_transformers(smollm2):
     assert (ours.tokenizer.ends, ours.positions) == ([2], 8192)
     answer = ours.chat(question, temperature=0, max_tokens=20)
     assert (answer, "Paris" in answer) == (their_answer(theirs, vocabulary, question, 20), True)
-    tokens, is_answer = ours.tokenizer.encode_answers(Conversation(turns("a", "Yes.", "b", "No.")), "it")
+    chat = Conversation(turns("a", "Yes.", "b", "No."))
+    ((tokens, is_answer),) = samples_to_learn(chat, ours.tokenizer, 1000, "it", Counter())
     assert vocabulary.decode(tokens[is_answer]) == "Yes.<|im_end|>No.<|im_end|>"
 
 
