@@ -159,7 +159,7 @@ def test_a_fine_tune_of_another_kind_or_size_is_refused(language_model, trained,
 def test_small_data_shortens_the_default_budget_but_not_a_typed_one():
     path = write("a.txt", "x" * 1000)
     settings = (f"data.path={path}", "data.tokenizer=bytes", "model.width=8", "model.heads=1", "data.batch_size=16")
-    assert lmtrain.train("transformer_lm", *settings).results["passes"] == 8  # seven, in whole steps of two
+    assert lmtrain.train("transformer_lm", *settings).results["passes"] == 6  # five, in whole steps of two
     assert lmtrain.train("transformer_lm", *settings, "trainer.max_steps=7").results["passes"] == 14
 
 

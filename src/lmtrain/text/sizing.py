@@ -1,8 +1,9 @@
 """The rule that sizes a new language model from its budget in FLOPs and the length of its text.
 
-It takes the network that the budget can train on six to twelve tokens a weight. A small text runs out of passes before
-the budget does, so it gets a small network, more regularisation and an early end. docs/language-models.md says which of
-the numbers were fitted, by `python benchmarks sizing`, and which are from published recipes.
+It takes the network that the budget can train on six to twelve tokens a weight, of which repeated ones count for less.
+A small text runs out of passes before the budget does, so it gets more regularisation and an early end, and its network
+stops growing. docs/language-models.md says which of the numbers were fitted, by `python benchmarks sizing`, and which
+are from published recipes.
 """
 
 import math
@@ -10,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-_MOST_PASSES = 7  # Eleven passes over Shakespeare scored worse than four.
+_MOST_PASSES = 5  # On Shakespeare, six and more scored worse than four in the same time.
 _SMALL_TEXT, _PLENTY = 4e6, 1e7  # bytes, and the FLOPs for each with which a run on them comes near that many
 _WIDTHS = (*range(64, 256, 32), *range(256, 512, 64), *range(512, 4097, 128))
 _WIDEST_FOR_SHAMPOO = 256  # Its gain is in small batches, and its cost grows faster with the width than Muon's.
@@ -31,6 +32,11 @@ class Job:
     recursions: int = 1
     end_layers: int = 0  # that Mixture-of-Recursions runs once, at both ends together
 
+    @property
+    def has_compute_to_spare(self) -> bool:
+        """Whether the text is small, and the budget goes through it many times."""
+        return self.text_bytes < min(_SMALL_TEXT, self.flops * self.predicted / _PLENTY)
+
 
 def usual_flops(text_bytes: int, on_gpu: bool) -> float:
     """The budget of a run that is given none. Two cores take a minute or two on a megabyte, and at most about ten."""
@@ -48,6 +54,8 @@ def _candidates(job: Job) -> Iterator["_Recipe"]:
     widths = [math.ceil(width / multiple) * multiple for width in _WIDTHS]
     for width in [job.given["model.width"]] if "model.width" in job.given else widths:
         usual = min(width // 32, 2 + width // 64)
+        if job.has_compute_to_spare:
+            usual += usual // 2  # Depth learns less by heart than width does.
         for depth in (usual, usual - 1) if width <= 128 else (usual,):
             shared = round((max(2, depth) - job.end_layers) / ((job.recursions + 1) / 2))
             layers = job.end_layers + max(1, shared) * job.recursions
@@ -76,7 +84,16 @@ class _Recipe:
     @property
     def ideal_targets(self) -> float:
         """Fewer for each weight in a narrow network, whose small matmuls are slow for their FLOPs."""
-        return self.weights * min(12, 6 * (self.width / 128) ** (1 / 3))
+        return self.weights * min(12, 6 * (self.width / 128) ** (1 / 3)) / self.repetition
+
+    @property
+    def passes(self) -> float:
+        return self.targets / self.text_tokens
+
+    @property
+    def repetition(self) -> float:
+        """From 1 to 3. Another pass teaches less than new text would, so the compute is better spent on weights."""
+        return min(max(1, 1.5 * self.passes - 1), 3)
 
     @property
     def misfit(self) -> float:
@@ -87,7 +104,7 @@ class _Recipe:
     def vocab_size(self) -> int:
         """Each token needs enough occurrences to be learnt, and enough width to be told from the others."""
         wanted = min(2048 * max(1, self.job.text_bytes / 1e6) ** 0.45, 128 * self.width, 32768)
-        if self.job.text_bytes < min(_SMALL_TEXT, self.job.flops * self.job.predicted / _PLENTY):
+        if self.job.has_compute_to_spare:
             wanted /= 2  # Over many passes, rare tokens are learnt by heart.
         return self.job.given.get("data.vocab_size", 2 ** round(math.log2(wanted)))
 
@@ -98,7 +115,8 @@ class _Recipe:
 
     @property
     def context(self) -> int:
-        return self.job.given.get("data.context", min(max(128, 2 * self.width), 2048))
+        widths = 4 if self.job.has_compute_to_spare else 2
+        return self.job.given.get("data.context", min(max(128, widths * self.width), 2048))
 
     @property
     def batch_tokens(self) -> float:
@@ -132,22 +150,23 @@ class _Recipe:
     def settings(self) -> dict[str, Any]:
         job = self.job
         sample_tokens = min(self.context, job.sample_bytes / self.bytes_a_token + 1)
-        rows = self.batch_tokens / sample_tokens / job.ranks
+        noise = (
+            self.repetition**0.75
+        )  # Smaller batches and a higher rate keep repeated text from being learnt by heart.
+        rows = max(1024, self.batch_tokens / noise) / sample_tokens / job.ranks
         parts = job.given.get("trainer.accumulate_grad_batches")
         if parts is None:
             parts = 1 if "data.batch_size" in job.given else math.ceil(rows * sample_tokens * self.width / _MICRO_BATCH)
         batch_size = job.given.get("data.batch_size", max(1, round(rows / parts)))
         steps = max(1, self.targets / job.predicted / (batch_size * parts * job.ranks * sample_tokens))
-        passes = self.targets / self.text_tokens
-        # On text that repeats, Shampoo scored no better than Muon.
-        takes_shampoo = self.width <= _WIDEST_FOR_SHAMPOO and passes < 2
-        rate = 8e-3 if takes_shampoo else 1.2e-2
+        takes_shampoo = self.width <= _WIDEST_FOR_SHAMPOO
+        rate = _rounded(8e-3 * noise) if takes_shampoo else 1.2e-2
         validate_every = max(200, 100 * round(steps / 1000))
         return {
             "model.width": self.width,
             "model.layers": self.layers,
             "model.heads": self.heads,
-            "model.dropout": round(min(0.15, max(0.0, 0.03 * (passes - 3))), 2),
+            "model.dropout": round(max(0.0, 0.03 * (self.passes - 3)), 2),
             "data.vocab_size": self.vocab_size,
             "data.context": self.context,
             "data.batch_size": batch_size,
@@ -158,7 +177,7 @@ class _Recipe:
             "optim.momentum": 0.97 if takes_shampoo else 0.95,
             "optim.adamw_lr_ratio": _rounded(7e-3 * (128 / self.width) ** (1 / 3) / rate),
             # The rate times the decay times the steps is how often the weights are forgotten in a run.
-            "optim.weight_decay": _rounded(min(0.5, (0.3 + 0.5 * passes) / (rate * steps))),
+            "optim.weight_decay": _rounded(min(0.5, max(0.3 + 0.5 * self.passes, 0.8 * self.passes) / (rate * steps))),
             "epoch_limit": round(_MOST_PASSES / job.predicted),
             "eval_every": validate_every,
             "checkpoint_every": validate_every,
