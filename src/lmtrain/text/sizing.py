@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from typing import Any
 
 _MOST_PASSES = 5  # On Shakespeare, six and more scored worse than four in the same time.
-_SMALL_TEXT, _PLENTY = 4e6, 1e7  # bytes, and the FLOPs for each with which a run on them comes near that many
+_SMALL_TEXT_BYTES = 4e6
+_AMPLE_FLOPS_A_BYTE = 1e7  # With these, a run on a small text comes near the most passes.
 _WIDTHS = (*range(64, 256, 32), *range(256, 512, 64), *range(512, 4097, 128))
 _WIDEST_FOR_SHAMPOO = 256  # Its gain is in small batches, and its cost grows faster with the width than Muon's.
 _MICRO_BATCH = 1 << 23  # the most tokens times width, which a GPU of 16 GB holds
@@ -35,7 +36,7 @@ class Job:
     @property
     def has_compute_to_spare(self) -> bool:
         """Whether the text is small, and the budget goes through it many times."""
-        return self.text_bytes < min(_SMALL_TEXT, self.flops * self.predicted / _PLENTY)
+        return self.text_bytes < min(_SMALL_TEXT_BYTES, self.flops * self.predicted / _AMPLE_FLOPS_A_BYTE)
 
 
 def usual_flops(text_bytes: int, on_gpu: bool) -> float:
@@ -150,9 +151,8 @@ class _Recipe:
     def settings(self) -> dict[str, Any]:
         job = self.job
         sample_tokens = min(self.context, job.sample_bytes / self.bytes_a_token + 1)
-        noise = (
-            self.repetition**0.75
-        )  # Smaller batches and a higher rate keep repeated text from being learnt by heart.
+        # Smaller batches and a higher rate keep repeated text from being learnt by heart.
+        noise = self.repetition**0.75
         rows = max(1024, self.batch_tokens / noise) / sample_tokens / job.ranks
         parts = job.given.get("trainer.accumulate_grad_batches")
         if parts is None:

@@ -73,11 +73,11 @@ def read_record(record: Any, where: str) -> tuple[Conversation, list[str]]:
     record = record if isinstance(record, Mapping) else {"messages": record}
     if not is_chat(record):
         raise UserError(f"{where} is no conversation: it has {', '.join(map(str, record)) or 'nothing'}. {_FORMS}")
-    fields = {name: value for name, value in present_fields(record).items() if not _is_blank(name, value)}
+    fields = _filled_fields(record)
     request = parsed(fields.get("input"))
     if "preferred_output" in fields and isinstance(request, Mapping):  # OpenAI's file of preferences
         del fields["input"]
-        fields |= {name: value for name, value in present_fields(request).items() if not _is_blank(name, value)}
+        fields |= _filled_fields(request)
     for name in (*_LISTS, *_HISTORIES, *_QUESTIONS, *_ANSWERS):
         if isinstance(fields.get(name), str) and _PRINTED.match(fields[name]):
             raise UserError(
@@ -122,6 +122,10 @@ def as_plain_text(conversation: Conversation) -> str:
 def text_of(message: Message) -> str:
     calls = [as_json(call["function"]) for call in message.get("tool_calls", [])]
     return "\n".join(filter(None, [message.get("reasoning_content"), message["content"], *calls]))
+
+
+def _filled_fields(record: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in present_fields(record).items() if not _is_blank(name, value)}
 
 
 def _is_blank(name: str, value: Any) -> bool:
